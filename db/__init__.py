@@ -1,0 +1,3 @@
+"""The database of races, trials and benchmarks."""
+
+__all__: list[str] = []

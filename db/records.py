@@ -1,0 +1,136 @@
+"""The values that go into and come out of the database. They are plain data, so reading them needs no SQLAlchemy."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+Fields = Mapping[str, Any]
+"""A problem or a config: names mapped to ints, strings and booleans."""
+
+Status = Literal["ok", "wrong", "compile_error", "launch_error", "crash", "timeout"]
+
+INTERPRETER_NAME = "cpu-interpreter"
+
+
+def canonical(fields: Fields) -> str:
+    """The one spelling under which a problem or config is stored and compared."""
+    return json.dumps(dict(fields), sort_keys=True, separators=(",", ":"))
+
+
+def words(fields: Fields) -> str:
+    """A problem or config as the `key=value` words that the command line reads."""
+    return " ".join(
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in fields.items()
+    )
+
+
+def minor_version(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class DeviceId(NamedTuple):
+    name: str
+    arch: int
+    """The compute capability times ten; 0 for the interpreter."""
+    sm_count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One `tune` or `bench` on one device."""
+
+    kind: Literal["tune", "bench"]
+    device: DeviceId
+    versions: Mapping[str, str]
+    """Of `tilefit`, `torch`, `triton`, `python` and, on a GPU, `cuda`."""
+    ceilings: Mapping[str, float] = field(default_factory=dict)
+    """Measured limits: `memory` in bytes/s, `bf16`, `fp8` and `int8` in operations/s, `launch` in µs."""
+    id: str = field(default_factory=new_id)
+    created: datetime = field(default_factory=now)
+
+
+class Cost(NamedTuple):
+    """The least work that a problem takes."""
+
+    bytes: int
+    flops: int = 0
+    unit: str = "bf16"
+    """The ceiling that bounds `flops`."""
+
+
+class Finalist(NamedTuple):
+    config: Fields
+    us: float
+    spread: float
+    """Half the interquartile range of its timings, in µs."""
+    fingerprint: str
+    """Of the source of the config's variant."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Race:
+    """The immutable outcome of tuning one problem."""
+
+    run_id: str
+    kernel: str
+    problem: Fields
+    device: DeviceId
+    triton: str
+    finalists: tuple[Finalist, ...]
+    """Best first. An incumbent keeps first place in a tie, so the times need not ascend."""
+    heuristic_us: float | None
+    cost: Cost
+    id: str = field(default_factory=new_id)
+    created: datetime = field(default_factory=now)
+
+
+class Trial(NamedTuple):
+    number: int
+    config: Fields
+    status: Status
+    us: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    """One contender's time on one problem. A run's contenders for a problem were timed interleaved."""
+
+    run_id: str
+    op: str
+    kernel: str
+    problem: Fields
+    role: Literal["tuned", "heuristic", "peer", "recorded"]
+    """`recorded` is a peer's time taken on another occasion, on the same kind of card."""
+    name: str
+    """The peer's name, or where our config came from."""
+    config: Fields | None
+    us: float
+    spread: float
+    cost: Cost
+    id: str = field(default_factory=new_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelFacts:
+    """What the database's readers must know of a kernel as it is today."""
+
+    name: str
+    batch: str | None
+    sizes: tuple[str, ...]
+    defaults: Fields
+    """What a field means when a stored problem lacks it."""
+    fingerprints: Mapping[str, str]
+    """By variant."""
+    triton: str

@@ -1,0 +1,103 @@
+"""From a planned launch to a compiled binary. Compiling needs no GPU."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilefit.kernels.core.plan import Descriptor, Launch, misalignment
+
+_MAX_LOADED = 4096
+
+
+class Address:
+    """The least that Triton takes for a tensor."""
+
+    __slots__ = ("address", "dtype")
+
+    def __init__(self, address: int, dtype: torch.dtype) -> None:
+        self.address = address
+        self.dtype = dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def triton_descriptor(descriptor: Descriptor, base: Any) -> Any:
+    tensor, block, layout = descriptor
+    geometry = list(tensor.shape), list(tensor.stride()), list(block)
+    if layout is None:
+        return TensorDescriptor(base, *geometry)
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+
+    return GluonDescriptor(base, *geometry, layout)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What a launch needs compiled. Launches that share a binary have equal ones."""
+
+    function: Any
+    arch: int
+    specialization: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+    bound: dict[str, Any] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, launch: Launch, arch: int) -> "Binary":
+        arguments = {name: _specializable(value) for name, value in launch.arguments.items()}
+        bound, specialization, _ = _binder(launch.function, arch)(**arguments)
+        return cls(launch.function, arch, tuple(specialization), tuple(sorted(launch.options.items())), bound)
+
+    def compile(self) -> Any:
+        """Triton's `CompiledKernel`, from its cache on disk if it is there."""
+        options = dict(self.options)
+        parsed, signature, constants, attributes = self.function._pack_args(
+            _backend(self.arch), options, self.bound, list(self.specialization), options
+        )
+        source: Any = ASTSource
+        if self.function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
+        return triton.compile(
+            source(self.function, signature, constants, attributes), _target(self.arch), parsed.__dict__
+        )
+
+
+@functools.lru_cache(_MAX_LOADED)
+def load(binary: Binary, device_index: int) -> Any:
+    """The binary, compiled and loaded on a device."""
+    compiled = binary.compile()
+    with torch.cuda.device(device_index):
+        compiled[1, 1, 1]  # Indexing loads it, and raises if the device lacks the registers or shared memory.
+    # Later Tritons unload a collected kernel, which a captured CUDA graph may still launch.
+    _resident.setdefault((compiled.hash, device_index), compiled)
+    return _resident[compiled.hash, device_index]
+
+
+_resident: dict[tuple[str, int], Any] = {}
+
+
+def _specializable(value: Any) -> Any:
+    if isinstance(value, Descriptor):
+        return triton_descriptor(value, _specializable(value.tensor))
+    return Address(misalignment(value), value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+def _target(arch: int) -> GPUTarget:
+    return GPUTarget("cuda", arch, 32)
+
+
+@functools.cache
+def _backend(arch: int) -> Any:
+    return make_backend(_target(arch))
+
+
+@functools.cache
+def _binder(function: Any, arch: int) -> Any:
+    return create_function_from_signature(function.signature, function.params, _backend(arch))

@@ -1,0 +1,56 @@
+"""Argument checks, whose errors name the argument, what was expected and what came."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def tensor(
+    name: str,
+    value: Any,
+    dtypes: torch.dtype | Sequence[torch.dtype] | None,
+    shape: Sequence[int | str] | None = None,
+) -> Any:
+    """Checks a tensor's dtype and shape, in which a string names an axis of any length. Returns its shape."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    allowed = (dtypes,) if isinstance(dtypes, torch.dtype) else dtypes
+    if allowed is not None and value.dtype not in allowed:
+        raise TypeError(f"{name} must have dtype {_alternatives(allowed)}, got {value.dtype}")
+    if shape is not None and (
+        value.dim() != len(shape)
+        or any(not isinstance(want, str) and want != got for want, got in zip(shape, value.shape, strict=True))
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+    return value.shape
+
+
+def vector(name: str, value: Any, dtypes: torch.dtype | Sequence[torch.dtype] | None, length: int) -> torch.Tensor:
+    """Checks that a tensor of any shape has `length` elements. Returns it as a 1-D view."""
+    tensor(name, value, dtypes)
+    if value.numel() != length:
+        raise ValueError(f"{name} must have {length} elements, got shape {list(value.shape)}")
+    try:
+        return value.view(length)
+    except (RuntimeError, ValueError):
+        raise ValueError(
+            f"{name} must have evenly spaced elements, got shape {list(value.shape)} with strides {value.stride()}"
+        ) from None
+
+
+def writable(name: str, value: torch.Tensor) -> None:
+    """Refuses an expanded tensor as an output."""
+    if any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True)):
+        if value.numel():
+            raise ValueError(f"{name} must not repeat its elements in memory, got strides {value.stride()}")
+
+
+def one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {_alternatives(allowed)}, got {value!r}")
+
+
+def _alternatives(values: Sequence[Any]) -> str:
+    *others, last = map(repr, values)
+    return f"{', '.join(others)} or {last}" if others else last

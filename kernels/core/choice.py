@@ -1,0 +1,129 @@
+"""Which config a launch gets: an override, a race for the problem, the nearest race, or the heuristic."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from tilefit.db.lookup import Catalog
+from tilefit.db.records import Race, words
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.registry import find
+from tilefit.kernels.core.spec import Config, Kernel, Problem
+
+_MAX_MEMOIZED = 16384
+_MAX_RACES_TRIED = 4
+
+Overrides = tuple[tuple[str, tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]], ...]
+"""Innermost first: a kernel's name, the problem fields that select its operator, and knob values."""
+
+overrides: ContextVar[Overrides] = ContextVar("tilefit_overrides", default=())
+
+
+class Choice(NamedTuple):
+    config: Config
+    source: str
+    """`override`, `user`, `shipped`, `nearest` or `heuristic`."""
+    race: Race | None = None
+    stale: bool = False
+    locked: bool = False
+    """Its variant has not yet passed a race under this Triton release, so launches pass it over."""
+
+
+def deterministic() -> bool:
+    return os.environ.get("TILEFIT_DETERMINISTIC", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -> list[Choice]:
+    """The valid configs for a problem in lookup order, locked ones included. The last is the portable heuristic."""
+    kernel.require_support(problem, device)
+    if deterministic() and kernel.batch_invariant is not None:
+        return [Choice(kernel.batch_invariant(problem, device), "heuristic")]
+
+    def locked(config: Config) -> bool:
+        variant = kernel.variant(config["variant"])
+        return variant.needs_proof and not catalog.has_raced(kernel.facts, variant.name, device.id)
+
+    choices: list[Choice] = []
+    races = 0
+    for match in catalog.matches(kernel.facts, kernel.stored(problem), device.id):
+        configs = [kernel.validated(problem, finalist.config, device) for finalist in match.race.finalists]
+        choices += [Choice(each, match.source, match.race, match.stale, locked(each)) for each in configs if each]
+        races += any(configs)
+        if races == _MAX_RACES_TRIED:
+            break
+    return choices + [Choice(each, "heuristic", locked=locked(each)) for each in kernel.heuristics(problem, device)]
+
+
+class Chooser:
+    """The memoized lookup over one reading of the databases."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self._launchable = functools.lru_cache(_MAX_MEMOIZED)(self._look_up)
+
+    def choices(self, kernel: Kernel, problem: Problem, device: Device) -> list[Choice]:
+        """What a launch tries, in order, under the caller's overrides."""
+        found = self._launchable(kernel, problem, device)
+        for name, fixed, knobs in overrides.get():
+            if name == kernel.name and all(getattr(problem, key) == value for key, value in fixed):
+                return [Choice(_overridden(kernel, problem, device, found, dict(knobs)), "override")]
+        return found
+
+    def _look_up(self, kernel: Kernel, problem: Problem, device: Device) -> list[Choice]:
+        return [choice for choice in ranked(kernel, problem, device, self.catalog) if not choice.locked]
+
+
+def _overridden(kernel: Kernel, problem: Problem, device: Device, found: list[Choice], knobs: Config) -> Config:
+    for base in [*(choice.config for choice in found), *kernel.heuristics(problem, device), knobs]:
+        if base.get("variant") == knobs.get("variant", base.get("variant")):
+            if config := kernel.validated(problem, base | knobs, device):
+                return config
+    raise ValueError(
+        f"the override {words(knobs)} is not a valid config of {kernel.name} for {words(problem._asdict())} on "
+        f"{device.name}; `tilefit ops {kernel.name}` lists its knobs"
+    )
+
+
+@contextlib.contextmanager
+def override(op: str, config: Mapping[str, Any] | None = None, /, **knobs: Any) -> Iterator[None]:
+    """Within the block, this thread's calls of `op` use these knob values. Knobs left out keep their looked-up ones."""
+    target = find(getattr(op, "__name__", op))
+    knobs = {**(config or {}), **knobs}
+    variants = [target.kernel.variant(knobs["variant"])] if "variant" in knobs else target.kernel.variants
+    for knob, value in knobs.items():
+        values = list(dict.fromkeys(each for variant in variants for each in variant.knobs.get(knob, ())))
+        if knob != "variant" and value not in values:
+            known = ", ".join(dict.fromkeys(name for variant in variants for name in variant.knobs))
+            raise ValueError(
+                f"{knob} must be one of {values}, got {value!r}"
+                if values
+                else f"{target.op} has no knob {knob!r}; it has {known}"
+            )
+    entry = target.kernel.name, tuple(target.fixed.items()), tuple(sorted(knobs.items()))
+    token = overrides.set((entry, *overrides.get()))
+    try:
+        yield
+    finally:
+        overrides.reset(token)
+
+
+_chooser: Chooser | None = None
+_chooser_lock = threading.Lock()
+
+
+def current_chooser() -> Chooser:
+    global _chooser
+    with _chooser_lock:
+        if _chooser is None:
+            _chooser = Chooser(Catalog.from_environment())
+        return _chooser
+
+
+def replace_chooser(chooser: Chooser | None) -> None:
+    global _chooser
+    with _chooser_lock:
+        _chooser = chooser

@@ -1,0 +1,75 @@
+"""Zeroed int32 blocks for kernels whose programs count their arrivals.
+
+Launches that may overlap must not share a block, so each stream has one, and so has each stream of each captured CUDA
+graph: graphs captured on one stream can be replayed on two.
+"""
+
+import ctypes
+import functools
+import threading
+
+import torch
+
+from tilefit.kernels.core.plan import MAX_COUNTERS
+
+_BLOCKS_PER_POOL = 64
+
+
+class Counters:
+    """The blocks of one device. None is freed, since a graph may be replayed at any time."""
+
+    def __init__(self, device_index: int) -> None:
+        self.graphs_run_one_at_a_time = False
+        """Set by a process that captures graphs by the thousand and replays them in turn, so that they share blocks."""
+        self._device = torch.device("cuda", device_index)
+        self._lock = threading.Lock()
+        self._eager: dict[int, int] = {}
+        self._captured: dict[int, tuple[int, torch.Tensor]] = {}
+        self._spare: list[torch.Tensor] = []
+        self._kept: list[torch.Tensor] = []
+
+    def address(self, stream: int) -> int:
+        if torch._C._cuda_isCurrentStreamCapturing():
+            return self._for_capture(stream)
+        if stream not in self._eager or not self._spare:
+            with self._lock:
+                if stream not in self._eager:
+                    self._kept.append(self._zeros(1))
+                    self._eager[stream] = self._kept[-1].data_ptr()
+                if not self._spare:
+                    self._kept.append(self._zeros(_BLOCKS_PER_POOL))
+                    self._spare += self._kept[-1].unbind()
+        return self._eager[stream]
+
+    def _for_capture(self, stream: int) -> int:
+        with self._lock:
+            if self.graphs_run_one_at_a_time and self._spare:
+                return self._spare[-1].data_ptr()
+            capture = _capture_id(stream)
+            if stream not in self._captured or self._captured[stream][0] != capture:
+                # With no block zeroed in advance, the graph gets a node that zeroes one in its own memory.
+                self._captured[stream] = capture, self._spare.pop() if self._spare else self._zeros(1)
+            return self._captured[stream][1].data_ptr()
+
+    def _zeros(self, blocks: int) -> torch.Tensor:
+        return torch.zeros((blocks, MAX_COUNTERS), dtype=torch.int32, device=self._device)
+
+
+@functools.cache
+def counters_of(device_index: int) -> Counters:
+    return Counters(device_index)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _capture_id(stream: int) -> int:
+    status, capture = ctypes.c_int(), ctypes.c_uint64()
+    error = _driver().cuStreamGetCaptureInfo_v2(
+        ctypes.c_void_p(stream), ctypes.byref(status), ctypes.byref(capture), None, None, None
+    )
+    if error:
+        raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
+    return capture.value

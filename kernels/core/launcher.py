@@ -1,0 +1,105 @@
+"""Starting a loaded binary in as little host time as the installed Triton allows."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+from tilefit.db.records import minor_version
+from tilefit.kernels.core.binaries import Address, Binary, load, triton_descriptor
+from tilefit.kernels.core.plan import Descriptor, Launch
+
+Locate = Callable[[torch.Tensor], tuple[int, int]]
+"""Gives the buffer that a planned tensor is a view of, and its distance in bytes from that buffer's start."""
+
+_STREAM = 3
+_RUN_PARAMETERS = ["gridX", "gridY", "gridZ", "stream", "function"]
+_MAX_ENCODINGS = 256
+
+
+class Step:
+    """One launch, with every argument in place but the addresses."""
+
+    __slots__ = ("_descriptors", "_pointers", "_start", "_values")
+
+    def __init__(self, launch: Launch, arch: int, device_index: int, locate: Locate) -> None:
+        binary = Binary.of(launch, arch)
+        compiled = load(binary, device_index)
+        self._start, head, takes_tensor_maps = _entry_point(compiled)
+        self._values: list[Any] = [*launch.grid, None, *head]
+        self._pointers: list[tuple[int, int, int]] = []
+        self._descriptors: list[tuple[int, int, int, dict[int, Any], Callable[[int], Any]]] = []
+        formats = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+        for name, default in binary.bound.items():
+            value = launch.arguments.get(name, default)
+            position = len(self._values)
+            if isinstance(value, torch.Tensor):
+                self._pointers.append((position, *locate(value)))
+                self._values.append(None)
+            elif isinstance(value, Descriptor):
+                encode = _encoder(value, next(formats) if takes_tensor_maps else None)
+                self._descriptors.append((position, *locate(value.tensor), {}, encode))
+                self._values += [None, *value.tensor.shape, *value.tensor.stride()] if takes_tensor_maps else [None]
+            else:
+                self._values.append(value)
+
+    def __call__(self, addresses: list[int], stream: int) -> None:
+        values = self._values.copy()
+        values[_STREAM] = stream
+        for position, buffer, offset in self._pointers:
+            values[position] = addresses[buffer] + offset
+        for position, buffer, offset, encodings, encode in self._descriptors:
+            address = addresses[buffer] + offset
+            encoded = encodings.get(address)
+            if encoded is None:
+                if len(encodings) >= _MAX_ENCODINGS:
+                    encodings.clear()
+                encoded = encodings[address] = encode(address)
+            values[position] = encoded
+        self._start(*values)
+
+
+def _entry_point(compiled: Any) -> tuple[Callable[..., None], list[Any], bool]:
+    """A function of `(*grid, stream, *head, *arguments)`, that head, and whether it takes encoded descriptors."""
+    run = getattr(compiled, "run", None)
+    if not callable(run) or list(inspect.signature(run).parameters)[:5] != _RUN_PARAMETERS:
+        return (lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream)), [], False
+    no_hooks = [compiled.packed_metadata, None, None, None]
+    if minor_version(triton.__version__) == "3.6" and (native := _native_launcher(compiled)):
+        flags = [compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl]
+        return native, [compiled.function, *flags, None, None, *no_hooks], True
+    return run, [compiled.function, *no_hooks], False
+
+
+def _native_launcher(compiled: Any) -> Callable[..., None] | None:
+    """The C function under Triton 3.6's `run`, whose Python layers would encode every descriptor at every launch."""
+    if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
+        return None
+    launch = getattr(compiled.run, "launch", None)
+    if inspect.isfunction(launch) and compiled.metadata.tensordesc_meta:
+        launch = inspect.getclosurevars(launch).nonlocals.get("launcher")
+    return launch if inspect.isbuiltin(launch) else None
+
+
+def _encoder(descriptor: Descriptor, tensor_map_format: Any) -> Callable[[int], Any]:
+    def describe(address: int) -> Any:
+        return triton_descriptor(descriptor, Address(address, descriptor.tensor.dtype))
+
+    if tensor_map_format is None:
+        return describe
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    # Activations arrive at ever new addresses, so encoding skips building and checking a descriptor.
+    template = vars(describe(0))
+
+    def encode(address: int) -> Any:
+        return make_tensordesc_arg(_Described(template, address), tensor_map_format)[0]
+
+    return encode
+
+
+class _Described:
+    def __init__(self, template: dict[str, Any], address: int) -> None:
+        self.__dict__.update(template, base=Address(address, template["base"].dtype))

@@ -1,0 +1,63 @@
+"""Casts and dots that are right in Triton's interpreter too. On a GPU each is the native instruction.
+
+The interpreter truncates fp32 to bf16, misrounds fp32 to fp8 and multiplies bf16 values as if they were integers.
+"""
+
+import triton
+import triton.language as tl
+
+from tilefit.kernels.core.device import INTERPRETING
+
+INTERPRETED = tl.constexpr(INTERPRETING)
+
+
+@triton.jit
+def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 to another float type, to nearest even. The fp8 types saturate."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        word = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x != x, 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
+        y = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e4nv:
+        y = _fp8_bits(x, 448.0, 3, 7).to(dtype, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e5:
+        y = _fp8_bits(x, 57344.0, 2, 15).to(dtype, bitcast=True)
+    else:
+        y = x.to(dtype)
+    return y
+
+
+@triton.jit
+def _fp8_bits(x: tl.tensor, LIMIT: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
+    size = tl.minimum(tl.abs(x), LIMIT)
+    word = size.to(tl.int32, bitcast=True)
+    DROPPED: tl.constexpr = 23 - MANTISSA
+    normal = ((word + (1 << (DROPPED - 1)) - 1 + ((word >> DROPPED) & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA)
+    # Adding 2^23 rounds to a whole number of the smallest steps.
+    subnormal = (size * (1 << (BIAS - 1 + MANTISSA)) + 8388608.0).to(tl.int32, bitcast=True) & 0xFF
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (tl.where(word < ((128 - BIAS) << 23), subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Any float or integer type to fp32."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        y = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif INTERPRETED and x.dtype == tl.float8e5:
+        y = (x.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        y = x.to(tl.float32)
+    return y
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`acc + a @ b` without TF32. `acc` is int32 for int8 operands and fp32 otherwise."""
+    if a.dtype == tl.int8:
+        acc = tl.dot(a, b, acc, out_dtype=tl.int32)
+    elif INTERPRETED or a.dtype == tl.float32:
+        acc = tl.dot(widen(a), widen(b), acc, input_precision="ieee")
+    else:
+        acc = tl.dot(a, b, acc)
+    return acc

@@ -1,0 +1,228 @@
+"""The path from a public function to its launches.
+
+An operator is a `bind` function, which checks its arguments, asks for its outputs and names the kernels to run. It is
+traced once for each layout of the arguments; later calls with that layout only allocate and launch.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from tilefit.db.records import words
+from tilefit.kernels.core.binaries import Binary, load
+from tilefit.kernels.core.choice import Choice, Chooser, current_chooser, overrides, replace_chooser
+from tilefit.kernels.core.device import INTERPRETING, identify
+from tilefit.kernels.core.plan import ALIGNMENT, Plan, Unsupported, stand_in
+from tilefit.kernels.core.program import Program
+from tilefit.kernels.core.spec import Args, Kernel, Problem
+
+_MAX_LAYOUTS = 4096
+_LIBRARY = torch.library.Library("tilefit", "FRAGMENT")
+_active_modes = torch._C._len_torch_dispatch_stack
+
+
+class Binding(Protocol):
+    """What `bind` works through. It may take views of tensors, but never computes, copies or reads their values."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """An output or an intermediate. `bind` returns None, one such tensor or a tuple of them, not views."""
+
+    def run(self, kernel: Kernel, problem: Problem, args: Args) -> None: ...
+
+
+class Launched(NamedTuple):
+    kernel: Kernel
+    problem: Problem
+    source: str
+    """That of the chosen config, or `reference` for CPU tensors."""
+    device: torch.device
+
+
+observers: list[Callable[[Sequence[Launched]], None]] = []
+"""Each is told of every call, on the caller's thread, so it must be quick."""
+
+
+class _Direct:
+    """Binds real CPU tensors by running references, and fake ones by running nothing."""
+
+    def __init__(self, device: torch.device, computes: bool) -> None:
+        self.device = device
+        self.computes = computes
+        self.launched: list[Launched] = []
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    def run(self, kernel: Kernel, problem: Problem, args: Args) -> None:
+        if self.computes:
+            with torch.no_grad():
+                kernel.reference(problem, args)
+            self.launched.append(Launched(kernel, problem, "reference", self.device))
+
+
+class _Tracing:
+    """Binds stand-ins, planning each kernel with the first config in the lookup order that works."""
+
+    def __init__(self, device: torch.device, chooser: Chooser) -> None:
+        self.device = device
+        self.chooser = chooser
+        self.plan = Plan(identify(device))
+        self.launched: list[Launched] = []
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return self.plan.empty(shape, dtype)
+
+    def run(self, kernel: Kernel, problem: Problem, args: Args) -> None:
+        *preferred, last = self.chooser.choices(kernel, problem, self.plan.device)
+        for choice in preferred:
+            mark = self.plan.mark()
+            try:
+                return self._add(kernel, problem, args, choice)
+            except Unsupported:
+                pass
+            except Exception as error:
+                reason = str(error).strip().rpartition("\n")[2]
+                warnings.warn(f"tilefit: passing over {kernel.name} {words(choice.config)}: {reason}", stacklevel=2)
+            self.plan.rewind(mark)
+        try:
+            self._add(kernel, problem, args, last)
+        except Unsupported as error:
+            raise ValueError(f"{kernel.name} cannot run {words(last.config)} on these arguments: {error}") from None
+
+    def _add(self, kernel: Kernel, problem: Problem, args: Args, choice: Choice) -> None:
+        first = len(self.plan.launches)
+        kernel.variant(choice.config["variant"]).plan(self.plan, problem, args, choice.config)
+        if not self.plan.device.interprets:
+            for launch in self.plan.launches[first:]:
+                load(Binary.of(launch, self.plan.device.arch), self.device.index)
+        self.launched.append(Launched(kernel, problem, choice.source, self.device))
+
+
+class _Prepared(NamedTuple):
+    program: Program
+    returned: int | tuple[int, ...] | None
+    """Positions among the call's tensors and allocations."""
+    launched: tuple[Launched, ...]
+    stand_ins: tuple[Any, ...]
+    device: torch.device
+
+
+class Operator:
+    """A callable of positional arguments, registered as `torch.ops.tilefit.<name>` under `schema`."""
+
+    def __init__(self, name: str, schema: str, bind: Callable[..., Any]) -> None:
+        self.name = name
+        self._bind = bind
+        self._parameters = list(inspect.signature(bind).parameters)[1:]
+        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, self._dispatched, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"tilefit::{name}", self._fake, lib=_LIBRARY)
+        self.op = getattr(torch.ops.tilefit, name).default
+        _operators.append(self)
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _active_modes():
+            return self.op(*args)
+        return self._run(args)
+
+    def _dispatched(self, *args: Any) -> Any:
+        return self._run(tuple(tuple(each) if isinstance(each, list) else each for each in args))
+
+    def _fake(self, *args: Any) -> Any:
+        return self._bind(_Direct(self._device(args), computes=False), *args)
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
+        layout: list[Any] = [overrides.get()]
+        tensors = []
+        addresses = []
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                address = arg.data_ptr()
+                tensors.append(arg)
+                addresses.append(address)
+                layout += arg.shape, arg.stride(), arg.dtype, arg.device, address % ALIGNMENT
+            else:
+                layout.append(arg)
+        key = tuple(layout)
+        try:
+            prepared = self._prepared[key]
+        except (KeyError, TypeError):
+            device = self._device(args)
+            if device.type == "meta" or (device.type == "cpu" and not INTERPRETING):
+                return self._run_directly(args, device)
+            prepared = self._remember(key, args, device)
+        program, returned, launched, _, _ = prepared
+        program.run(tensors, addresses)
+        for observer in observers:
+            observer(launched)
+        if type(returned) is int:
+            return tensors[returned]
+        return returned and tuple(tensors[position] for position in returned)  # type: ignore[union-attr]
+
+    def _run_directly(self, args: tuple[Any, ...], device: torch.device) -> Any:
+        binding = _Direct(device, computes=device.type == "cpu")
+        result = self._bind(binding, *args)
+        for observer in observers:
+            observer(binding.launched)
+        return result
+
+    def _remember(self, key: tuple[Any, ...], args: tuple[Any, ...], device: torch.device) -> _Prepared:
+        remembered = self._prepared  # A reload meanwhile replaces it, and so drops what the old database chose.
+        stand_ins = tuple(stand_in(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
+        prepared = self._prepare(stand_ins, device, current_chooser())
+        if len(remembered) >= _MAX_LAYOUTS:
+            for oldest in list(remembered)[: _MAX_LAYOUTS // 4]:
+                remembered.pop(oldest, None)
+        remembered[key] = prepared
+        return prepared
+
+    def _prepare(self, stand_ins: tuple[Any, ...], device: torch.device, chooser: Chooser) -> _Prepared:
+        tracing = _Tracing(device, chooser)
+        result = self._bind(tracing, *stand_ins)
+        inputs = [arg for arg in stand_ins if isinstance(arg, torch.Tensor)]
+        positions = {id(tensor): position for position, tensor in enumerate([*inputs, *tracing.plan.allocations])}
+        returned: int | tuple[int, ...] | None = None
+        if result is not None:
+            returned = tuple(positions[id(t)] for t in result) if isinstance(result, tuple) else positions[id(result)]
+        return _Prepared(Program(tracing.plan, inputs, device), returned, tuple(tracing.launched), stand_ins, device)
+
+    def _device(self, args: Sequence[Any]) -> torch.device:
+        named = zip(self._parameters, args, strict=False)
+        devices = [(name, arg.device) for name, arg in named if isinstance(arg, torch.Tensor)]
+        if not devices:
+            return torch.device("meta")  # `bind` then names the argument that should have been a tensor.
+        first, expected = devices[0]
+        for name, device in devices:
+            if device != expected:
+                raise ValueError(f"{name} must be on {expected}, like {first}, but is on {device}")
+        return expected
+
+
+_operators: list[Operator] = []
+
+
+def reload() -> None:
+    """Reads the database again at the next call. Captured CUDA graphs keep their configs until they are recaptured."""
+    replace_chooser(None)
+    for operator in _operators:
+        operator._prepared = {}
+
+
+def switch_to(chooser: Chooser) -> None:
+    """Like `reload`, but first compiles what `chooser` picks for the layouts in use, so that no call waits for it."""
+    ready = [
+        {
+            key: operator._prepare(old.stand_ins, old.device, chooser)
+            for key, old in operator._prepared.copy().items()
+            if not key[0]
+        }
+        for operator in _operators
+    ]
+    replace_chooser(chooser)
+    for operator, prepared in zip(_operators, ready, strict=False):
+        operator._prepared = prepared

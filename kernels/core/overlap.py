@@ -1,0 +1,22 @@
+"""Programmatic dependent launch: a kernel starts while the one ahead of it ends, which hides the gap between them."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Waits until the kernel ahead has finished and its writes are visible, then lets the kernel behind start."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, PDL: tl.constexpr) -> None:
+    """Asks L2 for the lines at `pointers`. All writes go through L2, so this is safe before `await_inputs`."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )
