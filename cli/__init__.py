@@ -1,0 +1,5 @@
+"""The `tilefit` command."""
+
+from tilefit.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,3 @@
+from tilefit.cli import main
+
+main()
