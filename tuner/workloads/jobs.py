@@ -1,0 +1,126 @@
+"""Jobs, and how an operator's name and loosely written fields become them."""
+
+import itertools
+import math
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from tilefit.db.records import words
+from tilefit.kernels.core.registry import Target
+from tilefit.kernels.core.spec import Kernel, Problem
+from tilefit.tuner.workloads.values import as_list, converted, shown
+
+MAX_PROBLEMS = 10_000
+MAX_SIZE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Job:
+    op: str
+    kernel: Kernel
+    problem: Problem
+    count: float = 1
+    """How often it runs: in one forward pass of a model, or in all of a workload."""
+
+    def __str__(self) -> str:
+        return f"{self.op} {words(self.problem._asdict())}"
+
+
+def require_few(problems: int) -> None:
+    if problems > MAX_PROBLEMS:
+        raise ValueError(
+            f"{problems:,} problems is above the limit of {MAX_PROBLEMS:,}; "
+            "a tuned batch size also serves those within 2× of it, so list fewer"
+        )
+
+
+def merged(jobs: Iterable[Job]) -> list[Job]:
+    """One job for each problem, in order of first appearance, with the counts added up."""
+    found: dict[tuple[Kernel, Problem], Job] = {}
+    for job in jobs:
+        key = job.kernel, job.problem
+        found[key] = replace(found[key], count=found[key].count + job.count) if key in found else job
+    return list(found.values())
+
+
+def belongs(kernel: Kernel, problem: Problem, target: Target) -> bool:
+    return kernel is target.kernel and all(getattr(problem, key) == value for key, value in target.fixed.items())
+
+
+def crossed(target: Target, fields: Mapping[str, Any], count: float = 1) -> list[Job]:
+    """A job for each combination of the fields' values. Keys that are left out take their defaults."""
+    kernel = target.kernel
+    given = _by_key(target, fields)
+    require_few(math.prod(map(len, given.values())))
+    axes = {key: list(dict.fromkeys(_checked(target, key, each) for each in given[key])) for key in given}
+    axes |= {key: [value] for key, value in target.fixed.items()}
+    if missing := [key for key in kernel.problem._fields if key not in {*axes, *kernel.problem._field_defaults}]:
+        raise ValueError(f"{target.op} needs {', '.join(missing)}{_example(target)}")
+
+    jobs = []
+    for values in itertools.product(*axes.values()):
+        job = Job(target.op, kernel, kernel.problem(**dict(zip(axes, values, strict=True))), count)
+        try:
+            kernel.check_problem(job.problem)
+        except ValueError as error:
+            raise ValueError(f"{job}: {error}") from None
+        jobs.append(job)
+    return jobs
+
+
+def usual(target: Target) -> list[Job]:
+    kernel = target.kernel
+    return [Job(target.op, kernel, problem) for problem in kernel.usual if belongs(kernel, problem, target)]
+
+
+def _by_key(target: Target, fields: Mapping[str, Any]) -> dict[str, list[Any]]:
+    keys = target.kernel.problem._fields
+    spellings = {key.lower(): key for key in keys} | {key: key for key in keys}
+    given: dict[str, list[Any]] = {}
+    for typed, values in fields.items():
+        key = spellings.get(typed) or spellings.get(str(typed).strip().lower())
+        if key is None:
+            free = ", ".join(key for key in keys if key not in target.fixed)
+            raise ValueError(f"{target.op} has no key {shown(typed)}; its keys are {free}")
+        if key in given:
+            raise ValueError(f"{key} is given twice; list its values once, as in {key}=1,16")
+        given[key] = as_list(key, values)
+    return given
+
+
+def _checked(target: Target, key: str, typed: Any) -> Any:
+    kernel = target.kernel
+    choices = kernel.choices.get(key, ())
+    value = converted(key, typed, _kinds(kernel)[key], choices)
+    if key in target.fixed and value != target.fixed[key]:
+        raise ValueError(f"{target.op} always has {words({key: target.fixed[key]})}, got {shown(typed)}")
+    if choices and value not in choices:
+        raise ValueError(f"{key} must be one of {', '.join(map(str, choices))}; got {shown(typed)}")
+    if type(value) is int and not choices:
+        # A default below 1 stands for "none", as a group size of 0 does.
+        least = min(1, kernel.problem._field_defaults.get(key, 1)) if key in (kernel.batch, *kernel.sizes) else -1
+        if value < least:
+            raise ValueError(f"{key} must be at least {least}, got {value}")
+        if value > MAX_SIZE:
+            raise ValueError(f"{key}={shown(value)} is above the limit of {MAX_SIZE:,}")
+    return value
+
+
+@cache
+def _kinds(kernel: Kernel) -> dict[str, type]:
+    """Each field's type. Those of a plain `namedtuple` follow from its defaults and choices."""
+    samples = {key: values[0] for key, values in kernel.choices.items()} | kernel.problem._field_defaults
+    inferred = {key: type(samples.get(key, 0)) for key in kernel.problem._fields}
+    hints = typing.get_type_hints(kernel.problem)
+    return inferred | {key: hint for key, hint in hints.items() if hint in (int, bool, str)}
+
+
+def _example(target: Target) -> str:
+    for job in usual(target):
+        optional = {*target.fixed, *target.kernel.problem._field_defaults}
+        needed = {key: value for key, value in job.problem._asdict().items() if key not in optional}
+        return f", as in `{target.op} {words(needed)}`"
+    return ""

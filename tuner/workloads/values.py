@@ -1,0 +1,88 @@
+"""Values as people write them."""
+
+import re
+import reprlib
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_DTYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+    "float8_e4m3fn": "fp8",
+    "e4m3": "fp8",
+    "float8_e5m2": "e5m2",
+}
+_brief = reprlib.Repr()
+_brief.maxlevel = 2
+_brief.maxstring = 80
+
+
+def shown(value: Any) -> str:
+    """A value for an error message, however large it is."""
+    return _brief.repr(value)
+
+
+def parse_words(words: Iterable[str]) -> dict[str, list[str]]:
+    """`["m=1,16", "n=64"]` as `{"m": ["1", "16"], "n": ["64"]}`."""
+    fields: dict[str, list[str]] = {}
+    for word in re.sub(r"\s*([=,])\s*(?!\s*\w+\s*=)", r"\1", " ".join(words)).split():
+        key, equals, values = word.partition("=")
+        if not (key and equals):
+            raise ValueError(f"expected key=value, as in m=1,16, but got {shown(word)}")
+        if key in fields:
+            raise ValueError(f"{key} is given twice; list its values once, as in {key}=1,16")
+        fields[key] = as_list(key, values)
+    return fields
+
+
+def as_list(key: str, values: Any) -> list[Any]:
+    """The values of one key, from a value, a list or comma-separated text."""
+    if isinstance(values, str):
+        if re.search(r"\d,0\d\d\b", values):
+            raise ValueError(f"{key}={values}: commas separate values, so write numbers without them")
+        values = [each for each in map(str.strip, values.split(",")) if each]
+    elif not isinstance(values, list | tuple | range):
+        return [values]
+    if not values:
+        raise ValueError(f"{key} has no value")
+    return values
+
+
+def whole_number(key: str, value: Any) -> int:
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*([+-]?\d{1,40})(\.0{1,2})?\s*", value)):
+        return int(match[1])
+    if (isinstance(value, Integral) and not isinstance(value, bool)) or (type(value) is float and value.is_integer()):
+        return int(value)
+    raise ValueError(f"{key} must be a whole number, got {shown(value)}")
+
+
+def positive(key: str, value: Any) -> int:
+    number = whole_number(key, value)
+    if number < 1:
+        raise ValueError(f"{key} must be at least 1, got {number}")
+    return number
+
+
+def dtype_name(text: str) -> str:
+    """`torch.bfloat16` and `BF16` as `bf16`."""
+    name = text.strip().lower().removeprefix("torch.")
+    return _DTYPES.get(name, name)
+
+
+def converted(key: str, value: Any, kind: type, choices: Sequence[Any]) -> Any:
+    if kind is int:
+        return whole_number(key, value)
+    if isinstance(value, list | tuple | dict) or value is None:
+        raise ValueError(f"{key} must be a single value, got {shown(value)}")
+    text = str(value).strip()
+    if kind is bool:
+        if text.lower() not in _BOOLEANS:
+            raise ValueError(f"{key} must be true or false, got {shown(value)}")
+        return _BOOLEANS[text.lower()]
+    spellings = {str(choice).lower(): choice for choice in choices}
+    return spellings.get(text.lower(), spellings.get(dtype_name(text), text))
