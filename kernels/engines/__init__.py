@@ -1,0 +1,1 @@
+"""Plugins that route an inference engine's quantized layers to our operators."""
