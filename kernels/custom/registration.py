@@ -1,0 +1,161 @@
+"""`register`: from a Triton kernel and its wrapper to a tunable operator."""
+
+import functools
+import inspect
+import itertools
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+
+from tilefit.kernels.core.operator import Binding, Operator
+from tilefit.kernels.core.registry import KERNELS, OPERATORS, declare
+from tilefit.kernels.custom.knobs import Knobs, Tunable
+from tilefit.kernels.custom.tracing import Launcher
+from tilefit.kernels.custom.user_kernel import Declaration, UserKernel
+
+USER_KERNELS: dict[str, UserKernel] = {}
+
+
+def register(
+    kernel: Any,
+    *,
+    knobs: Knobs | None = None,
+    inputs: Callable[..., Any],
+    problem: Callable[..., Mapping[str, Any]],
+    reference: Callable[..., Any],
+    valid: Callable[[Mapping[str, Any], Mapping[str, Any]], bool] | None = None,
+    flops: Callable[[Mapping[str, Any]], int] | None = None,
+    mutates: Sequence[str] = (),
+    tolerance: float | None = None,
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates the wrapper of a `@triton.jit` kernel, making it an operator that launches its tuned config.
+
+    The wrapper is `def op(kernel, *args)`. It allocates outputs, calls `kernel[grid](...)` without the knobs, and
+    returns the outputs; it sees layouts, never values. Callers write `op(*args)`.
+
+    Args:
+        kernel: The jitted function, bare or under `triton.autotune` and `triton.heuristics`.
+        knobs: The values of each constexpr and launch option, or a list of `triton.Config`. By default, the autotuner's.
+        inputs: Makes random `args` on `device`. Its other parameters are the problem's keys, the batch size first.
+        problem: Takes `args` and returns those keys as a dict.
+        reference: Takes `args` and does the same in plain PyTorch.
+        valid: Takes a problem and a config, as dicts, and says whether the config suits the problem.
+        flops: Takes a problem and counts its operations, for reports.
+        mutates: The names of the arguments that the kernel writes.
+        tolerance: The relative error allowed, if not the usual one for each output's dtype.
+        name: What its results are stored under. By default, the wrapper's.
+    """
+    tunable = Tunable(kernel, knobs)
+    for role, function in {"inputs": inputs, "problem": problem, "reference": reference}.items():
+        if not callable(function):
+            raise TypeError(f"{role} must be a function, got {type(function).__name__}")
+    if tolerance is not None and not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance is a relative error, from 0 up to 1; got {tolerance}")
+
+    def decorate(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        declaration = Declaration(
+            name=name or wrapper.__name__,
+            wrapper=wrapper,
+            tunable=tunable,
+            inputs=inputs,
+            problem=problem,
+            reference=reference,
+            valid=valid,
+            flops=flops,
+            mutates=(mutates,) if isinstance(mutates, str) else tuple(mutates),
+            tolerance=tolerance,
+        )
+        user = UserKernel(declaration)
+        operator = _operator(user)
+        enter(user)
+        return _public_function(user, operator)
+
+    return decorate
+
+
+def enter(user: UserKernel) -> None:
+    """Makes a kernel known by name. One from the same module or file is replaced, as when a notebook cell runs again."""
+    name = user.spec.name
+    if earlier := USER_KERNELS.get(name):
+        old, new = earlier.declaration.wrapper, user.declaration.wrapper
+        if old.__module__ == new.__module__ or inspect.getfile(old) == inspect.getfile(new):
+            del KERNELS[name], OPERATORS[name]
+    declare(user.spec)
+    USER_KERNELS[name] = user
+
+
+def _operator(user: UserKernel) -> Operator:
+    declaration = user.declaration
+    if not (declaration.name.isidentifier() and declaration.name.isascii()):
+        raise ValueError(f"a kernel's name must be an ASCII identifier, got {declaration.name!r}")
+
+    def bind(binding: Binding, *inputs: Any) -> Any:
+        if any(isinstance(each, FakeTensor) for each in inputs):
+            # Sizes may be symbolic under `torch.compile`, which wants only the outputs' layouts.
+            return declaration.wrapper(Launcher(declaration.tunable, declaration.tunable.configs[0], 1), *inputs)
+        if not any(isinstance(each, torch.Tensor) for each in inputs):
+            raise TypeError(f"{declaration.name} was given no tensor")
+        problem = user.problem_of(inputs)
+        args, result = user.allocate(problem, inputs, binding.empty)
+        binding.run(user.spec, problem, args)
+        return result
+
+    bind.__signature__ = inspect.signature(declaration.wrapper)  # type: ignore[attr-defined]
+    # PyTorch cannot redefine an operator, so a kernel that is registered again gets a number.
+    names = (f"user_{declaration.name}{number or ''}" for number in itertools.count())
+    return Operator(next(name for name in names if not hasattr(torch.ops.tilefit, name)), _schema(user), bind)
+
+
+def _schema(user: UserKernel) -> str:
+    """For `torch.compile`. Where the wrapper has no annotation, a default's type serves, or else Tensor."""
+    hints = typing.get_type_hints(user.declaration.wrapper)
+
+    def guessed(default: Any) -> Any:
+        if default is None:
+            return torch.Tensor | None
+        return torch.Tensor if default is inspect.Parameter.empty else type(default)
+
+    def prototype() -> None: ...
+
+    returned = hints.get("return", None if user.declaration.mutates else torch.Tensor)
+    prototype.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            parameter.replace(
+                kind=parameter.POSITIONAL_OR_KEYWORD,
+                default=parameter.empty,
+                annotation=hints.get(name, guessed(parameter.default)),
+            )
+            for name, parameter in user.parameters.items()
+        ],
+        return_annotation=None if returned is type(None) else returned,
+    )
+    return torch.library.infer_schema(prototype, mutates_args=user.declaration.mutates)
+
+
+def _public_function(user: UserKernel, operator: Operator) -> Callable[..., Any]:
+    signature = inspect.signature(user.declaration.wrapper).replace(parameters=list(user.parameters.values()))
+    names = tuple(user.parameters)
+    defaults = {name: each.default for name, each in user.parameters.items() if each.default is not each.empty}
+
+    @functools.wraps(user.declaration.wrapper)
+    def call(*args: Any, **keywords: Any) -> Any:
+        if keywords or len(args) != len(names):
+            rest = names[len(args) :]
+            given = defaults | keywords
+            if (
+                len(args) > len(names)
+                or any(key not in rest for key in keywords)
+                or any(key not in given for key in rest)
+            ):
+                signature.bind(*args, **keywords)  # Too slow for every call, but it words the error.
+            args += tuple(given[key] for key in rest)
+        return operator(*args)
+
+    del call.__wrapped__
+    call.__name__ = user.spec.name
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    return call
