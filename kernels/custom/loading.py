@@ -25,7 +25,7 @@ def load_user_kernels(modules: Iterable[str | Path] | None = None) -> None:
             if is_path:
                 _import_file(Path(module).resolve())
             else:
-                search_last(os.getcwd())
+                _search_last(os.getcwd())
                 importlib.import_module(module)
         except (Exception, SystemExit) as error:
             raise ValueError(f"cannot import {module}: {describe(error)}") from error
@@ -41,7 +41,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}{': ' if summary else ''}{summary}{place}"
 
 
-def search_last(folder: str) -> None:
+def _search_last(folder: str) -> None:
     """Makes a folder's modules importable, without letting them hide installed ones."""
     if folder not in sys.path:
         sys.path.append(folder)
@@ -57,7 +57,7 @@ def _load_entry_points() -> None:
 
 
 def _import_file(path: Path) -> None:
-    search_last(str(path.parent))
+    _search_last(str(path.parent))
     name = path.stem.replace(".", "_")
     while found := sys.modules.get(name) or importlib.util.find_spec(name):
         origin = getattr(found, "__file__", None) or getattr(found, "origin", None)

@@ -16,7 +16,8 @@ from tilefit.kernels.custom.knobs import Knobs, Tunable
 from tilefit.kernels.custom.tracing import Launcher
 from tilefit.kernels.custom.user_kernel import Declaration, UserKernel
 
-USER_KERNELS: dict[str, UserKernel] = {}
+_homes: dict[str, set[str]] = {}
+"""The module and the file that registered each kernel."""
 
 
 def register(
@@ -39,7 +40,7 @@ def register(
 
     Args:
         kernel: The jitted function, bare or under `triton.autotune` and `triton.heuristics`.
-        knobs: The values of each constexpr and launch option, or a list of `triton.Config`. By default, the autotuner's.
+        knobs: Values by constexpr or launch option, or a list of `triton.Config`. By default, the autotuner's.
         inputs: Makes random `args` on `device`. Its other parameters are the problem's keys, the batch size first.
         problem: Takes `args` and returns those keys as a dict.
         reference: Takes `args` and does the same in plain PyTorch.
@@ -71,21 +72,21 @@ def register(
         )
         user = UserKernel(declaration)
         operator = _operator(user)
-        enter(user)
+        _enter(user)
         return _public_function(user, operator)
 
     return decorate
 
 
-def enter(user: UserKernel) -> None:
-    """Makes a kernel known by name. One from the same module or file is replaced, as when a notebook cell runs again."""
-    name = user.spec.name
-    if earlier := USER_KERNELS.get(name):
-        old, new = earlier.declaration.wrapper, user.declaration.wrapper
-        if old.__module__ == new.__module__ or inspect.getfile(old) == inspect.getfile(new):
-            del KERNELS[name], OPERATORS[name]
+def _enter(user: UserKernel) -> None:
+    """Makes a kernel known by name. It replaces one from the same place, as when a notebook cell runs again."""
+    name, wrapper = user.spec.name, user.declaration.wrapper
+    home = {wrapper.__module__, inspect.getfile(wrapper)}
+    if home & _homes.get(name, set()):
+        KERNELS.pop(name, None)
+        OPERATORS.pop(name, None)
     declare(user.spec)
-    USER_KERNELS[name] = user
+    _homes[name] = home
 
 
 def _operator(user: UserKernel) -> Operator:

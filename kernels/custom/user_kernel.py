@@ -26,7 +26,6 @@ VARIANT = "triton"
 _RELATIVE_ERRORS = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 _WORST_OVER_RMS = 5
 _UNITS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8", torch.int8: "int8"}
-_MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +53,14 @@ class _ListedVariant(Variant):
 
 
 class UserKernel:
+    """Its `spec` is pickled for the tuner's workers, so it holds nothing that belongs to one process."""
+
     def __init__(self, declaration: Declaration) -> None:
         self.declaration = declaration
         self.parameters = _parameters(declaration)
         self._tunable = tunable = declaration.tunable
         self._maker = InputMaker(declaration.inputs)
         self._offered = {frozenset(config.items()) for config in tunable.configs}
-        self._layouts = functools.lru_cache(_MAX_REMEMBERED)(lambda problem: self._make_args(problem, Draw("meta")))
         sizes = [key for key, kind in self._maker.kinds.items() if kind is int]
         variant = _ListedVariant(
             name=VARIANT,
@@ -81,9 +81,7 @@ class UserKernel:
             choices=self._maker.choices,
             check_problem=self._check_problem,
             variants=(variant,),
-            make_args=lambda problem, draw: (
-                self._layouts(problem) if draw.device.type == "meta" else self._make_args(problem, draw)
-            ),
+            make_args=self._make_args,
             reference=self._reference,
             outputs=self._tolerances,
             in_place=declaration.mutates,
@@ -139,7 +137,7 @@ class UserKernel:
     def _check_problem(self, problem: Problem) -> None:
         """Tries the user's functions on layouts, so that a slip in one is named before any tuning starts."""
         try:
-            args = self._layouts(problem)
+            args = self._make_args(problem, Draw("meta"))
             launched = self.problem_of(self._inputs(args))
             self._plan(Plan(Device("", 0, 1)), problem, args, self._first_valid(problem))
         except ValueError:
@@ -164,12 +162,12 @@ class UserKernel:
                 output.copy_(want)
 
     def _tolerances(self, problem: Problem) -> dict[str, Tolerance]:
-        args = self._layouts(problem)
+        args = self._make_args(problem, Draw("meta"))
         written = *self.declaration.mutates, *args._fields[len(self.parameters) :]
         return {name: _tolerance(getattr(args, name).dtype, self.declaration.tolerance) for name in written}
 
     def _cost(self, problem: Problem) -> Cost:
-        args = self._layouts(problem)
+        args = self._make_args(problem, Draw("meta"))
         tensors = [value for value in args if isinstance(value, torch.Tensor)]
         flops = self.declaration.flops
         return Cost(
@@ -186,8 +184,7 @@ def _parameters(declaration: Declaration) -> Mapping[str, inspect.Parameter]:
         each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in signature.parameters.values()
     ):
         raise TypeError(
-            f"the wrapper must take the kernel and then plain parameters, as in {declaration.name}(kernel, x, eps=1e-6); "
-            f"it takes {signature}"
+            f"the wrapper must take the kernel and then plain parameters, as in (kernel, x, eps=1e-6); got {signature}"
         )
     parameters = dict(list(signature.parameters.items())[1:])
     if unknown := [name for name in declaration.mutates if name not in parameters]:
