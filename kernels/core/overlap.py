@@ -20,3 +20,17 @@ def prefetch(pointers: tl.tensor, PDL: tl.constexpr) -> None:
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
         )
+
+
+@triton.jit
+def prefetch_runs(pointers: tl.tensor, size: tl.tensor, PDL: tl.constexpr) -> None:
+    """Like `prefetch`, for the `size` bytes from each pointer on. Both are multiples of 16; a size below 1 skips."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+            "=r,l,r",
+            [pointers, size],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -46,6 +46,8 @@ class Variant:
     """Whether a config launches and is right. Stored configs are held to this."""
     promising: Callable[[Problem, Config, Device], bool] = _always
     """Whether a valid config is worth a trial."""
+    shortlist: Callable[[Problem, Device], Mapping[str, Sequence[Any]]] = lambda problem, device: {}
+    """Fewer values for some knobs, where all combinations are too many to put to `promising`."""
     architectures: Sequence[int] | None = None
     """None for a portable variant, which the interpreter runs too."""
     needs_proof: bool = False
@@ -60,8 +62,8 @@ class Variant:
     def runs_on(self, device: Device) -> bool:
         return self.architectures is None or device.arch in self.architectures
 
-    def combinations(self) -> Iterator[Config]:
-        for values in itertools.product(*self.knobs.values()):
+    def combinations(self, problem: Problem, device: Device) -> Iterator[Config]:
+        for values in itertools.product(*{**self.knobs, **self.shortlist(problem, device)}.values()):
             yield {"variant": self.name, **dict(zip(self.knobs, values, strict=True))}
 
 
@@ -155,7 +157,7 @@ class Kernel:
             config
             for variant in self.variants
             if variant.runs_on(device)
-            for config in variant.combinations()
+            for config in variant.combinations(problem, device)
             if variant.valid(problem, config, device) and variant.promising(problem, config, device)
         ]
         return configs + [config for config in self.heuristics(problem, device) if config not in configs]

@@ -1,0 +1,9 @@
+"""Gluon's Hopper calls under one name on every supported Triton release."""
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier

@@ -1,0 +1,59 @@
+"""A rough model of a product's time, which picks untuned tiles and tells the search which are hopeless."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.products.operands import Shape
+
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+# Per clock cycle of an H100, whose proportions are close enough to other cards'.
+_DRAM_BYTES = 1700
+_SM_LOAD_BYTES = 48
+_SM_DRAM_BYTES = 20
+_SM_BYTE_PRODUCTS = 4096
+_LEAST_STEP_CYCLES = 150
+_SPLIT_CYCLES = 1800
+
+
+class Tiling(NamedTuple):
+    BLOCK_M: int
+    BLOCK_N: int
+    split_k: int
+
+
+def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
+    block_m, block_n, split_k = tiling
+    row_bytes = max(shape.k * shape.dtype.itemsize, 1)
+    units = max(shape.tiles(block_m, block_n), 1) * split_k
+    waves = -(-units // device.sm_count)
+    steps = -(-row_bytes // (128 * split_k))
+    loading = (min(block_m, shape.m) + block_n) * 128 / _SM_LOAD_BYTES
+    step = max(block_m * block_n * 128 / _SM_BYTE_PRODUCTS, loading, _LEAST_STEP_CYCLES)
+    working = waves * (steps * step + block_m * block_n / 32)
+    streaming = shape.batch * shape.n * row_bytes / min(_DRAM_BYTES, units * _SM_DRAM_BYTES)
+    joining = 0 if split_k == 1 else _SPLIT_CYCLES + (split_k + waves) * min(block_m, shape.m) * block_n / 8
+    return max(working, streaming) + 0.2 * min(working, streaming) + joining + 2000
+
+
+def ranked_tilings(shape: Shape, tiles: Iterable[tuple[int, int]], device: Device, within: float) -> list[Tiling]:
+    """Those estimated within a factor of the best, best first."""
+    estimates = {
+        (tiling := Tiling(block_m, block_n, split_k)): cycles(shape, tiling, device)
+        for block_m, block_n in tiles
+        if block_m < 2 * max(shape.m, 16)
+        for split_k in SPLITS
+        if split_k == 1 or _worth_splitting(shape, block_m, block_n, split_k, device)
+    }
+    best = min(estimates.values(), default=0)
+    return sorted((tiling for tiling in estimates if estimates[tiling] <= within * best), key=estimates.__getitem__)
+
+
+def _worth_splitting(shape: Shape, block_m: int, block_n: int, split_k: int, device: Device) -> bool:
+    long_enough = shape.k * shape.dtype.itemsize >= 512 * split_k
+    return (
+        long_enough
+        and block_m * block_n <= 128 * 128
+        and shape.tiles(block_m, block_n) * split_k <= 4 * device.sm_count
+    )

@@ -1,0 +1,99 @@
+"""How a product's work is cut into tiles and K ranges, and put together again. Every variant shares this."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilefit.kernels.core.overlap import prefetch_runs
+from tilefit.kernels.core.plan import ALIGNMENT, Plan, fits_tma
+from tilefit.kernels.core.spec import Config
+from tilefit.kernels.products.operands import Operands, Shape
+
+SWAP_BELOW = tl.constexpr(64)
+"""Tiles of fewer rows put the weights on the left of the dot, since wgmma needs 64 rows there."""
+
+COUNTERS_PER_TILE = 2
+
+
+class Schedule(NamedTuple):
+    """A unit of work is one tile over one of `splits` ranges of K."""
+
+    programs: int
+    splits: int
+    steps_per_split: int
+    partials: torch.Tensor | None
+    counters: torch.Tensor | None
+    prefetch_bytes: int
+    """Of each weight row of a program's first unit."""
+
+    @classmethod
+    def of(cls, plan: Plan, args: Operands, config: Config, steps: int) -> "Schedule":
+        shape = Shape.of(args)
+        block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
+        tiles = shape.tiles(block_m, block_n)
+        steps_per_split = max(1, triton.cdiv(steps, config["split_k"]))
+        splits = max(1, triton.cdiv(steps, steps_per_split))
+        programs = min(tiles * splits, config["programs_per_sm"] * plan.device.sm_count or tiles * splits)
+        partials = counters = None
+        if splits > 1 and tiles:
+            dtype = torch.int32 if shape.dtype == torch.int8 and not shape.segment else torch.float32
+            partials = plan.empty((tiles, splits, block_m * block_n), dtype)
+            counters = plan.counters(tiles * COUNTERS_PER_TILE)
+        prefetch_bytes = 0
+        if fits_tma(args.b) and shape.k * shape.dtype.itemsize % ALIGNMENT == 0:
+            rows = min(shape.batch * shape.n * splits, max(programs, 1) * block_n)
+            prefetch_bytes = triton.cdiv(config["prefetch_mb"] << 20, rows * 128) * 128
+        return cls(programs, splits, steps_per_split, partials, counters, prefetch_bytes)
+
+
+def scale_strides(scale: torch.Tensor | None) -> tuple[int, int]:
+    """Along the operand's rows, and along K."""
+    if scale is None:
+        return 0, 0
+    return scale.stride(0), scale.stride(1) if scale.dim() == 2 else 0
+
+
+@triton.jit
+def tile_origin(
+    tile: tl.tensor, M: tl.tensor, N: tl.tensor, band: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles run down bands of `band` tile rows, so that those in flight share their operands in L2."""
+    tiles_in_band = band * ((N + BLOCK_N - 1) // BLOCK_N)
+    top = tile // tiles_in_band * band
+    height = min((M + BLOCK_M - 1) // BLOCK_M - top, band)
+    within = tile % tiles_in_band
+    return (top + within % height) * BLOCK_M, within // height * BLOCK_N
+
+
+@triton.jit
+def prefetch_weights(
+    b_ptr: tl.tensor,
+    stride_bn: tl.tensor,
+    thread: tl.tensor,
+    n0: tl.tensor,
+    N: tl.tensor,
+    k0: tl.tensor,
+    k_end: tl.tensor,
+    prefetch_bytes: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Starts a tile's weights on their way to L2 while the kernel ahead still runs. `thread` counts the threads."""
+    size = min(prefetch_bytes, (k_end - k0) * (b_ptr.dtype.element_ty.primitive_bitwidth // 8))
+    for first in tl.static_range(0, BLOCK_N, thread.shape[0]):
+        row = first + thread
+        wanted = (row < BLOCK_N) & (n0 + row < N)
+        prefetch_runs(b_ptr + (n0 + row).to(tl.int64) * stride_bn + k0, wanted.to(tl.int32) * size, PDL)
+
+
+@triton.jit
+def sum_partials(pointers: tl.tensor, live: tl.tensor, splits: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Adds a tile's partial sums in a fixed order, with several loads in flight."""
+    UNROLL: tl.constexpr = max(1, min(8, 8192 // pointers.numel))
+    total = tl.load(pointers, live, other=0, cache_modifier=".cg")
+    for first in range(1, splits, UNROLL):
+        for j in tl.static_range(UNROLL):
+            total += tl.load(pointers + (first + j) * TILE, live & (first + j < splits), other=0, cache_modifier=".cg")
+    return total

@@ -1,0 +1,119 @@
+"""DeepSeek-V3's narrow bf16 products."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tilefit.kernels.core import checks
+from tilefit.kernels.core.draw import Draw
+from tilefit.kernels.core.dtypes import DTYPES, NAMES
+from tilefit.kernels.core.operator import Binding, Operator
+from tilefit.kernels.core.registry import declare
+from tilefit.kernels.core.spec import Kernel
+from tilefit.kernels.products.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
+from tilefit.kernels.products.variants import Hopper, Portable, Rowwise, batch_invariant, variant
+
+_BF16 = torch.bfloat16
+
+
+class UnscaledProblem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    out: str = "bf16"
+
+
+def _shape(problem: UnscaledProblem) -> Shape:
+    return Shape(problem.m, problem.n, problem.k, _BF16)
+
+
+def _make_args(problem: UnscaledProblem, draw: Draw) -> Operands:
+    m, n, k, out = problem
+    return Operands(draw.normal((m, k), _BF16), draw.normal((n, k), _BF16), draw.empty((m, n), DTYPES[out]))
+
+
+def _torch_peer(problem: UnscaledProblem, args: Operands) -> Callable[[], object]:
+    if args.out.dtype == _BF16:
+        return lambda: torch.mm(args.a, args.b.T)
+    return lambda: torch.mm(args.a, args.b.T, out_dtype=args.out.dtype)
+
+
+BF16_MM = declare(
+    Kernel(
+        name="bf16_mm",
+        summary="bf16 product, made for few rows",
+        operators={"dsv3_fused_a_gemm": {"out": "bf16"}, "dsv3_router_gemm": {}},
+        problem=UnscaledProblem,
+        batch="m",
+        sizes=("n", "k"),
+        incidental=("out",),
+        choices={"out": ("bf16", "fp32")},
+        variants=(variant(Rowwise, _shape), variant(Hopper, _shape), variant(Portable, _shape)),
+        batch_invariant=batch_invariant(_shape),
+        make_args=_make_args,
+        reference=reference,
+        outputs=lambda problem: {"out": UNROUNDED if problem.out == "fp32" else ROUNDED_ONCE},
+        cost=lambda problem: _shape(problem).cost(DTYPES[problem.out]),
+        peers={"torch.mm": _torch_peer},
+        examples=(UnscaledProblem(2, 11, 1096, "fp32"), UnscaledProblem(70, 72, 520)),
+        usual=tuple(UnscaledProblem(m, n, 7168) for n in (2112, 256, 384) for m in (1, 16)),
+    )
+)
+
+
+def _run(binding: Binding, a: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+    m, n = out.shape
+    binding.run(BF16_MM, UnscaledProblem(m, n, a.shape[1], NAMES[out.dtype]), Operands(a, weights, out))
+
+
+def _fused_a_shape(mat_a: torch.Tensor, mat_b: torch.Tensor) -> tuple[int, int]:
+    m, k = checks.tensor("mat_a", mat_a, _BF16, ("M", "K"))
+    return m, checks.tensor("mat_b", mat_b, _BF16, (k, "N"))[1]
+
+
+def _bind_fused_a(binding: Binding, mat_a: torch.Tensor, mat_b: torch.Tensor) -> torch.Tensor:
+    output = binding.empty(_fused_a_shape(mat_a, mat_b), _BF16)
+    _run(binding, mat_a, mat_b.T, output)
+    return output
+
+
+def _bind_fused_a_out(binding: Binding, mat_a: torch.Tensor, mat_b: torch.Tensor, output: torch.Tensor) -> None:
+    checks.tensor("output", output, _BF16, _fused_a_shape(mat_a, mat_b))
+    checks.writable("output", output)
+    _run(binding, mat_a, mat_b.T, output)
+
+
+def _bind_router(
+    binding: Binding, hidden_states: torch.Tensor, router_weights: torch.Tensor, out_dtype: torch.dtype
+) -> torch.Tensor:
+    m, k = checks.tensor("hidden_states", hidden_states, _BF16, ("M", "K"))
+    experts, _ = checks.tensor("router_weights", router_weights, _BF16, ("E", k))
+    checks.one_of("out_dtype", out_dtype, (_BF16, torch.float32))
+    out = binding.empty((m, experts), out_dtype)
+    _run(binding, hidden_states, router_weights, out)
+    return out
+
+
+_FUSED_A = Operator("dsv3_fused_a_gemm", "(Tensor mat_a, Tensor mat_b) -> Tensor", _bind_fused_a)
+_FUSED_A_OUT = Operator(
+    "dsv3_fused_a_gemm_out", "(Tensor mat_a, Tensor mat_b, Tensor(a!) output) -> ()", _bind_fused_a_out
+)
+_ROUTER = Operator(
+    "dsv3_router_gemm", "(Tensor hidden_states, Tensor router_weights, ScalarType out_dtype) -> Tensor", _bind_router
+)
+
+
+def dsv3_fused_a_gemm(mat_a: torch.Tensor, mat_b: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
+    """`mat_a [M, K] @ mat_b [K, N]` in bf16, summed in fp32. A given `output [M, N]` is filled and returned."""
+    if output is None:
+        return _FUSED_A(mat_a, mat_b)
+    _FUSED_A_OUT(mat_a, mat_b, output)
+    return output
+
+
+def dsv3_router_gemm(
+    hidden_states: torch.Tensor, router_weights: torch.Tensor, out_dtype: torch.dtype = torch.bfloat16
+) -> torch.Tensor:
+    """`hidden_states [M, K] @ router_weights [E, K]ᵀ` for bf16 operands. An fp32 output is the unrounded sum."""
+    return _ROUTER(hidden_states, router_weights, out_dtype)
