@@ -134,3 +134,15 @@ class KernelFacts:
     fingerprints: Mapping[str, str]
     """By variant."""
     triton: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchLog:
+    """The trials that one run spent on one problem."""
+
+    run_id: str
+    kernel: str
+    problem: Fields
+    trials: tuple[Trial, ...]
+    id: str = field(default_factory=new_id)
+    """That of the race which ended the search, if a config won."""

@@ -1,0 +1,5 @@
+"""What the database layer raises."""
+
+
+class DatabaseError(RuntimeError):
+    """A database cannot be read or written. The message names it and the cause, and holds no password."""

@@ -1,0 +1,37 @@
+"""Which schema a database has."""
+
+from typing import Any
+
+from tilefit.db.location import Location
+
+REVISIONS = ("0001",)
+"""Every released Alembic revision, oldest first."""
+
+
+def revision_of(connection: Any, location: Location) -> str | None:
+    """None for a database that is still empty. Refuses a newer schema and another program's file."""
+    if location.path is None:
+        if connection.execute("SELECT to_regclass('alembic_version')").fetchone()[0] is None:
+            return None
+    else:
+        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        if not tables:
+            return None
+        if "alembic_version" not in tables:
+            raise location.error("use", "it is not a tilefit database")
+    (found,) = connection.execute("SELECT max(version_num) FROM alembic_version").fetchone()
+    if found not in REVISIONS:
+        raise location.error(
+            "use",
+            f"its schema is {found!r} and this tilefit knows up to {REVISIONS[-1]!r}, so a newer release or another "
+            "program wrote it; upgrade tilefit",
+        )
+    return str(found)
+
+
+def has_tables(connection: Any, location: Location) -> bool:
+    """For those who never migrate, and so refuse an older schema too."""
+    found = revision_of(connection, location)
+    if found not in (None, REVISIONS[-1]):
+        raise location.error("use", f"its schema {found!r} is older than {REVISIONS[-1]!r}; run `tilefit db upgrade`")
+    return found is not None

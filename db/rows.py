@@ -1,0 +1,206 @@
+"""Records as table rows and back. Rows are untrusted: decoding checks every value and raises one of `MALFORMED`."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, get_args
+
+from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, Finalist, Race, Run, SearchLog, Status, Trial
+
+Row = Mapping[str, Any]
+
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+_STATUSES = get_args(Status)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=dict)
+
+
+def timestamp(moment: datetime) -> str:
+    """Of fixed width and in UTC, so that text order is time order."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")
+
+
+def device_key(device: DeviceId) -> str:
+    """The same in every database, so that merging renumbers nothing."""
+    return f"{device.name}:{device.arch}:{device.sm_count}"
+
+
+@functools.lru_cache(256)
+def device_from(key: str) -> DeviceId:
+    name, arch, sm_count = key.rsplit(":", 2)
+    return DeviceId(_name(name), _count(int(arch)), _count(int(sm_count)))
+
+
+def fields_from(text: str) -> Fields:
+    return _fields(json.loads(text))
+
+
+def device_row(device: DeviceId) -> Row:
+    return {"id": device_key(device), **device._asdict()}
+
+
+def run_row(run: Run) -> Row:
+    return {
+        "id": run.id,
+        "kind": run.kind,
+        "device_id": device_key(run.device),
+        "versions": to_json(run.versions),
+        "ceilings": to_json(run.ceilings),
+        "created": timestamp(run.created),
+    }
+
+
+def run_from(row: Row) -> Run:
+    return Run(
+        id=_name(row["id"]),
+        kind=_one_of(row["kind"], ("tune", "bench")),
+        device=device_from(row["device_id"]),
+        versions={key: _name(value) for key, value in json.loads(row["versions"]).items()},
+        ceilings={key: _amount(value) for key, value in json.loads(row["ceilings"]).items()},
+        created=_moment(row["created"]),
+    )
+
+
+def race_row(race: Race) -> Row:
+    return {
+        "id": race.id,
+        "run_id": race.run_id,
+        "kernel": race.kernel,
+        "problem": to_json(race.problem),
+        "device_id": device_key(race.device),
+        "triton": race.triton,
+        "evidence": to_json({"finalists": race.finalists, "heuristic_us": race.heuristic_us, "cost": race.cost}),
+        "created": timestamp(race.created),
+    }
+
+
+def race_from(row: Row) -> Race:
+    evidence = json.loads(row["evidence"])
+    finalists = tuple(
+        Finalist(_fields(config), _amount(us), _amount(spread), _name(fingerprint))
+        for config, us, spread, fingerprint in evidence["finalists"]
+    )
+    if not finalists:
+        raise ValueError("a race needs a finalist")
+    return Race(
+        id=_name(row["id"]),
+        run_id=_name(row["run_id"]),
+        kernel=_name(row["kernel"]),
+        problem=fields_from(row["problem"]),
+        device=device_from(row["device_id"]),
+        triton=_name(row["triton"]),
+        finalists=finalists,
+        heuristic_us=None if evidence["heuristic_us"] is None else _amount(evidence["heuristic_us"]),
+        cost=_cost(*evidence["cost"]),
+        created=_moment(row["created"]),
+    )
+
+
+def search_row(search: SearchLog) -> Row:
+    return {"id": search.id, "run_id": search.run_id, "kernel": search.kernel, "problem": to_json(search.problem)}
+
+
+def search_from(row: Row, trials: tuple[Trial, ...] = ()) -> SearchLog:
+    return SearchLog(
+        id=_name(row["id"]),
+        run_id=_name(row["run_id"]),
+        kernel=_name(row["kernel"]),
+        problem=fields_from(row["problem"]),
+        trials=trials,
+    )
+
+
+def trial_row(search_id: str, position: int, trial: Trial) -> Row:
+    return {
+        **trial._asdict(),
+        "search_id": search_id,
+        "position": position,
+        "config": to_json(trial.config),
+        # A reason quotes a compiler or a dying process, and databases refuse NUL and lone surrogates.
+        "reason": trial.reason and trial.reason.replace("\0", "").encode(errors="replace").decode(),
+    }
+
+
+_shared_fields = functools.lru_cache(8192)(fields_from)  # A few thousand configs make up a million trials.
+
+
+def trial_from(row: Row) -> Trial:
+    us, reason = row["us"], row["reason"]
+    return Trial(
+        _count(row["number"]),
+        dict(_shared_fields(row["config"])),
+        _one_of(row["status"], _STATUSES),
+        None if us is None else _amount(us),
+        None if reason is None else _text(reason),
+    )
+
+
+def benchmark_row(benchmark: Benchmark) -> Row:
+    return {
+        **{key: getattr(benchmark, key) for key in ("id", "run_id", "op", "kernel", "role", "name", "us", "spread")},
+        "problem": to_json(benchmark.problem),
+        "config": None if benchmark.config is None else to_json(benchmark.config),
+        **benchmark.cost._asdict(),
+    }
+
+
+def benchmark_from(row: Row) -> Benchmark:
+    return Benchmark(
+        id=_name(row["id"]),
+        run_id=_name(row["run_id"]),
+        op=_name(row["op"]),
+        kernel=_name(row["kernel"]),
+        problem=fields_from(row["problem"]),
+        role=_one_of(row["role"], ("tuned", "heuristic", "peer", "recorded")),
+        name=_text(row["name"]),
+        config=None if row["config"] is None else fields_from(row["config"]),
+        us=_amount(row["us"]),
+        spread=_amount(row["spread"]),
+        cost=_cost(row["bytes"], row["flops"], row["unit"]),
+    )
+
+
+def _checked(value: Any, holds: bool, expected: str) -> Any:
+    if not holds:
+        raise ValueError(f"expected {expected}, got {value!r:.60}")
+    return value
+
+
+def _text(value: Any) -> Any:
+    return _checked(value, isinstance(value, str), "text")
+
+
+def _name(value: Any) -> Any:
+    return _checked(value, isinstance(value, str) and value.isprintable(), "printable text")
+
+
+def _one_of(value: Any, known: tuple[str, ...]) -> Any:
+    return value if value in known else _checked(value, False, " or ".join(known))
+
+
+def _count(value: Any) -> Any:
+    return _checked(value, type(value) is int and 0 <= value < 2**31, "a count")
+
+
+def _amount(value: Any) -> Any:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return _checked(value, is_number and math.isfinite(value) and value >= 0, "a finite number, at least 0")
+
+
+def _fields(value: Any) -> Any:
+    is_flat = isinstance(value, dict) and not any(isinstance(each, dict | list) for each in value.values())
+    return _checked(value, is_flat, "names with plain values")
+
+
+def _cost(moved: Any, flops: Any, unit: Any) -> Cost:
+    return Cost(_amount(moved), _amount(flops), _name(unit))
+
+
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    return _checked(moment, moment.tzinfo is not None, "a time with its zone").astimezone(UTC)

@@ -1,0 +1,143 @@
+"""Writes and reads results."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+import sqlalchemy as sa
+
+from tilefit.db import models, rows
+from tilefit.db.database import Database
+from tilefit.db.location import Where, locate
+from tilefit.db.records import Benchmark, DeviceId, Fields, Race, Run, SearchLog, Trial
+
+_Record = TypeVar("_Record")
+
+
+class Store:
+    """A database of results. Each write is one transaction, and writing a record again changes nothing.
+
+    Opening it creates or migrates the database, unless `read_only`. Then an empty database, or a default one that does
+    not exist yet, reads as having no rows, and any other missing file raises FileNotFoundError.
+    """
+
+    def __init__(self, location: Where = None, *, read_only: bool = False) -> None:
+        self.location = locate(location)
+        self.database = Database(self.location)
+        self._read_only = read_only
+        if not read_only:
+            self.database.upgrade()
+        elif self.location.is_missing and not self.location.is_default:
+            raise FileNotFoundError(f"there is no database at {self.location}")
+        self.has_tables = not read_only or self.database.has_tables()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """No connection outlives its transaction, so there is nothing to release."""
+
+    def add_run(self, run: Run) -> None:
+        self.add([run])
+
+    def add_race(self, race: Race, trials: Iterable[Trial] = ()) -> None:
+        log = SearchLog(id=race.id, run_id=race.run_id, kernel=race.kernel, problem=race.problem, trials=tuple(trials))
+        self.add([race, log] if log.trials else [race])
+
+    def add_trials(self, run_id: str, kernel: str, problem: Fields, trials: Iterable[Trial]) -> None:
+        """For a problem that has no winner."""
+        self.add([SearchLog(run_id=run_id, kernel=kernel, problem=problem, trials=tuple(trials))])
+
+    def add_benchmarks(self, benchmarks: Iterable[Benchmark]) -> None:
+        self.add(benchmarks)
+
+    def add(self, records: Iterable[Run | Race | SearchLog | Benchmark]) -> None:
+        if self._read_only:
+            raise self.location.error("write to", "it was opened read-only")
+        pending: dict[sa.Table, list[rows.Row]] = collections.defaultdict(list)
+        for record in records:
+            for table, row in _rows_of(record):
+                DECODERS[table](row)  # What could not be read back is refused now.
+                pending[table].append(row)
+        with self.database.transaction(write=True) as connection:
+            for table in models.RESULTS:
+                if pending[table]:
+                    connection.execute(self.database.insert(table).on_conflict_do_nothing(), pending[table])
+
+    def devices(self) -> list[DeviceId]:
+        return sorted(self._read(sa.select(models.devices), DECODERS[models.devices]))
+
+    def runs(self) -> list[Run]:
+        """Oldest first."""
+        return self._read(sa.select(models.runs).order_by(models.runs.c.created, models.runs.c.id), rows.run_from)
+
+    def races(self, *, kernel: str | None = None, run_id: str | None = None) -> list[Race]:
+        """Oldest first."""
+        query = _narrowed(sa.select(models.races), models.races, kernel=kernel, run_id=run_id)
+        return sorted(self._read(query, rows.race_from), key=lambda race: (race.created, race.id))
+
+    def benchmarks(self, *, kernel: str | None = None, run_id: str | None = None) -> list[Benchmark]:
+        table = models.benchmarks
+        query = _narrowed(sa.select(table), table, kernel=kernel, run_id=run_id)
+        order = table.c.run_id, table.c.op, table.c.problem, table.c.role, table.c.name
+        return self._read(query.order_by(*order), rows.benchmark_from)
+
+    def searches(
+        self, *, kernel: str | None = None, run_id: str | None = None, race_id: str | None = None
+    ) -> list[SearchLog]:
+        """Trials, by the search that they belong to and in the order that they were given."""
+        wanted = {"kernel": kernel, "run_id": run_id, "id": race_id}
+        # Searches are read first: one that is committed between the two reads is left out whole.
+        found = self._read(_narrowed(sa.select(models.searches), models.searches, **wanted), rows.search_from)
+        query = _narrowed(sa.select(models.trials).join(models.searches), models.searches, **wanted)
+        trials = collections.defaultdict(list)
+        ordered = query.order_by(*models.trials.primary_key)
+        for search_id, trial in self._read(ordered, lambda row: (row["search_id"], rows.trial_from(row))):
+            trials[search_id].append(trial)
+        return [dataclasses.replace(search, trials=tuple(trials[search.id])) for search in found]
+
+    def _read(self, query: sa.Select[Any], decode: Callable[[rows.Row], _Record]) -> list[_Record]:
+        if not self.has_tables:
+            return []
+        records = []
+        malformed = 0
+        with self.database.transaction(write=False) as connection:
+            result = connection.execute(query)
+            names = list(result.keys())
+            for values in result:
+                try:
+                    records.append(decode(dict(zip(names, values, strict=True))))
+                except rows.MALFORMED:
+                    malformed += 1
+        if malformed:
+            warnings.warn(f"tilefit: passing over {malformed} malformed rows of {self.location}", stacklevel=3)
+        return records
+
+
+DECODERS: dict[sa.Table, Callable[[rows.Row], Any]] = {
+    models.devices: lambda row: rows.device_from(row["id"]),
+    models.runs: rows.run_from,
+    models.races: rows.race_from,
+    models.searches: rows.search_from,
+    models.trials: rows.trial_from,
+    models.benchmarks: rows.benchmark_from,
+}
+
+
+def _rows_of(record: Run | Race | SearchLog | Benchmark) -> Sequence[tuple[sa.Table, rows.Row]]:
+    match record:
+        case Run():
+            return (models.devices, rows.device_row(record.device)), (models.runs, rows.run_row(record))
+        case Race():
+            return (models.devices, rows.device_row(record.device)), (models.races, rows.race_row(record))
+        case SearchLog():
+            trials = [(models.trials, rows.trial_row(record.id, *each)) for each in enumerate(record.trials)]
+            return [(models.searches, rows.search_row(record)), *trials]
+        case Benchmark():
+            return [(models.benchmarks, rows.benchmark_row(record))]
+
+
+def _narrowed(query: sa.Select[Any], table: sa.Table, **wanted: str | None) -> sa.Select[Any]:
+    return query.where(*(table.c[column] == value for column, value in wanted.items() if value is not None))
