@@ -1,1 +1,21 @@
-__all__: list[str] = []
+"""Activation quantization."""
+
+from tilefit.kernels.quantization.groups import (
+    per_token_quant_fp8_ue8m0,
+    sgl_per_token_group_quant_8bit,
+    sgl_per_token_group_quant_fp8,
+    sgl_per_token_group_quant_int8,
+)
+from tilefit.kernels.quantization.per_token import sgl_per_token_quant_fp8
+from tilefit.kernels.quantization.scatter import per_token_quant_fp8_ue8m0_scatter
+from tilefit.kernels.quantization.swiglu import swiglu_quant
+
+__all__ = [
+    "per_token_quant_fp8_ue8m0",
+    "per_token_quant_fp8_ue8m0_scatter",
+    "sgl_per_token_group_quant_8bit",
+    "sgl_per_token_group_quant_fp8",
+    "sgl_per_token_group_quant_int8",
+    "sgl_per_token_quant_fp8",
+    "swiglu_quant",
+]

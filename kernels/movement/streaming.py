@@ -1,0 +1,163 @@
+"""The knobs, heuristic and search space of kernels that pass once over rows and are bound by memory.
+
+The knobs give a tile's size but not its shape, so that a config tuned for one row width suits the next.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.plan import Plan
+from tilefit.kernels.core.spec import Args, Config, Problem, Variant
+
+KNOBS: dict[str, tuple[Any, ...]] = {
+    "block": (256, 512, 1024, 2048, 4096, 8192),  # Elements in a tile, unless one unit of the stream is larger.
+    "per_thread": (8, 16, 32, 64),  # Elements that a thread holds, which sets the number of warps.
+    "programs_per_sm": (0, 1, 2, 4, 8, 16, 32),
+    "num_stages": (1, 3),
+    "evict": ("none", "loads", "all"),  # The accesses that the caches should drop first.
+}
+
+_WARP = 32
+_MAX_THREADS = 1024
+_NARROWEST = 512
+_CROWDS_L2 = 8 << 20
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+
+class Stream(NamedTuple):
+    """What tiling needs to know of a problem."""
+
+    rows: int
+    columns: int
+    element_bytes: int
+    """Read for each element."""
+    unit: int = 1
+    """The columns that one program must hold together: a power of two."""
+    one_row: bool = False
+    """Whether a tile may not span rows."""
+    has_dead_rows: bool = False
+    """Whether the buffers may hold many more than `rows` rows, for which no programs should start."""
+
+    def tile(self, config: Config) -> Tile:
+        """The widest tile that pads a row by at most a sixteenth."""
+        size = max(config["block"], self.unit)
+        columns = min(size, next_power_of_2(max(self.columns, self.unit)))
+        if self.one_row:
+            return Tile(1, columns)
+        while columns > max(self.unit, _NARROWEST) and -self.columns % columns > self.columns // 16:
+            columns //= 2
+        return Tile(size // columns, columns)
+
+    def threads(self, config: Config) -> int:
+        return _clamp(self.tile(config).size // config["per_thread"], _WARP, _MAX_THREADS)
+
+    def keywords(self, config: Config) -> dict[str, Any]:
+        """The launch's keywords that every streaming kernel takes."""
+        return {
+            "STAGES": config["num_stages"],
+            "EVICT_LOADS": "" if config["evict"] == "none" else "evict_first",
+            "EVICT_STORES": "evict_first" if config["evict"] == "all" else "",
+            "num_warps": self.threads(config) // _WARP,
+        }
+
+
+def grid(tiles: int, config: Config, device: Device) -> tuple[int]:
+    return (min(tiles, config["programs_per_sm"] * device.sm_count or tiles),)
+
+
+def streaming_variant(
+    name: str,
+    function: Any,
+    plan: Callable[[Plan, Problem, Args, Config], None],
+    stream_of: Callable[[Problem], Stream],
+    *,
+    takes: Callable[[Problem], bool] = lambda problem: True,
+    suits: Callable[[Problem, Device], bool] = lambda problem, device: True,
+    searches: Callable[[Problem], bool] = lambda problem: True,
+) -> Variant:
+    """A variant that can run what it `takes`, is the guess for what it `suits` and is tuned for what it `searches`."""
+    return Variant(
+        name=name,
+        knobs=KNOBS,
+        plan=plan,
+        sources=(function,),
+        heuristic=lambda problem, device: (
+            _heuristic(stream_of(problem), device) if takes(problem) and suits(problem, device) else None
+        ),
+        valid=lambda problem, config, device: takes(problem) and _valid(stream_of(problem), config, device),
+        promising=lambda problem, config, device: searches(problem) and _promising(stream_of(problem), config, device),
+    )
+
+
+def _heuristic(stream: Stream, device: Device) -> Config:
+    """Few rows are bound by latency, so they spread thinly. Many need about 64 bytes in flight for each thread."""
+    share = stream.rows * stream.columns // device.sm_count
+    deepest = 16 if stream.element_bytes > 2 or stream.one_row else 32
+    per_thread = 8 if share <= 1024 else 16 if share <= 8192 else deepest
+    block = 512 if share <= 512 else 128 * per_thread
+    config = {
+        "block": _least_block(stream, block),
+        "per_thread": _clamp(stream.unit // 512, per_thread, KNOBS["per_thread"][-1]),
+        "programs_per_sm": 0,
+        "num_stages": 1,
+        "evict": "none",
+    }
+    if stream.has_dead_rows:
+        config["programs_per_sm"] = _MAX_THREADS // stream.threads(config)
+    return config
+
+
+def _least_block(stream: Stream, block: int) -> int:
+    """The smallest of the blocks that give the same tile."""
+    tile = stream.tile({"block": block})
+    return next(each for each in KNOBS["block"] if stream.tile({"block": each}) == tile)
+
+
+def _valid(stream: Stream, config: Config, device: Device) -> bool:
+    if stream.has_dead_rows and not config["programs_per_sm"]:
+        return False
+    buffers = config["num_stages"] * stream.tile(config).size * stream.element_bytes
+    return config["num_stages"] == 1 or buffers <= device.shared_memory
+
+
+def _promising(stream: Stream, config: Config, device: Device) -> bool:
+    guess = _heuristic(stream, device)
+    tile, threads = stream.tile(config), stream.threads(config)
+    if not (
+        config["block"] == _least_block(stream, config["block"])
+        and threads * config["per_thread"] == tile.size
+        and _within_double(tile.size, stream.tile(guess).size)
+        and _within_double(config["per_thread"], guess["per_thread"])
+    ):
+        return False
+    resident = config["programs_per_sm"] * threads
+    if resident == (_MAX_THREADS if stream.has_dead_rows else 0) and config["num_stages"] == 1:
+        return config["evict"] == "none" or stream.rows * stream.columns * stream.element_bytes >= _CROWDS_L2
+    tiles = cdiv(stream.rows, tile.rows) * cdiv(stream.columns, tile.columns)
+    # Buffers keep loads in flight with fewer threads.
+    filling: Sequence[int] = (1024, 2048) if config["num_stages"] == 1 else (512, 1024)
+    return (
+        resident in filling
+        and tiles >= 2 * config["programs_per_sm"] * device.sm_count
+        and config["evict"] == "none"
+        and config["per_thread"] == guess["per_thread"]
+    )
+
+
+def _within_double(value: int, centre: int) -> bool:
+    return centre <= 2 * value <= 4 * centre
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

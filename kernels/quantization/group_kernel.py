@@ -1,0 +1,227 @@
+"""The Triton kernel that gives each run of `group` columns a scale of its own."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilefit.kernels.core.dtypes import DTYPES, FP8
+from tilefit.kernels.core.numerics import cast, widen
+from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.plan import Plan
+from tilefit.kernels.core.spec import Config
+from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
+from tilefit.kernels.quantization.arithmetic import (
+    DEFAULT_EPS,
+    FP8_MAX,
+    LIMITS,
+    exponent_pointers,
+    finite_ratio,
+    load_floats,
+    power_of_two,
+    silu,
+    ue8m0,
+)
+
+V1_LEAST_RATIO = tl.constexpr(1e-10)
+
+
+class GroupQuant(NamedTuple):
+    m: int
+    """Rows; with a mask, the live rows of all experts together."""
+    k: int
+    """The width of the output."""
+    group: int = 128
+    fused: bool = False
+    masked: bool = False
+    experts: int = 1
+    dtype: str = "bf16"
+    quant: str = "fp8"
+    scales: str = "row"
+    ue8m0: bool = False
+    version: int = 2
+
+
+class GroupArgs(NamedTuple):
+    x: torch.Tensor
+    """`[E, T, k]`, or `[E, T, 2k]` if fused."""
+    q: torch.Tensor
+    s: torch.Tensor
+    """fp32 `[E, T, G]` or int32 `[E, T, ceil(G / 4)]`."""
+    masked_m: torch.Tensor | None = None
+    eps: float = DEFAULT_EPS.value
+    low: float = -FP8_MAX.value
+    high: float = FP8_MAX.value
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The caller's limits, as far as the codes' dtype reaches."""
+        least, most = LIMITS[self.q.dtype]
+        return max(self.low, least), min(self.high, most)
+
+
+@triton.jit(do_not_specialize=["experts", "m", "stride_se", "stride_sm", "stride_sg"])
+def _quantize_groups(
+    x_ptr: tl.tensor,
+    q_ptr: tl.tensor,
+    s_ptr: tl.tensor,
+    live_ptr: tl.tensor,  # [experts], or None
+    experts: tl.tensor,
+    m: tl.tensor,
+    groups: tl.tensor,
+    column_tiles: tl.tensor,
+    stride_xe: tl.tensor,
+    stride_xm: tl.tensor,
+    stride_xk: tl.tensor,
+    stride_qe: tl.tensor,
+    stride_qm: tl.tensor,
+    stride_qk: tl.tensor,
+    stride_se: tl.tensor,
+    stride_sm: tl.tensor,
+    stride_sg: tl.tensor,
+    stride_live: tl.tensor,
+    eps: tl.tensor,
+    limit: tl.tensor,
+    inverse_limit: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
+    GROUP: tl.constexpr,
+    FUSED: tl.constexpr,
+    UE8M0: tl.constexpr,
+    V1: tl.constexpr,
+    CLAMP: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    EVICT_LOADS: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    if live_ptr is not None:
+        # Only live tiles are numbered, so the programs share them evenly however skewed the experts are.
+        offs_e = tl.arange(0, BLOCK_E)
+        live = tl.load(live_ptr + offs_e.to(tl.int64) * stride_live, offs_e < experts, other=0)
+        ends = tl.cumsum(tl.cdiv(tl.minimum(tl.maximum(live, 0), m), BLOCK_M), 0)
+        row_tiles = tl.max(ends, 0)
+    else:
+        row_tiles = experts * tl.cdiv(m, BLOCK_M)
+    slots = tl.arange(0, BLOCK_M * BLOCK_G)
+    lanes = tl.arange(0, BLOCK_K)[None, :]
+
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), num_stages=STAGES):
+        row_tile = tl.cast(tile // column_tiles, tl.int32)
+        offs_g = (tile - row_tile * column_tiles) * BLOCK_G + slots % BLOCK_G
+        if live_ptr is not None:
+            passed = ends <= row_tile
+            expert = tl.sum(passed.to(tl.int32), 0).to(tl.int64)
+            row_tile -= tl.max(tl.where(passed, ends, 0), 0)
+            rows = tl.minimum(tl.load(live_ptr + expert * stride_live), m)
+        elif BLOCK_E > 1:
+            expert = (row_tile // tl.cdiv(m, BLOCK_M)).to(tl.int64)
+            row_tile %= tl.cdiv(m, BLOCK_M)
+            rows = m
+        else:
+            expert = 0
+            rows = m
+        offs_m = row_tile.to(tl.int64) * BLOCK_M + slots // BLOCK_G
+        offs_k = offs_g.to(tl.int64)[:, None] * GROUP + lanes
+        real = (offs_m < rows) & (offs_g < groups)
+        mask = real[:, None] & (lanes < GROUP)
+
+        x_rows = x_ptr + expert * stride_xe + offs_m[:, None] * stride_xm
+        x = load_floats(x_rows + offs_k * stride_xk, mask, EVICT_LOADS)
+        if FUSED:
+            up = load_floats(x_rows + (offs_k + groups * GROUP) * stride_xk, mask, EVICT_LOADS)
+            x = widen(cast(widen(cast(silu(x), x_ptr.dtype.element_ty)) * up, x_ptr.dtype.element_ty))
+
+        amax = tl.maximum(tl.max(tl.abs(x), 1), eps)
+        if UE8M0:
+            ratio = tl.div_rn(amax, limit)
+            exponent = ue8m0(tl.maximum(ratio, V1_LEAST_RATIO) if V1 else ratio)
+            scale = power_of_two(exponent)
+            y = x * power_of_two(254 - exponent)[:, None]
+        elif V1:
+            scale = tl.div_rn(amax, limit)
+            y = tl.div_rn(x, tl.where(scale > 0, scale, 1.0)[:, None])
+        else:
+            scale = amax * inverse_limit
+            y = x * finite_ratio(limit, amax)[:, None]
+        if CLAMP:
+            y = tl.minimum(tl.maximum(y, least), most)
+        codes = y.to(tl.int8) if q_ptr.dtype.element_ty == tl.int8 else cast(y, tl.float8e4nv)
+        q_rows = q_ptr + expert * stride_qe + offs_m[:, None] * stride_qm
+        tl.store(q_rows + offs_k * stride_qk, codes, mask, eviction_policy=EVICT_STORES)
+
+        s_rows = expert * stride_se + offs_m * stride_sm
+        if s_ptr.dtype.element_ty == tl.int32:
+            in_word = (offs_m < rows) & ((offs_g & -4) < groups)
+            byte = tl.where(real, exponent, 0).to(tl.uint8)
+            tl.store(exponent_pointers(s_ptr, s_rows, offs_g, stride_sg), byte, in_word)
+        else:
+            tl.store(s_ptr + s_rows + offs_g.to(tl.int64) * stride_sg, scale, real)
+
+
+def _stream(problem: GroupQuant) -> Stream:
+    unit = triton.next_power_of_2(problem.group)
+    element_bytes = DTYPES[problem.dtype].itemsize * (1 + problem.fused)
+    return Stream(problem.m, problem.k // problem.group * unit, element_bytes, unit, has_dead_rows=problem.masked)
+
+
+def _as_one_matrix(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Merges the two leading axes if every tensor allows it, so that tiles can span them."""
+    try:
+        return [each.view(1, each.shape[0] * each.shape[1], each.shape[2]) for each in tensors]
+    except (RuntimeError, ValueError):
+        return tensors
+
+
+def _plan(plan: Plan, problem: GroupQuant, args: GroupArgs, config: Config) -> None:
+    tensors = [args.x, args.q, args.s]
+    x, q, s = tensors if problem.masked else _as_one_matrix(tensors)
+    experts, m, _ = q.shape
+    stream = _stream(problem)
+    tile = stream.tile(config)
+    block_g = tile.columns // stream.unit
+    column_tiles = triton.cdiv(s.shape[2] * (4 if s.dtype == torch.int32 else 1), block_g)
+    plan.launch(
+        _quantize_groups,
+        grid(experts * triton.cdiv(m, tile.rows) * column_tiles, config, plan.device),
+        x,
+        q,
+        s,
+        args.masked_m,
+        experts,
+        m,
+        problem.k // problem.group,
+        column_tiles,
+        *_strides(x),
+        *_strides(q),
+        *s.stride(),
+        0 if args.masked_m is None else args.masked_m.stride(0),
+        args.eps,
+        args.high,
+        1 / args.high,
+        *args.bounds,
+        GROUP=problem.group,
+        FUSED=problem.fused,
+        UE8M0=problem.ue8m0,
+        V1=problem.version == 1,
+        CLAMP=args.bounds != LIMITS[FP8],  # The cast to fp8 saturates by itself.
+        BLOCK_E=max(32, triton.next_power_of_2(experts)) if experts > 1 or problem.masked else 1,
+        BLOCK_M=tile.rows,
+        BLOCK_G=block_g,
+        BLOCK_K=stream.unit,
+        **stream.keywords(config),
+    )
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A lone matrix's outer stride follows the batch size, and would only ask for more binaries."""
+    return (tensor.stride(0) if len(tensor) > 1 else 0, *tensor.stride()[1:])
+
+
+TILED = streaming_variant("tiled", _quantize_groups, _plan, _stream)

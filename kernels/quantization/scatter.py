@@ -1,0 +1,278 @@
+"""UE8M0 group quantization written straight to each token's expert rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tilefit.db.records import Cost
+from tilefit.kernels.core import checks
+from tilefit.kernels.core.draw import Draw
+from tilefit.kernels.core.dtypes import FP8
+from tilefit.kernels.core.numerics import cast
+from tilefit.kernels.core.operator import Binding, Operator
+from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.plan import Plan
+from tilefit.kernels.core.registry import declare
+from tilefit.kernels.core.spec import Config, Kernel
+from tilefit.kernels.core.tolerance import bits, exact
+from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
+from tilefit.kernels.quantization import group_spec
+from tilefit.kernels.quantization.arithmetic import (
+    DEFAULT_EPS,
+    FP8_MAX,
+    exponent_pointers,
+    load_floats,
+    power_of_two,
+    ue8m0,
+)
+from tilefit.kernels.quantization.group_kernel import GroupArgs, GroupQuant
+from tilefit.kernels.quantization.rules import count_words
+
+
+class QuantScatter(NamedTuple):
+    m: int
+    k: int
+    topk: int = 8
+    group: int = 128
+    experts: int = 129
+
+
+class ScatterArgs(NamedTuple):
+    x: torch.Tensor
+    q: torch.Tensor
+    """`[E, m_max, k]`."""
+    s: torch.Tensor
+    """int32 `[E, G / 4, m_max]`."""
+    destinations: torch.Tensor
+    """`[m, topk]`, like `ids`."""
+    ids: torch.Tensor
+
+
+@triton.jit(do_not_specialize=["tiles", "m_max", "stride_se", "stride_sg", "stride_sm", "stride_dc", "stride_ic"])
+def _quantize_and_scatter(
+    x_ptr: tl.tensor,
+    q_ptr: tl.tensor,
+    s_ptr: tl.tensor,
+    destinations_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    tiles: tl.tensor,
+    m_max: tl.tensor,
+    topk: tl.tensor,
+    groups: tl.tensor,
+    stride_xm: tl.tensor,
+    stride_xk: tl.tensor,
+    stride_qe: tl.tensor,
+    stride_qm: tl.tensor,
+    stride_qk: tl.tensor,
+    stride_se: tl.tensor,
+    stride_sg: tl.tensor,
+    stride_sm: tl.tensor,
+    stride_dm: tl.tensor,
+    stride_dc: tl.tensor,
+    stride_im: tl.tensor,
+    stride_ic: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    EVICT_LOADS: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    column_tiles = (groups + BLOCK_G - 1) // BLOCK_G
+    choices = tl.arange(0, BLOCK_C).to(tl.int64)
+    lanes = tl.arange(0, BLOCK_K)[None, :]
+
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        token = tl.cast(tile // column_tiles, tl.int64)
+        offs_g = tile % column_tiles * BLOCK_G + tl.arange(0, BLOCK_G)
+        offs_k = offs_g.to(tl.int64)[:, None] * GROUP + lanes
+        mask = (offs_g < groups)[:, None] & (lanes < GROUP)
+        x = load_floats(x_ptr + token * stride_xm + offs_k * stride_xk, mask, EVICT_LOADS)
+        destinations = tl.load(destinations_ptr + token * stride_dm + choices * stride_dc, choices < topk, other=-1)
+        ids = tl.load(ids_ptr + token * stride_im + choices * stride_ic, choices < topk, other=-1)
+        routed = (destinations >= 0) & (ids >= 0)
+        experts = (destinations // m_max).to(tl.int64)
+        rows = destinations - experts * m_max
+
+        exponent = ue8m0(tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), DEFAULT_EPS), FP8_MAX))
+        codes = cast(x * power_of_two(254 - exponent)[:, None], tl.float8e4nv)
+        q_rows = q_ptr + experts * stride_qe + rows * stride_qm
+        tl.store(
+            q_rows[:, None, None] + (offs_k * stride_qk)[None, :, :],
+            codes[None, :, :],
+            routed[:, None, None] & mask[None, :, :],
+            eviction_policy=EVICT_STORES,
+        )
+        s_rows = experts * stride_se + rows * stride_sm
+        tl.store(
+            exponent_pointers(s_ptr, s_rows[:, None], offs_g[None, :], stride_sg),
+            exponent.to(tl.uint8)[None, :],
+            routed[:, None] & (offs_g < groups)[None, :],
+        )
+
+
+def _stream(problem: QuantScatter) -> Stream:
+    unit = triton.next_power_of_2(problem.group)
+    return Stream(problem.m, problem.k // problem.group * unit, 2, unit, one_row=True)
+
+
+def _plan(plan: Plan, problem: QuantScatter, args: ScatterArgs, config: Config) -> None:
+    if not args.q.numel() or not problem.topk:
+        return
+    stream = _stream(problem)
+    width = stream.tile(config).columns
+    tiles = problem.m * triton.cdiv(stream.columns, width)
+    plan.launch(
+        _quantize_and_scatter,
+        grid(tiles, config, plan.device),
+        *args,
+        tiles,
+        args.q.shape[1],
+        problem.topk,
+        problem.k // problem.group,
+        *(stride for tensor in args for stride in tensor.stride()),
+        GROUP=problem.group,
+        BLOCK_C=triton.next_power_of_2(problem.topk),
+        BLOCK_G=width // stream.unit,
+        BLOCK_K=stream.unit,
+        **stream.keywords(config),
+    )
+
+
+def _prepare_torch(problem: QuantScatter, args: ScatterArgs) -> Callable[[], None]:
+    """Finds the routed choices, which waits for the device, and returns the rest of the work."""
+    tokens, choices = ((args.ids >= 0) & (args.destinations >= 0)).nonzero(as_tuple=True)
+    destinations = args.destinations[tokens, choices].long()
+    return partial(_quantize_and_place, problem, args, tokens, destinations)
+
+
+def _quantize_and_place(problem: QuantScatter, args: ScatterArgs, tokens: torch.Tensor, places: torch.Tensor) -> None:
+    m, k, m_max = problem.m, problem.k, args.q.shape[1]
+    codes, words = args.q.new_empty(1, m, k), args.s.new_empty(1, m, args.s.shape[1])
+    group_spec.reference(GroupQuant(m, k, problem.group, ue8m0=True), GroupArgs(args.x[None], codes, words))
+    experts, rows = places // m_max, places % m_max
+    bits(args.q)[experts, rows] = bits(codes)[0, tokens]
+    args.s.mT[experts, rows] = words[0, tokens]
+
+
+def _make_args(problem: QuantScatter, draw: Draw) -> ScatterArgs:
+    m, k, topk, group, experts = problem
+    m_max = triton.cdiv(m * topk, experts) + 1
+
+    def route() -> torch.Tensor:
+        # Each round deals one row of every expert, so an expert's rows fill in token order, as in an engine.
+        dealt = draw.uniform((m_max, experts), torch.float32, 0, 1).argsort(1)
+        places = dealt * m_max + torch.arange(m_max, device=draw.device)[:, None]
+        return places.flatten()[: m * topk].view(m, topk)
+
+    destinations = draw.computed((m, topk), torch.int32, route)
+    ids = draw.computed((m, topk), torch.int32, lambda: destinations // m_max)
+    if m > 2:
+        ids[1, 0] = destinations[2, -1] = -1
+    q, s = draw.empty((experts, m_max, k), FP8), draw.empty((experts, k // group // 4, m_max), torch.int32)
+    return ScatterArgs(draw.normal((m, k), torch.bfloat16), q, s, destinations, ids)
+
+
+def _check_problem(problem: QuantScatter) -> None:
+    if problem.group < 1 or problem.k % (4 * problem.group):
+        raise ValueError(f"k must be a multiple of 4 groups of {problem.group}, got {problem.k}")
+
+
+QUANT_SCATTER = declare(
+    Kernel(
+        name="quant_scatter",
+        summary="fp8 codes with power-of-two group scales, copied to each of a token's experts",
+        operators={"per_token_quant_fp8_ue8m0_scatter": {}},
+        problem=QuantScatter,
+        batch="m",
+        sizes=("k", "topk", "group"),
+        incidental=("experts",),
+        check_problem=_check_problem,
+        min_arch=lambda problem: 89,
+        variants=(streaming_variant("tiled", _quantize_and_scatter, _plan, _stream),),
+        make_args=_make_args,
+        reference=lambda problem, args: _prepare_torch(problem, args)(),
+        outputs=lambda problem: {"q": exact, "s": exact},
+        cost=lambda problem: Cost(
+            problem.m * (2 * problem.k + problem.topk * (problem.k + problem.k // problem.group))
+        ),
+        peers={"torch": _prepare_torch},
+        examples=(QuantScatter(5, 512, 3, experts=4), QuantScatter(3, 384, 1, 32, 2), QuantScatter(3, 96, 5, 24, 7)),
+        usual=tuple(QuantScatter(m, 7168) for m in (16, 512, 8192)),
+    )
+)
+
+
+def _by_token(name: str, indices: torch.Tensor, tokens: int, topk: int) -> torch.Tensor:
+    shape = checks.tensor(name, indices, (torch.int32, torch.int64))
+    checks.tensor(name, indices, None, (tokens * topk,) if len(shape) == 1 else (tokens, topk))
+    return indices.view(tokens, topk)
+
+
+def _bind(
+    call: Binding,
+    x: torch.Tensor,
+    gateup_input: torch.Tensor,
+    gateup_input_scale: torch.Tensor,
+    src2dst: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk: int,
+    m_max: int,
+    group_size: int,
+) -> None:
+    m, k = checks.tensor("x", x, torch.bfloat16, ("T", "H"))
+    words = count_words("x", k, group_size)
+    experts, capacity, _ = checks.tensor("gateup_input", gateup_input, FP8, ("E", "m_max", k))
+    if m_max != capacity:
+        raise ValueError(f"m_max must be {capacity}, the rows for each expert in gateup_input, got {m_max!r}")
+    checks.tensor("gateup_input_scale", gateup_input_scale, torch.int32, (experts, words, capacity))
+    checks.writable("gateup_input", gateup_input)
+    checks.writable("gateup_input_scale", gateup_input_scale)
+    if not isinstance(topk, int) or topk < 0:
+        raise ValueError(f"topk must be an integer of at least 0, got {topk!r}")
+    indices = _by_token("src2dst", src2dst, m, topk), _by_token("topk_ids", topk_ids, m, topk)
+    problem = QuantScatter(m, k, topk, group_size, experts)
+    call.run(QUANT_SCATTER, problem, ScatterArgs(x, gateup_input, gateup_input_scale, *indices))
+
+
+_operator = Operator(
+    "per_token_quant_fp8_ue8m0_scatter",
+    "(Tensor x, Tensor(a!) gateup_input, Tensor(b!) gateup_input_scale, Tensor src2dst, Tensor topk_ids, int topk, "
+    "SymInt m_max, int group_size) -> ()",
+    _bind,
+)
+
+
+def per_token_quant_fp8_ue8m0_scatter(
+    x: torch.Tensor,
+    gateup_input: torch.Tensor,
+    gateup_input_scale: torch.Tensor,
+    src2dst: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk: int,
+    m_max: int,
+    group_size: int = 128,
+) -> None:
+    """Quantizes as `per_token_quant_fp8_ue8m0` does, and writes each token to the rows of its experts.
+
+    For each of a token's destinations `d`, its codes go to `gateup_input[d // m_max, d % m_max]` and its scale words
+    to `gateup_input_scale[d // m_max, :, d % m_max]`. All other rows are left untouched.
+
+    Args:
+        x: bf16 `[T, H]`.
+        gateup_input: fp8 `[E, m_max, H]`.
+        gateup_input_scale: int32 `[E, G / 4, m_max]`, with `G = H / group_size`.
+        src2dst: int32 or int64, `[T · topk]` or `[T, topk]`: distinct destinations. A negative one is skipped.
+        topk_ids: The same shapes and dtypes. Only the sign matters: a negative entry skips that choice.
+        topk: The choices for each token.
+        m_max: The rows for each expert.
+        group_size: `G` must be a multiple of 4.
+    """
+    _operator(x, gateup_input, gateup_input_scale, src2dst, topk_ids, topk, m_max, group_size)
