@@ -11,6 +11,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilefit.kernels.core import warm_cache
 from tilefit.kernels.core.plan import Descriptor, Launch, misalignment
 
 _MAX_LOADED = 4096
@@ -57,6 +58,7 @@ class Binary:
 
     def compile(self) -> Any:
         """Triton's `CompiledKernel`, from its cache on disk if it is there."""
+        warm_cache.attach()
         options = dict(self.options)
         parsed, signature, constants, attributes = self.function._pack_args(
             _backend(self.arch), options, self.bound, list(self.specialization), options

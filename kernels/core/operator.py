@@ -39,6 +39,7 @@ class Launched(NamedTuple):
     source: str
     """That of the chosen config, or `reference` for CPU tensors."""
     device: torch.device
+    op: str
 
 
 observers: list[Callable[[Sequence[Launched]], None]] = []
@@ -48,7 +49,8 @@ observers: list[Callable[[Sequence[Launched]], None]] = []
 class _Direct:
     """Binds real CPU tensors by running references, and fake ones by running nothing."""
 
-    def __init__(self, device: torch.device, computes: bool) -> None:
+    def __init__(self, op: str, device: torch.device, computes: bool) -> None:
+        self.op = op
         self.device = device
         self.computes = computes
         self.launched: list[Launched] = []
@@ -60,13 +62,14 @@ class _Direct:
         if self.computes:
             with torch.no_grad():
                 kernel.reference(problem, args)
-            self.launched.append(Launched(kernel, problem, "reference", self.device))
+            self.launched.append(Launched(kernel, problem, "reference", self.device, self.op))
 
 
 class _Tracing:
     """Binds stand-ins, planning each kernel with the first config in the lookup order that works."""
 
-    def __init__(self, device: torch.device, chooser: Chooser) -> None:
+    def __init__(self, op: str, device: torch.device, chooser: Chooser) -> None:
+        self.op = op
         self.device = device
         self.chooser = chooser
         self.plan = Plan(identify(device))
@@ -98,7 +101,7 @@ class _Tracing:
         if not self.plan.device.interprets:
             for launch in self.plan.launches[first:]:
                 load(Binary.of(launch, self.plan.device.arch), self.device.index)
-        self.launched.append(Launched(kernel, problem, choice.source, self.device))
+        self.launched.append(Launched(kernel, problem, choice.source, self.device, self.op))
 
 
 class _Prepared(NamedTuple):
@@ -134,7 +137,7 @@ class Operator:
         return self._run(tuple(tuple(each) if isinstance(each, list) else each for each in args))
 
     def _fake(self, *args: Any) -> Any:
-        return self._bind(_Direct(self._device(args), computes=False), *args)
+        return self._bind(_Direct(self.name, self._device(args), computes=False), *args)
 
     def _run(self, args: tuple[Any, ...]) -> Any:
         layout: list[Any] = [overrides.get()]
@@ -165,7 +168,7 @@ class Operator:
         return returned and tuple(tensors[position] for position in returned)  # type: ignore[union-attr]
 
     def _run_directly(self, args: tuple[Any, ...], device: torch.device) -> Any:
-        binding = _Direct(device, computes=device.type == "cpu")
+        binding = _Direct(self.name, device, computes=device.type == "cpu")
         result = self._bind(binding, *args)
         for observer in observers:
             observer(binding.launched)
@@ -182,7 +185,7 @@ class Operator:
         return prepared
 
     def _prepare(self, stand_ins: tuple[Any, ...], device: torch.device, chooser: Chooser) -> _Prepared:
-        tracing = _Tracing(device, chooser)
+        tracing = _Tracing(self.name, device, chooser)
         result = self._bind(tracing, *stand_ins)
         inputs = [arg for arg in stand_ins if isinstance(arg, torch.Tensor)]
         positions = {id(tensor): position for position, tensor in enumerate([*inputs, *tracing.plan.allocations])}

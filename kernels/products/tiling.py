@@ -93,7 +93,8 @@ def sum_partials(pointers: tl.tensor, live: tl.tensor, splits: tl.tensor, TILE: 
     """Adds a tile's partial sums in a fixed order, with several loads in flight."""
     UNROLL: tl.constexpr = max(1, min(8, 8192 // pointers.numel))
     total = tl.load(pointers, live, other=0, cache_modifier=".cg")
+    wanted = live.to(tl.int32) * splits
     for first in range(1, splits, UNROLL):
         for j in tl.static_range(UNROLL):
-            total += tl.load(pointers + (first + j) * TILE, live & (first + j < splits), other=0, cache_modifier=".cg")
+            total += tl.load(pointers + (first + j) * TILE, wanted > first + j, other=0, cache_modifier=".cg")
     return total

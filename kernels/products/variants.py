@@ -220,7 +220,7 @@ class Rowwise:
 
     @staticmethod
     def heuristic(shape: Shape, device: Device) -> Config | None:
-        narrow = shape.m <= 16 and shape.m * shape.n <= 1024
+        narrow = shape.m <= 16 and shape.m * shape.n <= 1024 <= shape.k
         return {"BLOCK_N": 2, "BLOCK_K": 8192, "num_warps": 8, "prefetch_mb": 8} if narrow else None
 
 

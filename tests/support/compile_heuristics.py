@@ -1,0 +1,25 @@
+"""Compiles a kernel's heuristic configs for every architecture that their variants claim. Needs no GPU."""
+
+import sys
+
+import tilefit.kernels  # noqa: F401
+from tilefit.kernels.core.device import ARCHITECTURES, Device
+from tilefit.kernels.core.program import binaries_of
+from tilefit.kernels.core.registry import KERNELS
+
+kernel = KERNELS[sys.argv[1]]
+for arch in ARCHITECTURES:
+    card = Device("card", arch, 132)
+    problems = sorted((each for each in kernel.usual if kernel.min_arch(each) <= arch), key=kernel.cost)
+    for variant in (each for each in kernel.variants if problems and each.runs_on(card)):
+        guesses = [(each, guess) for each in problems if (guess := variant.heuristic(each, card)) is not None]
+        guesses = guesses or [
+            (each, c) for each in problems for c in kernel.space(each, card) if c["variant"] == variant.name
+        ]
+        # The largest problem has the largest tiles. The smallest is worth its compile where memory is tightest.
+        for problem, knobs in [guesses[-1], guesses[0]] if arch == 89 or variant.architectures else [guesses[-1]]:
+            config = {"variant": variant.name, **knobs}
+            for binary in binaries_of(kernel, problem, config, card):
+                shared = binary.compile().metadata.shared
+                assert shared <= card.shared_memory, f"{config} takes {shared} bytes for {problem} on sm_{arch}"
+        print(variant.name, arch)
