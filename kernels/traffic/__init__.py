@@ -1,1 +1,7 @@
-__all__: list[str] = []
+"""Counts the problems that a process launches, for `tilefit tune --workload`."""
+
+from tilefit.kernels.traffic.recorder import record, record_if_asked
+
+__all__ = ["record"]
+
+record_if_asked()

@@ -1,5 +1,6 @@
 """Jobs, and how an operator's name and loosely written fields become them."""
 
+import contextlib
 import itertools
 import math
 import typing
@@ -24,6 +25,8 @@ class Job:
     problem: Problem
     count: float = 1
     """How often it runs: in one forward pass of a model, or in all of a workload."""
+    missed: float = 0
+    """How many of a recording's launches found no race for this exact problem."""
 
     def __str__(self) -> str:
         return f"{self.op} {words(self.problem._asdict())}"
@@ -32,7 +35,7 @@ class Job:
 def require_few(problems: int) -> None:
     if problems > MAX_PROBLEMS:
         raise ValueError(
-            f"{problems:,} problems is above the limit of {MAX_PROBLEMS:,}; "
+            f"it comes to at least {problems:,} problems, above the limit of {MAX_PROBLEMS:,}; "
             "a tuned batch size also serves those within 2× of it, so list fewer"
         )
 
@@ -42,7 +45,8 @@ def merged(jobs: Iterable[Job]) -> list[Job]:
     found: dict[tuple[Kernel, Problem], Job] = {}
     for job in jobs:
         key = job.kernel, job.problem
-        found[key] = replace(found[key], count=found[key].count + job.count) if key in found else job
+        old = found.get(key)
+        found[key] = replace(old, count=old.count + job.count, missed=old.missed + job.missed) if old else job
     return list(found.values())
 
 
@@ -72,8 +76,17 @@ def crossed(target: Target, fields: Mapping[str, Any], count: float = 1) -> list
 
 
 def usual(target: Target) -> list[Job]:
+    """The operator's problems from real models. One that has none of its own borrows its kernel's sizes."""
     kernel = target.kernel
-    return [Job(target.op, kernel, problem) for problem in kernel.usual if belongs(kernel, problem, target)]
+    problems = [problem for problem in kernel.usual if belongs(kernel, problem, target)]
+    if not problems:
+        sizes = [key for key in kernel.problem._fields if key not in kernel.problem._field_defaults]
+        for problem in kernel.usual:
+            with contextlib.suppress(ValueError):
+                borrowed = kernel.problem(**{key: getattr(problem, key) for key in sizes} | dict(target.fixed))
+                kernel.check_problem(borrowed)
+                problems.append(borrowed)
+    return [Job(target.op, kernel, problem) for problem in dict.fromkeys(problems)]
 
 
 def _by_key(target: Target, fields: Mapping[str, Any]) -> dict[str, list[Any]]:

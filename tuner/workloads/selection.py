@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from tilefit.kernels.core.registry import Target, find
-from tilefit.tuner.workloads.jobs import Job, crossed, merged, require_few, usual
+from tilefit.tuner.workloads.files import read_workload
+from tilefit.tuner.workloads.jobs import Job, belongs, crossed, merged, require_few, usual
+from tilefit.tuner.workloads.models import model_jobs
+from tilefit.tuner.workloads.models.parts import Split
 from tilefit.tuner.workloads.values import as_list, positive
 
 
@@ -21,12 +24,30 @@ def select(
     quant: str | None = None,
     workload: str | Path | None = None,
 ) -> list[Job]:
-    """The distinct problems of an operator. `fields` maps keys to a value or a list of values, which are crossed."""
-    if model is not None or workload is not None:
-        raise ValueError("models and workloads cannot be read yet")
-    if op is None:
+    """The distinct problems of an operator, a model or a workload file.
+
+    `fields` maps the operator's keys to a value or a list of values, which are crossed; without any, it has its usual
+    problems. Beside a model or a workload, `op` keeps only its own problems.
+    """
+    if isinstance(op, str) and "=" in op:
+        raise ValueError(f"name the operator before {op}; for a model's batch sizes, use --batch-sizes")
+    target = None if op is None else find(getattr(op, "__name__", op))
+    sizes = _batch_sizes(batch_sizes)
+    if model is None and ((tp, ep, dp) != (1, 1, 1) or quant is not None):
+        raise ValueError("--tp, --ep, --dp and --quant need a --model")
+    if model is not None and workload is not None:
+        raise ValueError("give either --model or --workload, not both")
+    if fields and (model is not None or workload is not None):
+        raise ValueError("key=value words do not go with --model or --workload, which give the sizes themselves")
+
+    if model is not None:
+        return _only(target, model_jobs(model, Split.of(tp, ep, dp), sizes, quant), model)
+    if workload is not None:
+        jobs = _only(target, read_workload(Path(workload).expanduser(), target), workload)
+        return _at_batch_sizes(jobs, sizes) if sizes else jobs
+    if target is None:
         raise ValueError("name an operator, a --model or a --workload")
-    return _of_operator(find(getattr(op, "__name__", op)), dict(fields or {}), _batch_sizes(batch_sizes))
+    return _of_operator(target, dict(fields or {}), sizes)
 
 
 def _batch_sizes(given: Sequence[int] | str | None) -> list[int] | None:
@@ -37,17 +58,32 @@ def _batch_sizes(given: Sequence[int] | str | None) -> list[int] | None:
     return list(dict.fromkeys(positive("each of --batch-sizes", each) for each in values))
 
 
-def _of_operator(target: Target, fields: dict[str, Any], batch_sizes: list[int] | None) -> list[Job]:
+def _only(target: Target | None, jobs: list[Job], source: str | Path) -> list[Job]:
+    if target is None:
+        return jobs
+    if kept := [job for job in jobs if belongs(job.kernel, job.problem, target)]:
+        return kept
+    raise ValueError(f"{source} does not run {target.op}; it runs {', '.join(dict.fromkeys(job.op for job in jobs))}")
+
+
+def _of_operator(target: Target, fields: dict[str, Any], sizes: list[int] | None) -> list[Job]:
     batch = target.kernel.batch
-    if batch_sizes and batch is None:
+    if sizes and batch is None:
         raise ValueError(f"{target.op} has no batch size, so --batch-sizes does not apply")
-    batches = {batch: batch_sizes} if batch and batch_sizes else {}
-    if batches.keys() & fields.keys():
+    if sizes and batch in fields:
         raise ValueError(f"give either {batch}= or --batch-sizes, not both")
-    if fields or not usual(target):
-        return crossed(target, fields | batches)
-    if not batches:
-        return usual(target)
-    shapes = merged(crossed(target, job.problem._asdict() | dict.fromkeys(batches, 1))[0] for job in usual(target))
-    require_few(len(shapes) * len(batch_sizes or ()))
-    return [job for shape in shapes for job in crossed(target, shape.problem._asdict() | batches)]
+    if not fields and (jobs := usual(target)):
+        return _at_batch_sizes(jobs, sizes) if sizes else jobs
+    return crossed(target, fields | ({batch: sizes} if batch and sizes else {}))
+
+
+def _at_batch_sizes(jobs: list[Job], sizes: list[int]) -> list[Job]:
+    """The jobs' shapes, at these batch sizes instead of their own."""
+
+    def resized(job: Job, sizes: list[int]) -> list[Job]:
+        batches = {job.kernel.batch: sizes} if job.kernel.batch else {}
+        return crossed(find(job.op), job.problem._asdict() | batches, job.count)
+
+    shapes = merged(shape for job in jobs for shape in resized(job, sizes[:1]))
+    require_few(len(shapes) * len(sizes))
+    return [job for shape in shapes for job in resized(shape, sizes)]

@@ -1,0 +1,57 @@
+"""`tilefit shapes`"""
+
+from tilefit.cli.output import AsJson, Imports, note, print_json, print_table
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload, selected
+from tilefit.db import records
+
+
+def shapes(
+    op: Op = None,
+    words: Words = None,
+    model: Model = None,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    dp: Dp = 1,
+    batch_sizes: BatchSizes = None,
+    quant: Quant = None,
+    workload: Workload = None,
+    imports: Imports = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the problems that a model or a workload runs, and how often. The JSON is itself a workload."""
+    from tilefit.kernels.custom.loading import load_user_kernels
+
+    load_user_kernels(imports or [])
+    jobs = selected(
+        op, words, model=model, tp=tp, ep=ep, dp=dp, batch_sizes=batch_sizes, quant=quant, workload=workload
+    )
+    totals = ["count", "missed"] if any(job.missed for job in jobs) else ["count"]
+    if as_json:
+        print_json(
+            [
+                {"op": job.op, "problem": job.problem._asdict(), **{key: getattr(job, key) for key in totals}}
+                for job in jobs
+            ]
+        )
+        return
+
+    # Problems that differ only in their batch size share a row, written as the words that select them.
+    rows: dict[tuple[object, ...], list[dict[str, object]]] = {}
+    for job in jobs:
+        fields = job.problem._asdict()
+        shape = tuple(value for key, value in fields.items() if key != job.kernel.batch)
+        rows.setdefault((job.op, shape, *(getattr(job, key) for key in totals)), []).append(fields)
+    print_table(
+        ["op", "problem", *totals],
+        [(name, _listed(problems), *counts) for (name, _, *counts), problems in rows.items()],
+        numeric=totals,
+    )
+    note(f"{len(jobs)} problem{'s' * (len(jobs) != 1)}")
+
+
+def _listed(problems: list[dict[str, object]]) -> str:
+    values = {key: list(dict.fromkeys(problem[key] for problem in problems)) for key in problems[0]}
+    return records.words({key: each[0] if len(each) == 1 else ",".join(map(str, each)) for key, each in values.items()})
+
+
+COMMANDS = [shapes]

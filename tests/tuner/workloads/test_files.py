@@ -1,0 +1,115 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tilefit.tuner.workloads import select
+
+EXPECTED = [("fp8_scaled_mm", (1, 4096, 7168), 1200), ("int8_scaled_mm", (16, 512, 256), 1)]
+PLAIN = "op,m,n,k,count\nfp8_scaled_mm,1,4096,7168,1200\nint8_scaled_mm,16,512,256,\n"
+FIRST = {"op": "fp8_scaled_mm", "m": 1, "n": 4096, "k": 7168, "count": 1200}
+SECOND = {"op": "int8_scaled_mm", "problem": {"m": 16, "n": 512, "k": 256}, "us": 3.5}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, op=None):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [(job.op, job.problem[:3], job.count) for job in select(op, workload=tmp_path / name)]
+
+    return read
+
+
+SPELLINGS = {
+    "plain.csv": PLAIN,
+    "excel.csv": ("sep=;\n" + PLAIN.replace(",", ";")).replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode.txt": PLAIN.replace(",", "\t").encode("utf-16"),
+    "legacy.csv": ("Größen, März\n" + PLAIN).replace("\n", "\r").encode("cp1252"),
+    "titled.csv": "Shapes (m, n, k),,\n\n" + PLAIN.upper().replace("\n", "\n,,,,\n") + "Total,,,,1201\n# the end\n",
+    "offset.csv": ",Operator, Tokens ,N,K,Calls,Notes\n,fp8_scaled_mm,1,4096,7168,1200,qkv\n,int8_scaled_mm,16,512,256",
+    "grouped.csv": PLAIN.replace("4096,7168,1200", '"4,096","7,168.00","1,200"'),
+    "german.csv": PLAIN.replace(",", ";").replace("1;4096;7168;1200", "1,0;4.096;7 168;1,2E+03"),
+    "repeated.csv": (PLAIN.replace("1200", "600").replace("256,", "256,0.5") * 2) + "bmm_fp8,1,1,1,0\n",
+    "words.csv": "op,problem,count\nfp8_scaled_mm,m=1 n=4096 k=7168,1200\nint8_scaled_mm,m=16 n=512 k=256\n",
+    "aligned.txt": "op              m  n    k    count\nfp8_scaled_mm   1  4096 7168 1200\nint8_scaled_mm 16  512  256",
+    "table.md": "|op|m|n|k|count|\n|--|:-|-|-|-|\n|fp8_scaled_mm|1|4096|7168|1200|\n|int8_scaled_mm|16|512|256||\n",
+    "list.json": json.dumps([FIRST, SECOND], indent=1).encode("utf-8-sig"),
+    "wrapped.json": json.dumps({"name": "chat", "problems": [FIRST, SECOND]}),
+    "lines.jsonl": f"{json.dumps(FIRST)}\n\n{json.dumps(SECOND)}\n",
+    "list.yaml": "- {OP: fp8_scaled_mm, M: 1, n: '4096', k: 7168, count: 1.2e3}\n- int8_scaled_mm m=16 n=512 k=256",
+    "by-op.yml": "fp8_scaled_mm: {m: [1], n: 4096, k: 7168, count: 1200}\nint8_scaled_mm:\n- m=16 n=512 k=256\n",
+    "stream.yaml": f"---\n{json.dumps(FIRST)}\n---\n{json.dumps(SECOND)}\n---\n",
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings_of_one_workload(read, name):
+    assert read(name, SPELLINGS[name]) == EXPECTED
+
+
+def test_an_operator_on_the_command_line_fills_in_and_filters(read):
+    assert read("sizes.csv", "M;N;K\n16;512;256\n", "int8_scaled_mm") == EXPECTED[1:]
+    assert read("plain.csv", PLAIN, "int8_scaled_mm") == EXPECTED[1:]
+
+
+def test_columns_of_no_operator_are_reported_and_passed_over(read, caplog):
+    assert read("extra.csv", "op,m,n,k,owner\nint8_scaled_mm,16,512,256,ops\n") == EXPECTED[1:]
+    assert "owner" in caplog.text
+
+
+ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+REFUSED = {
+    "empty.csv": ("\n", "holds no problems"),
+    "header.csv": ("op,m,n,k\n", "holds no problems"),
+    "headless.csv": ("fp8_scaled_mm,1,2,3\n", "no header row"),
+    "no-op.csv": ("m,n,k\n1,2,3\n", "line 2: it names no operator"),
+    "short.csv": (PLAIN + "\nfp8_scaled_mm,1,2\n", "line 5: fp8_scaled_mm needs k"),
+    "long.csv": (PLAIN + "fp8_scaled_mm,1,4,096,7168,5\n", "line 4 has more cells"),
+    "twice.csv": ("op,m,M,n,k\nfp8_scaled_mm,1,2,3,4\n", "two columns for m"),
+    "slip.csv": ("op,m,n,k,bais\nfp8_scaled_mm,1,2,3,true\n", "no key 'bais'"),
+    "cell-list.csv": ('op,m,n,k\nfp8_scaled_mm,"1,16",2,3\n', "line 2: m is 1,16, but a cell holds one number"),
+    "ambiguous.csv": ("op;m;n;k\nfp8_scaled_mm;4.000;2;3\n", "line 2: m is 4.000, whose '.' may mark thousands"),
+    "negative.csv": (PLAIN.replace("1200", "-1"), "line 2: count must be a number"),
+    "nan.csv": (PLAIN.replace("1200", "nan"), "line 2: count must be a number"),
+    "book.xlsx": (b"PK\x03\x04\x00", "save the sheet as CSV"),
+    "cut.json": ('[{"op": ', "not valid JSON: .* line 1"),
+    "number.json": ("[1]", "entry 1: expected an operator"),
+    "tabs.yaml": ("- op: a\n\tm: 1", "not valid YAML"),
+    "tag.yaml": ("- !!python/name:os.getcwd", "not valid YAML"),
+    "crossed.json": (json.dumps([FIRST | {key: [*range(1, 101)] for key in "mnk"}]), "limit of 10,000"),
+    "many.csv": ("op,m,n,k\n" + "".join(f"bmm_fp8,{m},8,8\n" for m in range(1, 10_002)), "limit of 10,000"),
+    "huge.csv": (PLAIN * 120_000, "limit of 8 MiB"),
+    "deep.json": ("[" * 100_000, "limit of 32 levels"),
+    "nested.json": ("[" * 40 + "]" * 40, "limit of 32 levels"),
+    "deep.yaml": ("[" * 100_000, "limit of 32 levels"),
+    "aliases.yaml": (ALIASES, "limit of 200,000"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusals_name_the_file_and_the_cause(read, name):
+    content, message = REFUSED[name]
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        read(name, content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        select(workload=tmp_path / "absent.csv")
+
+
+KEYS = st.sampled_from(["op", "problem", "count", "m", "n", "k", "out", "problems", "fp8_scaled_mm"])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | KEYS
+DOCUMENTS = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner))
+
+
+@given(DOCUMENTS, st.dictionaries(KEYS, DOCUMENTS, max_size=2))
+def test_any_document_gives_jobs_or_a_message(tmp_path_factory, document, changes):
+    path = tmp_path_factory.mktemp("workload") / "any.json"
+    for content in (document, [FIRST | changes]):
+        path.write_text(json.dumps(content))
+        try:
+            assert all(job.count > 0 for job in select(workload=path))
+        except ValueError as error:
+            assert str(error).startswith(str(path))

@@ -1,0 +1,47 @@
+"""Each family's layout, against the modules that `transformers` builds from the same config."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+import torch
+
+from tilefit.tuner.workloads.models.families import FAMILIES
+from tilefit.tuner.workloads.models.layout import parts_of
+from tilefit.tuner.workloads.models.parts import Experts, Linear, Split
+from tilefit.tuner.workloads.models.source import load_config
+
+transformers = pytest.importorskip("transformers")
+
+NOT_QUANTIZED = re.compile(r"\.(router|gate|shared_expert_gate|in_proj_(a|b|ba)|weights_proj)$")
+OPTIONS = {
+    "llama4": {"interleave_moe_layer_step": 2},
+    "qwen2_moe": {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "deepseek_v2": {"q_lora_rank": None, "first_k_dense_replace": 1, "num_experts_per_tok": 6},
+    "glm4_moe": {"head_dim": 128},
+    "glm4v_moe": {"head_dim": 128},
+    "exaone4": {"sliding_window_pattern": 2},
+}
+
+
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"deepseek", "kimi_k2"}))
+def test_layers_have_the_weights_that_transformers_gives_them(model_type, tmp_path):
+    names = [name for name in (f"{model_type}_text", model_type) if name in transformers.CONFIG_MAPPING]
+    if not names:
+        pytest.skip("this release of transformers lacks the model")
+    config = transformers.AutoConfig.for_model(names[0], num_hidden_layers=4, **OPTIONS.get(model_type, {}))
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+
+    for layer, parts in zip(model.layers, parts_of(load_config(tmp_path), Split.of(1, 1, 1)), strict=True):
+        ours = Counter()
+        for part in parts:
+            for module, width in part.outputs if isinstance(part, Linear) else ():
+                ours[module, part.k] += width
+        linears = {name: each for name, each in layer.named_modules() if isinstance(each, torch.nn.Linear)}
+        theirs = {(name, each.in_features): each.out_features for name, each in linears.items()}
+        assert ours == {key: width for key, width in theirs.items() if not NOT_QUANTIZED.search(key[0])}
+        stacked = [weight.numel() for name, weight in layer.named_parameters() if ".experts." in name]
+        assert sum(stacked) == sum(3 * p.total * p.width * p.hidden for p in parts if isinstance(p, Experts))

@@ -1,0 +1,159 @@
+"""The operators that run each part of a layer in its format."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tilefit.kernels.core.registry import find
+from tilefit.tuner.workloads.jobs import Job, crossed
+from tilefit.tuner.workloads.models.formats import BLOCK, NONE, Format, Quantization
+from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router
+
+_FUSED_FORMATS = {"none": "none", "fp8": "fp8_channel", "fp8-block": "fp8_block"}
+
+_logger = logging.getLogger(__name__)
+
+
+class Step(NamedTuple):
+    """A call whose problem is known but for the number of tokens."""
+
+    op: str
+    fields: tuple[tuple[str, Any], ...]
+    routed: Experts | None = None
+    """If set, its rows are those that this rank's experts receive, not the tokens."""
+    per_expert: bool = False
+    """Whether it runs once for each expert that has rows."""
+
+    def jobs(self, tokens: int, count: int) -> list[Job]:
+        rows = tokens
+        if self.routed:
+            rows = -(-tokens * self.routed.topk * self.routed.local // self.routed.total)
+            if self.per_expert:
+                busy = min(rows, self.routed.local)
+                rows, count = -(-rows // busy), count * busy
+        return crossed(find(self.op), {"m": rows, **dict(self.fields)}, count)
+
+
+def _step(op: str, **fields: Any) -> Step:
+    return Step(op, tuple(fields.items()))
+
+
+def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[Step]:
+    """The steps of one forward pass, and how often each runs."""
+    if not quantization.rules:
+        _logger.warning("the model is not quantized, so its products are listed in bf16; --quant chooses a format")
+    steps: Counter[Step] = Counter()
+    cut: set[Experts] = set()
+    for layer, parts in enumerate(layers):
+        for part in parts:
+            steps.update(_lowered(part, layer, quantization))
+            if isinstance(part, Experts) and _cuts_a_block(part, quantization.of(layer, part.module)):
+                cut.add(part)
+    for part in cut:
+        _logger.warning(
+            f"{part.field} leaves a rank {part.width} columns of each expert, which cuts through a block of {BLOCK}. "
+            "Engines may refuse that, and fused_experts is left out; --ep keeps experts whole"
+        )
+    if not steps:
+        raise ValueError("quantization_config leaves every module out; --quant replaces it")
+    return steps
+
+
+def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Step]:
+    dtype = quantization.dtype
+    match part:
+        case Linear():
+            widths: Counter[Format] = Counter()
+            for module, width in part.outputs:
+                widths[quantization.of(layer, module)] += width
+            for weights, width in widths.items():
+                if weights != NONE:
+                    yield from _product(width, part.k, weights, dtype, bias=part.bias, field=part.field)
+                elif part.always_ours or not quantization.rules:
+                    yield _step("dsv3_fused_a_gemm", n=width, k=part.k)
+        case Router():
+            yield _step("dsv3_router_gemm", n=part.experts, k=part.hidden, out="fp32" if part.fp32 else "bf16")
+        case Experts():
+            yield from _experts(part, quantization.of(layer, part.module), dtype)
+        case LatentCache():
+            cache = "fp8" if quantization.fp8_cache else "auto"
+            yield _step("concat_and_cache_mla", k=part.rank + part.rope, rope=part.rope, cache=cache, dtype=dtype)
+        case Absorption() if quantization.of(layer, part.module).kind in ("fp8", "fp8-block"):
+            yield _step("bmm_fp8", batch=part.heads, n=part.rank, k=part.key, out=dtype)
+            yield _step("bmm_fp8", batch=part.heads, n=part.value, k=part.rank, out=dtype)
+
+
+def _product(n: int, k: int, weights: Format, dtype: str, *, bias: bool, field: str | None) -> Iterator[Step]:
+    # An act-order shard carries all the model's groups, so it may end anywhere.
+    if weights.group and k % weights.group and not weights.act_order:
+        raise ValueError(
+            f"{field or 'a layer'} leaves a rank {k} inputs, which is not a multiple of the {weights.group} that share "
+            f"a scale in {weights.kind}; choose another --tp or --quant"
+        )
+    if weights.kind in ("fp8", "int8") and weights.static:
+        yield _step("cutlass_scaled_mm", n=n, k=k, dtype=weights.kind, out=dtype, bias=bias)
+    elif weights.kind == "fp8":
+        yield _step("sgl_per_token_quant_fp8", k=k, dtype=dtype)
+        yield _step("fp8_scaled_mm", n=n, k=k, out=dtype, bias=bias)
+    elif weights.kind == "int8":
+        yield _int8_rows(k, dtype)
+        yield _step("int8_scaled_mm", n=n, k=k, out=dtype, bias=bias)
+    elif weights.kind == "fp8-block":
+        yield _fp8_groups(k, dtype)
+        yield _step("fp8_blockwise_scaled_mm", n=n, k=k, out=dtype)
+    elif weights.kind == "awq":
+        yield _step("awq_gemm", n=n, k=k, group=weights.group or k, dtype=dtype)
+    elif weights.kind == "gptq":
+        yield _step("gptq_gemm", n=n, k=k, bits=weights.bits, group=weights.group or k, act_order=weights.act_order)
+    else:
+        yield _int8_rows(k, "fp16")
+        yield _step(f"qserve_w4a8_per_{'group' if weights.group else 'chn'}_gemm", n=n, k=k)
+
+
+def _fp8_groups(k: int, dtype: str, **options: Any) -> Step:
+    """With column-major scales, which the blockwise products read fastest."""
+    return _step("sgl_per_token_group_quant_8bit", k=k, group=BLOCK, dtype=dtype, scales="column", **options)
+
+
+def _int8_rows(k: int, dtype: str) -> Step:
+    """A scale for each token is one group as wide as the row."""
+    return _step("sgl_per_token_group_quant_8bit", k=k, group=k, quant="int8", dtype=dtype, version=1)
+
+
+def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
+    """Engines run a layer either as one fused call or product by product, so where there are both, both are listed."""
+    ep = part.total // part.local
+    fused_format = _FUSED_FORMATS.get(weights.kind)
+    if fused_format and not _cuts_a_block(part, weights):
+        sizes = {"n": part.width, "k": part.hidden, "experts": part.local, "topk": part.topk, "ep": ep}
+        yield _step("fused_experts", **sizes, quant=fused_format, dtype=dtype)
+
+    def routed(op: str, **fields: Any) -> Step:
+        return _step(op, **fields)._replace(routed=part)
+
+    up, down = {"n": 2 * part.width, "k": part.hidden}, {"n": part.hidden, "k": part.width}
+    if weights == NONE:
+        yield from (routed("grouped_mm", **sizes, experts=part.local, dtype=dtype) for sizes in (up, down))
+    elif weights.kind == "fp8-block":
+        # Expert parallelism delivers each expert's rows in a slab of their own.
+        slabs = {"masked": True, "experts": part.local} if ep > 1 else {}
+        product = {"experts": part.local, "masked": ep > 1, "out_dtype": dtype}
+        yield _fp8_groups(part.hidden, dtype)
+        yield routed("grouped_fp8_blockwise_mm", **up, **product)
+        if not _cuts_a_block(part, weights):
+            yield _fp8_groups(part.width, dtype, fused=True, **slabs)._replace(routed=part)
+        yield routed("grouped_fp8_blockwise_mm", **down, **product)
+    elif weights.kind == "int8":
+        yield _int8_rows(part.hidden, dtype)
+        yield routed("npu_grouped_matmul", **up, experts=part.local, dtype="int8")
+        yield routed("swiglu_quant", k=part.width, dtype=dtype)
+        yield routed("npu_grouped_matmul", **down, experts=part.local, dtype="int8")
+    elif not fused_format:  # No grouped product takes packed weights.
+        for sizes, field in (up, None), (down, part.field):
+            steps = _product(sizes["n"], sizes["k"], weights, dtype, bias=False, field=field)
+            yield from (step._replace(routed=part, per_expert=True) for step in steps)
+
+
+def _cuts_a_block(part: Experts, weights: Format) -> bool:
+    return weights.kind == "fp8-block" and part.width % BLOCK != 0

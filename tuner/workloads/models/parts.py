@@ -1,0 +1,86 @@
+"""The parts of a decoder layer that tilefit has operators for, at the sizes that one rank holds."""
+
+from typing import NamedTuple
+
+from tilefit.tuner.workloads.models.section import Section
+from tilefit.tuner.workloads.values import positive
+
+
+class Ways(NamedTuple):
+    """How many ranks share something, and the options that made it so."""
+
+    ranks: int
+    options: str
+
+    def share(self, size: int, field: str) -> int:
+        if size % self.ranks:
+            raise ValueError(f"{field} is {size}, which cannot be split {self.ranks} ways ({self.options})")
+        return size // self.ranks
+
+    def of(self, section: Section, key: str) -> int:
+        return self.share(section.size(key), section.named(key))
+
+
+class Split(NamedTuple):
+    dense: Ways
+    attention: Ways
+    experts: Ways
+    each_expert: Ways
+
+    @classmethod
+    def of(cls, tp: int, ep: int, dp: int) -> "Split":
+        tp, ep, dp = positive("--tp", tp), positive("--ep", ep), positive("--dp", dp)
+
+        def within(option: str, groups: int) -> Ways:
+            if tp % groups:
+                raise ValueError(f"{option} {groups} must divide --tp {tp}, which counts all the GPUs")
+            return Ways(tp // groups, f"--tp {tp}" + (f" {option} {groups}" if groups > 1 else ""))
+
+        return cls(Ways(tp, f"--tp {tp}"), within("--dp", dp), Ways(ep, f"--ep {ep}"), within("--ep", ep))
+
+
+class Linear(NamedTuple):
+    """Modules that read the same input, which engines fuse into one product."""
+
+    outputs: tuple[tuple[str, int], ...]
+    """Each module's name and width."""
+    k: int
+    bias: bool = False
+    field: str | None = None
+    """The config's field behind `k`, if ranks split it."""
+    always_ours: bool = False
+    """Whether engines have a kernel of their own for it even when it is not quantized."""
+
+
+class Router(NamedTuple):
+    experts: int
+    hidden: int
+    fp32: bool
+
+
+class Experts(NamedTuple):
+    module: str
+    local: int
+    total: int
+    topk: int
+    hidden: int
+    width: int
+    field: str
+
+
+class Absorption(NamedTuple):
+    """Latent attention's decode path: `module`'s weight is folded into the query and the output, head by head."""
+
+    module: str
+    heads: int
+    rank: int
+    key: int
+    value: int
+
+
+class LatentCache(NamedTuple):
+    rank: int
+    rope: int
+
+
+Part = Linear | Router | Experts | Absorption | LatentCache

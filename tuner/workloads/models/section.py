@@ -1,0 +1,61 @@
+"""One mapping of a config.json, whose errors name the field."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilefit.tuner.workloads.jobs import MAX_SIZE
+from tilefit.tuner.workloads.values import shown, whole_number
+
+
+@dataclass(frozen=True)
+class Section:
+    """A field that is null counts as absent."""
+
+    fields: Mapping[str, Any]
+    prefix: str = ""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.fields.get(key)
+        return default if value is None else value
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def named(self, key: str) -> str:
+        return self.prefix + key
+
+    def unsupported(self, key: str, expected: str) -> ValueError:
+        return ValueError(f"{self.named(key)} is {shown(self.get(key))}, but must be {expected}")
+
+    def required(self, key: str, default: Any = None) -> Any:
+        if (value := self.get(key, default)) is None:
+            raise ValueError(f"{self.named(key)} is missing")
+        return value
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = whole_number(self.named(key), self.required(key, default))
+        if not least <= value <= most:
+            raise self.unsupported(key, f"at least {least}" if value < least else f"within the limit of {most:,}")
+        return value
+
+    def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
+        value = self.required(key, default)
+        value = value.strip().lower() if isinstance(value, str) else value
+        if value not in list(choices):
+            raise self.unsupported(key, " or ".join(str(choice).lower() for choice in choices))
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.choice(key, (True, False), default))
+
+    def items(self, key: str, kind: type) -> list[Any]:
+        values = self.get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):
+            raise self.unsupported(key, f"a list of {kind.__name__}")
+        return values
+
+    def section(self, key: str) -> "Section":
+        if not isinstance(fields := self.required(key), dict):
+            raise self.unsupported(key, "a mapping")
+        return Section(fields, f"{self.named(key)}.")
