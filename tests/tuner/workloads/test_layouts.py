@@ -19,6 +19,7 @@ OPTIONS = {
     "llama4": {"interleave_moe_layer_step": 2},
     "qwen2_moe": {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "deepseek_v2": {"q_lora_rank": None, "first_k_dense_replace": 1, "num_experts_per_tok": 6},
+    "ministral": {"head_dim": 128},
     "glm4_moe": {"head_dim": 128},
     "glm4v_moe": {"head_dim": 128},
     "exaone4": {"sliding_window_pattern": 2},

@@ -45,7 +45,7 @@ _DEEPSEEK = replace(_FINE_GRAINED, attention="latent", fp32_router=True)
 _GROUPS = {
     "llama granite olmo olmo2 olmo3 cohere cohere2": _LLAMA,
     "mistral ministral smollm3 exaone4": Family(),
-    "qwen2 qwen2_vl qwen2_5_vl qwen2_5_omni": Family(qkv_bias=True),
+    "qwen2 qwen2_vl qwen2_5_vl": Family(qkv_bias=True),
     "qwen3 qwen3_vl ministral3 ernie4_5": _WIDE_HEADS,
     "glm glm4": replace(_WIDE_HEADS, gate_up_down=("gate_up_proj", "gate_up_proj", "down_proj")),
     "gemma gemma2": Family(defaults={"head_dim": 256}),

@@ -44,7 +44,7 @@ _OTHER_SPELLINGS = {
     "bf16": "none",
 }
 _SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_LAYER_PREFIXES = ("model", "language_model.model", "model.language_model", "thinker.model")
+_LAYER_PREFIXES = ("model", "language_model.model", "model.language_model")
 
 
 class _Modules:

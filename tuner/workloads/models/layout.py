@@ -22,8 +22,10 @@ def parts_of(config: ModelConfig, split: Split) -> list[list[Part]]:
     parts = []
     for attention, sparse in kinds:
         if (attention, sparse) not in layouts:
-            mlp = _mixture(text, family, split) if sparse else _dense_mlp(text, family, split.dense)
-            layouts[attention, sparse] = [*_ATTENTION[attention](text, family, split.attention), *mlp]
+            layouts[attention, sparse] = [
+                *_ATTENTION[attention](text, family, split.attention),
+                *(_mixture(text, family, split) if sparse else _dense_mlp(text, family, split.dense)),
+            ]
         parts.append(layouts[attention, sparse])
     return parts
 

@@ -11,7 +11,7 @@ from tilefit.tuner.workloads.models.section import Section
 
 _MAX_BYTES = 8 * MIB
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?")
-_LANGUAGE_MODEL_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
+_LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
 
 
 class ModelConfig(NamedTuple):
