@@ -30,8 +30,9 @@ class Upgrade(NamedTuple):
 class Database:
     """Every transaction has its own connection, so an outage ends when the server is back, and threads may share it."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, *, read_only: bool = False) -> None:
         self.location = location
+        self._read_only = read_only
         url = "postgresql+psycopg://" if location.path is None else "sqlite://"
         with location.reporting("open"), location.needing_driver():
             self._reader = sa.create_engine(url, creator=lambda: location.connect(write=False), poolclass=sa.NullPool)
@@ -40,6 +41,8 @@ class Database:
     @contextlib.contextmanager
     def transaction(self, *, write: bool) -> Iterator[sa.Connection]:
         """Commits all or nothing. A reader sees one moment's state throughout."""
+        if write and self._read_only:
+            raise self.location.error("write to", "it was opened read-only")
         engine = self._writer if write else self._reader
         with self.location.reporting("write to" if write else "read"), engine.begin() as connection:
             if self.location.path is not None:

@@ -12,12 +12,12 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import platformdirs
 
-from tilefit.db.errors import DatabaseError
+from tilefit.db.errors import DatabaseError, SetupError
 
 SHIPPED = Path(__file__).with_name("shipped.sqlite")
 
 _LOCK_WAIT_S = 20
-_CONNECT_WAIT_S = 5
+_SERVER_DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
 _URL = re.compile(r"(?P<dialect>\w+)(\+\w+)?://(?P<rest>.*)", re.DOTALL)
 _CREDENTIALS = re.compile(r"(?P<user>[^:/]*):(?P<password>.*)@(?P<address>[^@]*)", re.DOTALL)
 
@@ -42,12 +42,12 @@ class Location:
         """A DB-API connection. It never creates the database."""
         return self._connect_postgres(write) if self.path is None else _connect_sqlite(self.path, write)
 
-    def error(self, action: str, cause: object) -> DatabaseError:
+    def error(self, action: str, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
         for _, secret in self.secrets:
             # As a word, so that a short password does not give itself away by the holes that it leaves.
             reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", reason)
-        return DatabaseError(f"cannot {action} the database {self}: {reason}")
+        return kind(f"cannot {action} the database {self}: {reason}")
 
     @contextlib.contextmanager
     def reporting(self, action: str) -> Iterator[None]:
@@ -65,14 +65,16 @@ class Location:
         try:
             yield
         except ImportError:
-            raise self.error("open", "PostgreSQL needs `pip install 'tilefit[postgres]'`") from None
+            raise self.error("open", "its driver is missing; run `pip install 'psycopg[binary]'`", SetupError) from None
 
     def _connect_postgres(self, write: bool) -> Any:
         with self.needing_driver():
             import psycopg
         given = psycopg.conninfo.conninfo_to_dict(self.name)
-        settings: dict[str, Any] = {"connect_timeout": _CONNECT_WAIT_S, **given, **dict(self.secrets)}
+        settings: dict[str, Any] = {**_SERVER_DEFAULTS, **given, **dict(self.secrets)}
         connection = psycopg.connect(**settings)
+        connection.execute(f"SET lock_timeout = '{_LOCK_WAIT_S}s'")
+        connection.commit()
         connection.read_only = not write
         return connection
 

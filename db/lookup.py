@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tilefit.db import location as locations
@@ -10,8 +10,8 @@ from tilefit.db.errors import DatabaseError
 from tilefit.db.location import Where, locate, uses_shipped
 from tilefit.db.neighbours import Neighbourhood, Origin
 from tilefit.db.preference import Match
-from tilefit.db.records import DeviceId, Fields, KernelFacts, canonical, minor_version
-from tilefit.db.snapshot import Snapshot, race_on, read_snapshot
+from tilefit.db.records import DeviceId, Fields, KernelFacts, Race, canonical, minor_version
+from tilefit.db.snapshot import Snapshot, race_on, read_snapshot, snapshot_of
 
 _PATIENCE_S = 1.5
 """Leaves room for the rest of a first lookup within the 2 s that a serving process may be held up."""
@@ -37,6 +37,13 @@ class Catalog:
     @classmethod
     def from_environment(cls) -> "Catalog":
         return cls()
+
+    @classmethod
+    def of(cls, races: Iterable[Race], *, shipped: bool | None = None) -> "Catalog":
+        """With these races in the place of the user's database."""
+        catalog = cls(shipped=shipped)
+        catalog._snapshots = {"user": snapshot_of(races), "shipped": catalog._read_shipped()}
+        return catalog
 
     def devices(self) -> list[DeviceId]:
         """Those that have a race."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tilefit.db.errors import SetupError
 from tilefit.db.location import Location
 
 REVISIONS = ("0001",)
@@ -18,13 +19,14 @@ def revision_of(connection: Any, location: Location) -> str | None:
         if not tables:
             return None
         if "alembic_version" not in tables:
-            raise location.error("use", "it is not a tilefit database")
+            raise location.error("use", "it is not a tilefit database", SetupError)
     (found,) = connection.execute("SELECT max(version_num) FROM alembic_version").fetchone()
     if found not in REVISIONS:
         raise location.error(
             "use",
             f"its schema is {found!r} and this tilefit knows up to {REVISIONS[-1]!r}, so a newer release or another "
             "program wrote it; upgrade tilefit",
+            SetupError,
         )
     return str(found)
 
@@ -33,5 +35,6 @@ def has_tables(connection: Any, location: Location) -> bool:
     """For those who never migrate, and so refuse an older schema too."""
     found = revision_of(connection, location)
     if found not in (None, REVISIONS[-1]):
-        raise location.error("use", f"its schema {found!r} is older than {REVISIONS[-1]!r}; run `tilefit db upgrade`")
+        reason = f"its schema {found!r} is older than {REVISIONS[-1]!r}; run `tilefit db upgrade`"
+        raise location.error("use", reason, SetupError)
     return found is not None

@@ -25,6 +25,11 @@ def timestamp(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="microseconds")
 
 
+def storable(reason: str | None) -> str | None:
+    """A reason quotes a compiler or a dying process, and databases refuse NUL and lone surrogates."""
+    return reason and reason.replace("\0", "").encode(errors="replace").decode()
+
+
 def device_key(device: DeviceId) -> str:
     """The same in every database, so that merging renumbers nothing."""
     return f"{device.name}:{device.arch}:{device.sm_count}"
@@ -36,8 +41,8 @@ def device_from(key: str) -> DeviceId:
     return DeviceId(_name(name), _count(int(arch)), _count(int(sm_count)))
 
 
-def fields_from(text: str) -> Fields:
-    return _fields(json.loads(text))
+def fields_from(spelled: str) -> Fields:
+    return _fields(json.loads(spelled))
 
 
 def device_row(device: DeviceId) -> Row:
@@ -61,7 +66,7 @@ def run_from(row: Row) -> Run:
         kind=_one_of(row["kind"], ("tune", "bench")),
         device=device_from(row["device_id"]),
         versions={key: _name(value) for key, value in json.loads(row["versions"]).items()},
-        ceilings={key: _amount(value) for key, value in json.loads(row["ceilings"]).items()},
+        ceilings={key: amount(value) for key, value in json.loads(row["ceilings"]).items()},
         created=_moment(row["created"]),
     )
 
@@ -82,7 +87,7 @@ def race_row(race: Race) -> Row:
 def race_from(row: Row) -> Race:
     evidence = json.loads(row["evidence"])
     finalists = tuple(
-        Finalist(_fields(config), _amount(us), _amount(spread), _name(fingerprint))
+        Finalist(_fields(config), amount(us), amount(spread), _name(fingerprint))
         for config, us, spread, fingerprint in evidence["finalists"]
     )
     if not finalists:
@@ -95,7 +100,7 @@ def race_from(row: Row) -> Race:
         device=device_from(row["device_id"]),
         triton=_name(row["triton"]),
         finalists=finalists,
-        heuristic_us=None if evidence["heuristic_us"] is None else _amount(evidence["heuristic_us"]),
+        heuristic_us=None if evidence["heuristic_us"] is None else amount(evidence["heuristic_us"]),
         cost=_cost(*evidence["cost"]),
         created=_moment(row["created"]),
     )
@@ -121,12 +126,15 @@ def trial_row(search_id: str, position: int, trial: Trial) -> Row:
         "search_id": search_id,
         "position": position,
         "config": to_json(trial.config),
-        # A reason quotes a compiler or a dying process, and databases refuse NUL and lone surrogates.
-        "reason": trial.reason and trial.reason.replace("\0", "").encode(errors="replace").decode(),
+        "reason": storable(trial.reason),
     }
 
 
 _shared_fields = functools.lru_cache(8192)(fields_from)  # A few thousand configs make up a million trials.
+
+
+def trial_key(row: Row) -> tuple[str, int]:
+    return _name(row["search_id"]), _count(row["position"])
 
 
 def trial_from(row: Row) -> Trial:
@@ -135,8 +143,8 @@ def trial_from(row: Row) -> Trial:
         _count(row["number"]),
         dict(_shared_fields(row["config"])),
         _one_of(row["status"], _STATUSES),
-        None if us is None else _amount(us),
-        None if reason is None else _text(reason),
+        None if us is None else amount(us),
+        None if reason is None else text(reason),
     )
 
 
@@ -157,10 +165,10 @@ def benchmark_from(row: Row) -> Benchmark:
         kernel=_name(row["kernel"]),
         problem=fields_from(row["problem"]),
         role=_one_of(row["role"], ("tuned", "heuristic", "peer", "recorded")),
-        name=_text(row["name"]),
+        name=_name(row["name"]),
         config=None if row["config"] is None else fields_from(row["config"]),
-        us=_amount(row["us"]),
-        spread=_amount(row["spread"]),
+        us=amount(row["us"]),
+        spread=amount(row["spread"]),
         cost=_cost(row["bytes"], row["flops"], row["unit"]),
     )
 
@@ -171,7 +179,7 @@ def _checked(value: Any, holds: bool, expected: str) -> Any:
     return value
 
 
-def _text(value: Any) -> Any:
+def text(value: Any) -> Any:
     return _checked(value, isinstance(value, str), "text")
 
 
@@ -187,9 +195,13 @@ def _count(value: Any) -> Any:
     return _checked(value, type(value) is int and 0 <= value < 2**31, "a count")
 
 
-def _amount(value: Any) -> Any:
+def amount(value: Any) -> Any:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return _checked(value, is_number and math.isfinite(value) and value >= 0, "a finite number, at least 0")
+
+
+def _total(value: Any) -> Any:
+    return int(_checked(value, amount(value) < 2**63, "a number below 2^63"))
 
 
 def _fields(value: Any) -> Any:
@@ -198,9 +210,9 @@ def _fields(value: Any) -> Any:
 
 
 def _cost(moved: Any, flops: Any, unit: Any) -> Cost:
-    return Cost(_amount(moved), _amount(flops), _name(unit))
+    return Cost(_total(moved), _total(flops), _name(unit))
 
 
-def _moment(text: str) -> datetime:
-    moment = datetime.fromisoformat(text)
+def _moment(spelled: str) -> datetime:
+    moment = datetime.fromisoformat(spelled)
     return _checked(moment, moment.tzinfo is not None, "a time with its zone").astimezone(UTC)

@@ -4,7 +4,10 @@ The database joins each kernel's rows into one string. Fetching them one by one 
 driver gives up the GIL at every row, which costs 5 ms a row beside a busy thread.
 """
 
+import collections
 import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from tilefit.db import rows
 from tilefit.db.location import Location
@@ -21,18 +24,29 @@ _LINE = " || '\t' || ".join(_COLUMNS)
 def read_snapshot(location: Location) -> Snapshot | None:
     """None if the database has not been made yet."""
     join = "string_agg" if location.path is None else "group_concat"
+    query = f"SELECT kernel, device_id, {join}({_LINE}, '\n') FROM races GROUP BY kernel, device_id"
     snapshot = {}
-    with location.reporting("read"):
-        if location.is_missing:
+    with _reading(location) as connection:
+        if connection is None:
             return None
-        with contextlib.closing(location.connect(write=False)) as connection:
-            if not has_tables(connection, location):
-                return None
-            query = f"SELECT kernel, device_id, {join}({_LINE}, '\n') FROM races GROUP BY kernel, device_id"
-            for kernel, device_key, lines in connection.execute(query):
-                with contextlib.suppress(*rows.MALFORMED):
-                    snapshot[kernel, rows.device_from(device_key)] = lines or ""
+        for kernel, device_key, lines in connection.execute(query):
+            with contextlib.suppress(*rows.MALFORMED):
+                snapshot[kernel, rows.device_from(device_key)] = lines or ""
     return snapshot
+
+
+def snapshot_of(races: Iterable[Race]) -> Snapshot:
+    lines = collections.defaultdict(list)
+    for race in races:
+        row = rows.race_row(race)
+        lines[race.kernel, race.device].append("\t".join(row[column] for column in _COLUMNS))
+    return {key: "\n".join(each) for key, each in lines.items()}
+
+
+def count_races(location: Location) -> int:
+    """Races are only ever added, so this tells cheaply whether a snapshot is out of date."""
+    with _reading(location) as connection:
+        return connection.execute("SELECT count(*) FROM races").fetchone()[0] if connection else 0
 
 
 def race_on(line: str, kernel: str, device: DeviceId) -> Race | None:
@@ -42,3 +56,14 @@ def race_on(line: str, kernel: str, device: DeviceId) -> Race | None:
         return rows.race_from(row | {"kernel": kernel, "device_id": rows.device_key(device)})
     except rows.MALFORMED:
         return None
+
+
+@contextlib.contextmanager
+def _reading(location: Location) -> Iterator[Any]:
+    """A connection, or None if the database has not been made yet."""
+    with location.reporting("read"):
+        if location.is_missing:
+            yield None
+        else:
+            with contextlib.closing(location.connect(write=False)) as connection:
+                yield connection if has_tables(connection, location) else None

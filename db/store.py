@@ -1,9 +1,10 @@
 """Writes and reads results."""
 
+import abc
 import collections
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
@@ -12,31 +13,18 @@ from tilefit.db import models, rows
 from tilefit.db.database import Database
 from tilefit.db.location import Where, locate
 from tilefit.db.records import Benchmark, DeviceId, Fields, Race, Run, SearchLog, Trial
+from tilefit.db.tables import Record, checked, rows_of
 
 _Record = TypeVar("_Record")
 
 
-class Store:
-    """A database of results. Each write is one transaction, and writing a record again changes nothing.
-
-    Opening it creates or migrates the database, unless `read_only`. Then an empty database, or a default one that does
-    not exist yet, reads as having no rows, and any other missing file raises FileNotFoundError.
-    """
-
-    def __init__(self, location: Where = None, *, read_only: bool = False) -> None:
-        self.location = locate(location)
-        self.database = Database(self.location)
-        self._read_only = read_only
-        if not read_only:
-            self.database.upgrade()
-        elif self.location.is_missing and not self.location.is_default:
-            raise FileNotFoundError(f"there is no database at {self.location}")
-        self.has_tables = not read_only or self.database.has_tables()
+class Writer(abc.ABC):
+    """What a tuner hands its results to."""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: object) -> None:  # noqa: B027
         """No connection outlives its transaction, so there is nothing to release."""
 
     def add_run(self, run: Run) -> None:
@@ -53,21 +41,43 @@ class Store:
     def add_benchmarks(self, benchmarks: Iterable[Benchmark]) -> None:
         self.add(benchmarks)
 
-    def add(self, records: Iterable[Run | Race | SearchLog | Benchmark]) -> None:
-        if self._read_only:
-            raise self.location.error("write to", "it was opened read-only")
+    @abc.abstractmethod
+    def add(self, records: Iterable[Record]) -> None:
+        """Keeps all the records or none. Adding one again changes nothing."""
+
+
+class Store(Writer):
+    """A database of results.
+
+    Opening it creates or migrates the database, unless `read_only` or not `create`. Then an empty database, or a
+    default one that does not exist yet, has no rows, and any other missing file raises FileNotFoundError.
+    """
+
+    def __init__(self, location: Where = None, *, read_only: bool = False, create: bool = True) -> None:
+        self.location = locate(location)
+        self.database = Database(self.location, read_only=read_only)
+        migrates = create and not read_only
+        if migrates:
+            self.database.upgrade()
+        elif self.location.is_missing and not self.location.is_default:
+            raise FileNotFoundError(f"there is no database at {self.location}")
+        self.has_tables = migrates or self.database.has_tables()
+
+    def add(self, records: Iterable[Record]) -> None:
+        with self.database.transaction(write=True) as connection:
+            self.add_within(connection, records)
+
+    def add_within(self, connection: sa.Connection, records: Iterable[Record]) -> None:
         pending: dict[sa.Table, list[rows.Row]] = collections.defaultdict(list)
         for record in records:
-            for table, row in _rows_of(record):
-                DECODERS[table](row)  # What could not be read back is refused now.
-                pending[table].append(row)
-        with self.database.transaction(write=True) as connection:
-            for table in models.RESULTS:
-                if pending[table]:
-                    connection.execute(self.database.insert(table).on_conflict_do_nothing(), pending[table])
+            for table, row in rows_of(record):
+                pending[table].append(checked(table, row))
+        for table in models.RESULTS:
+            if pending[table]:
+                connection.execute(self.database.insert(table).on_conflict_do_nothing(), pending[table])
 
     def devices(self) -> list[DeviceId]:
-        return sorted(self._read(sa.select(models.devices), DECODERS[models.devices]))
+        return sorted(self._read(sa.select(models.devices), lambda row: rows.device_from(row["id"])))
 
     def runs(self) -> list[Run]:
         """Oldest first."""
@@ -114,29 +124,6 @@ class Store:
         if malformed:
             warnings.warn(f"tilefit: passing over {malformed} malformed rows of {self.location}", stacklevel=3)
         return records
-
-
-DECODERS: dict[sa.Table, Callable[[rows.Row], Any]] = {
-    models.devices: lambda row: rows.device_from(row["id"]),
-    models.runs: rows.run_from,
-    models.races: rows.race_from,
-    models.searches: rows.search_from,
-    models.trials: rows.trial_from,
-    models.benchmarks: rows.benchmark_from,
-}
-
-
-def _rows_of(record: Run | Race | SearchLog | Benchmark) -> Sequence[tuple[sa.Table, rows.Row]]:
-    match record:
-        case Run():
-            return (models.devices, rows.device_row(record.device)), (models.runs, rows.run_row(record))
-        case Race():
-            return (models.devices, rows.device_row(record.device)), (models.races, rows.race_row(record))
-        case SearchLog():
-            trials = [(models.trials, rows.trial_row(record.id, *each)) for each in enumerate(record.trials)]
-            return [(models.searches, rows.search_row(record)), *trials]
-        case Benchmark():
-            return [(models.benchmarks, rows.benchmark_row(record))]
 
 
 def _narrowed(query: sa.Select[Any], table: sa.Table, **wanted: str | None) -> sa.Select[Any]:

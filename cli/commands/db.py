@@ -1,0 +1,130 @@
+"""`tilefit db`: moving, trimming and migrating databases."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilefit.cli.output import AsJson, Database, print_json
+
+_TEXT_SUFFIXES = (".jsonl", ".ndjson")
+_SQLITE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+_DAYS = {"h": 1 / 24, "d": 1, "w": 7}
+
+app = typer.Typer(name="db", no_args_is_help=True, help="Upgrade, export, import, merge or prune a database.")
+
+
+@app.command()
+def upgrade(db: Database = None, as_json: AsJson = False) -> None:
+    """Create the database or bring it to this release's schema. An SQLite file is backed up first."""
+    from tilefit.db.database import Database as Opened
+    from tilefit.db.location import locate
+
+    location = locate(db)
+    done = Opened(location).upgrade()
+    if done.before is None:
+        summary = f"Created {location} with schema {done.after}."
+    elif done.before == done.after:
+        summary = f"{location} is up to date, with schema {done.after}."
+    else:
+        summary = f"Upgraded {location} from schema {done.before} to {done.after}."
+        summary += f" The old file is at {done.backup}." if done.backup else ""
+    _report(as_json, summary, database=location, **done._asdict())
+
+
+@app.command()
+def export(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="A .jsonl file gets every result, sorted. A .sqlite file gets the winners only."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The same as FILE.")] = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the database as diffable JSON Lines, or its winners as a small SQLite file for a container image."""
+    from tilefit.db.distill import distill
+    from tilefit.db.location import locate
+    from tilefit.db.store import Store
+    from tilefit.db.transfer import export_lines, is_same
+
+    named = file or out
+    if named is None or (file and out):
+        raise ValueError("name one file to write, as in `tilefit db export results.jsonl`")
+    target = named.expanduser()
+    if target.suffix.lower() not in _TEXT_SUFFIXES + _SQLITE_SUFFIXES:
+        raise ValueError(f"{target} must end in .jsonl (every result, as text) or .sqlite (the winners)")
+    store = Store(db, read_only=True)
+    if is_same(store.location, locate(target)):
+        raise ValueError(f"{target} is the database itself; export to another file")
+    if target.suffix.lower() in _TEXT_SUFFIXES:
+        count, kind = export_lines(store, target), "rows"
+    else:
+        count, kind = len(distill([store.location], target)), "races"
+    _report(as_json, f"Wrote {count:,} {kind} to {target}.", file=target, **{kind: count})
+
+
+@app.command("import")
+def import_(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="What `tilefit db export` wrote.")],
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add exported results to the database: all of them, or none."""
+    merge(files, db, as_json)
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Paths or URLs. They are only read.")],
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add other databases' results to the database. Neither their order nor a repeat changes the outcome."""
+    from tilefit.db import transfer
+    from tilefit.db.location import locate
+
+    if not all(source.strip() for source in sources):
+        raise ValueError("a source's name is empty")
+    location = locate(db)
+    gained = transfer.merge(sources, location)
+    counts = ", ".join(f"{gained[table]:,} {table}" for table in ("races", "trials", "benchmarks"))
+    _report(as_json, f"Added {counts} to {location}.", database=location, added=gained)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="In hours, days or weeks: 12h, 30d, 2w.")] = "30d",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the trials, and remove nothing.")] = False,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old trials. Races, and so winners, stay, and so do benchmarks."""
+    from tilefit.db import prune as pruning
+    from tilefit.db.records import now
+    from tilefit.db.store import Store
+
+    before = now() - _age(older_than)
+    store = Store(db, create=False)
+    count = pruning.prune(store, before, dry_run=dry_run)
+    summary = f"{'Would remove' if dry_run else 'Removed'} {count:,} trials from {store.location}."
+    _report(as_json, summary, database=store.location, trials=count)
+
+
+def _age(text: str) -> timedelta:
+    age = re.fullmatch(r"(\d{1,4}(?:\.\d+)?) *(h|d|w|hours?|days?|weeks?)?", text.strip().lower())
+    if age is None:
+        raise ValueError(f"--older-than must be an age such as 12h, 30d or 2w, got {text!r}")
+    return timedelta(days=float(age[1]) * _DAYS[(age[2] or "d")[0]])
+
+
+def _report(as_json: bool, summary: str, **facts: object) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        print(summary)
+
+
+COMMANDS = [app]

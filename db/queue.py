@@ -1,0 +1,112 @@
+"""The problems that are wanted on each kind of device, and who holds a lease on which.
+
+A problem is `open` until it is `done` or has `failed`. A worker claims open problems and renews its lease while it
+works; when a lease runs out, another may claim them. Leases go by the database's clock, so hosts need not agree.
+"""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tilefit.db import rows
+from tilefit.db.demand import Item
+from tilefit.db.models import queue
+from tilefit.db.records import DeviceId
+from tilefit.db.store import Store
+from tilefit.db.tables import Record
+
+MAX_ATTEMPTS = 3
+"""A problem that has lost this many workers is probably what kills them."""
+
+_UNIX_EPOCH_JULIAN_DAY = 2440587.5
+
+
+class Entry(NamedTuple):
+    item: Item
+    calls: float
+    state: str
+    is_held: bool
+    reason: str | None
+
+
+class Queue:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._database = store.database
+        self._now: sa.ColumnElement[Any]
+        if store.location.path is None:
+            self._now = sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
+        else:
+            self._now = (sa.func.julianday("now", type_=sa.Double) - _UNIX_EPOCH_JULIAN_DAY) * 86400
+        self._is_free = sa.or_(queue.c.holder.is_(None), queue.c.expires < self._now)
+
+    def reopen(self, items: Iterable[Item]) -> None:
+        """Asks for these problems, even those that were done or had failed. Leases that are held stay."""
+        fresh = {"state": "open", "attempts": 0, "reason": None}
+        upsert = self._database.insert(queue).on_conflict_do_update(list(queue.primary_key), set_=fresh)
+        if values := [{**_key(item), "calls": 0, **fresh} for item in sorted(items)]:
+            with self._database.transaction(write=True) as connection:
+                connection.execute(upsert, values)
+
+    def entries(self, device: DeviceId, *, only_open: bool = False, limit: int | None = None) -> list[Entry]:
+        """Most called first."""
+        query = sa.select(queue, self._is_free.label("is_free")).where(queue.c.device_id == rows.device_key(device))
+        if only_open:
+            query = query.where(queue.c.state == "open")
+        found = []
+        with self._database.transaction(write=False) as connection:
+            for row in connection.execute(query.order_by(queue.c.calls.desc()).limit(limit)):
+                with contextlib.suppress(*rows.MALFORMED):
+                    item = Item(device, rows.text(row.kernel), rows.text(row.problem))
+                    found.append(Entry(item, rows.amount(row.calls), row.state, not row.is_free, row.reason))
+        return found
+
+    def claim(self, items: Iterable[Item], holder: str, seconds: float) -> list[Item]:
+        """Takes a lease on those of the items that are open and free, and returns them."""
+        claimed = []
+        with self._database.transaction(write=True) as connection:
+            for item in sorted(items):
+                available = sa.update(queue).where(_is(item), queue.c.state == "open", self._is_free)
+                lease = available.where(queue.c.attempts < MAX_ATTEMPTS).values(
+                    holder=holder, expires=self._now + seconds, attempts=queue.c.attempts + 1
+                )
+                if connection.execute(lease).rowcount:
+                    claimed.append(item)
+                else:
+                    reason = f"{MAX_ATTEMPTS} workers were lost while tuning it"
+                    exhausted = available.where(queue.c.attempts >= MAX_ATTEMPTS)
+                    connection.execute(exhausted.values(state="failed", holder=None, reason=reason))
+        return claimed
+
+    def renew(self, holder: str, seconds: float) -> None:
+        self._update_held(holder, expires=self._now + seconds)
+
+    def release(self, holder: str, *, lost: bool = False) -> None:
+        """Frees what the holder has not finished. That counts as an attempt only if the worker was `lost`."""
+        self._update_held(holder, holder=None, attempts=queue.c.attempts - (0 if lost else 1))
+
+    def finish(self, item: Item, holder: str, records: Sequence[Record] = (), failure: str | None = None) -> bool:
+        """Stores a problem's results and closes it, both or neither. False if the lease has passed to another."""
+        state = "done" if failure is None else "failed"
+        close = sa.update(queue).where(_is(item), queue.c.holder == holder)
+        with self._database.transaction(write=True) as connection:
+            if not connection.execute(close.values(state=state, holder=None, reason=rows.storable(failure))).rowcount:
+                return False
+            self._store.add_within(connection, records)
+        return True
+
+    def _update_held(self, name: str, /, **values: Any) -> None:
+        held = sa.select(*queue.primary_key).where(queue.c.holder == name).order_by(*queue.primary_key)
+        with self._database.transaction(write=True) as connection:
+            connection.execute(held.with_for_update())
+            connection.execute(sa.update(queue).where(queue.c.holder == name).values(values))
+
+
+def _key(item: Item) -> dict[str, str]:
+    return {"device_id": rows.device_key(item.device), "kernel": item.kernel, "problem": item.problem}
+
+
+def _is(item: Item) -> sa.ColumnElement[bool]:
+    return sa.and_(*(queue.c[name] == value for name, value in _key(item).items()))

@@ -1,0 +1,22 @@
+"""Switches a running process to new winners, once they are compiled."""
+
+from tilefit.db.location import locate
+from tilefit.db.lookup import Catalog
+from tilefit.db.snapshot import count_races
+from tilefit.kernels.core.choice import Chooser, current_chooser
+from tilefit.kernels.core.operator import switch_to
+from tilefit.kernels.service.chore import Chore
+
+
+class Refresher(Chore):
+    meanwhile = "launches keep their configs until a refresh succeeds"
+    _installed: tuple[int, Chooser] | None = None
+
+    def step(self) -> None:
+        location = locate()
+        races = count_races(location)
+        # Another chooser is that of a first launch or a reload, which may have given up on the database.
+        if races and self._installed != (races, current_chooser()):
+            chooser = Chooser(Catalog(location, strict=True))
+            switch_to(chooser)
+            self._installed = races, chooser

@@ -1,0 +1,53 @@
+"""Tells the database which problems this process launches without a race of their own, and how often."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+from tilefit.db.demand import Item, report
+from tilefit.db.location import locate
+from tilefit.db.records import canonical
+from tilefit.kernels.core.device import identify
+from tilefit.kernels.core.operator import Launched
+from tilefit.kernels.service.chore import Chore
+
+MAX_PENDING = 4096
+"""Distinct problems that may wait to be reported. Further ones go uncounted until there is room."""
+
+_MISSES = ("nearest", "heuristic")
+
+
+class Reporter(Chore):
+    meanwhile = "misses are counted, and reported once it can be written"
+    runs_at_exit = True
+
+    def __init__(self, interval: float = 2) -> None:
+        super().__init__(interval)
+
+    def __call__(self, launched: Sequence[Launched]) -> None:
+        for each in launched:
+            if each.source in _MISSES:
+                with self._counting:
+                    calls = self._pending.get(each, 0)
+                    if calls or len(self._pending) < MAX_PENDING:
+                        self._pending[each] = calls + 1
+                super().__call__(launched)
+
+    def step(self) -> None:
+        with self._counting:
+            taken = self._pending.copy()
+        if not taken:
+            return
+        calls: Counter[Item] = Counter()
+        for (kernel, problem, _, device), count in taken.items():
+            calls[Item(identify(device).id, kernel.name, canonical(kernel.stored(problem)))] += count
+        report(locate(), calls)
+        for each, count in taken.items():
+            with self._counting:
+                if left := self._pending.pop(each) - count:
+                    self._pending[each] = left
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._counting = threading.Lock()
+        self._pending: dict[Launched, int] = {}

@@ -1,0 +1,45 @@
+import shlex
+
+import postgres
+import pytest
+from results import H100, RUN, TRIALS, filled, race
+
+from tilefit.cli import main
+from tilefit.db.fallback import FallbackStore
+from tilefit.db.store import Store
+
+
+@pytest.fixture(autouse=True)
+def data_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    return tmp_path / "data/tilefit"
+
+
+def test_the_advice_is_a_command_that_works(database):
+    database.write_text("no database" * 100)
+    won, store = race(), FallbackStore(database)
+    assert store.catalog().devices() == []
+    store.add_run(RUN)
+    assert store.advice is None
+    store.add_race(won, TRIALS)
+    assert "not a database" in store.advice
+
+    database.unlink()
+    with pytest.raises(SystemExit, match="0"):
+        main(shlex.split(store.advice.splitlines()[-1])[1:])
+    assert Store(database).races() == [won]
+    assert Store(database).searches()[0].trials == TRIALS
+
+
+@pytest.mark.server
+def test_results_wait_out_an_outage(data_folder):
+    server, races = postgres.server(), [race(1), race(2, day=1)]
+    store = FallbackStore(filled(server.new_database()).location)
+    store.add([RUN, races[0]])
+    with server.stopped():
+        store.add_race(races[1], TRIALS)
+    assert str(data_folder) in store.advice and postgres.PASSWORD not in store.advice
+
+    assert store.catch_up().races() == races
+    assert store.catalog().devices() == [H100]
+    assert store.advice is None and list(data_folder.iterdir()) == []
