@@ -51,8 +51,8 @@ def _objects(path: Path) -> Iterator[tuple[int, Any]]:
             if line.strip():
                 try:
                     yield number, json.loads(line)
-                except (ValueError, RecursionError) as error:
-                    yield number, ValueError(f"it is not JSON ({getattr(error, 'msg', 'too large')})")
+                except (ValueError, RecursionError):
+                    yield number, ValueError("it is not JSON, or is cut off")
 
 
 def _rows(path: Path, lines: Iterator[tuple[int, Any]]) -> Iterator[TableRow]:

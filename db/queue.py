@@ -45,7 +45,7 @@ class Queue:
     def reopen(self, items: Iterable[Item]) -> None:
         """Asks for these problems, even those that were done or had failed. Leases that are held stay."""
         fresh = {"state": "open", "attempts": 0, "reason": None}
-        upsert = self._database.insert(queue).on_conflict_do_update(list(queue.primary_key), set_=fresh)
+        upsert = self._database.insert(queue).on_conflict_do_update(index_elements=list(queue.primary_key), set_=fresh)
         if values := [{**_key(item), "calls": 0, **fresh} for item in sorted(items)]:
             with self._database.transaction(write=True) as connection:
                 connection.execute(upsert, values)

@@ -91,7 +91,7 @@ class Store(Writer):
     def benchmarks(self, *, kernel: str | None = None, run_id: str | None = None) -> list[Benchmark]:
         table = models.benchmarks
         query = _narrowed(sa.select(table), table, kernel=kernel, run_id=run_id)
-        order = table.c.run_id, table.c.op, table.c.problem, table.c.role, table.c.name
+        order = table.c.run_id, table.c.op, table.c.problem, table.c.role, table.c.name, table.c.id
         return self._read(query.order_by(*order), rows.benchmark_from)
 
     def searches(

@@ -71,7 +71,7 @@ def test_merging_is_idempotent_and_independent_of_order(where, tmp_path):
 
 DAMAGE = {
     "cut off": lambda text: text[: text.rindex('{"table"')],
-    "line 16: it is not JSON": lambda text: text[:-60],
+    "line 17: it is not JSON": lambda text: text[:-60],
     "finite number": lambda text: text.replace('"us": 2.5', '"us": NaN'),
     "lacks 'role'": lambda text: text.replace('"role"', '"part"'),
     "does not hold": lambda text: text.replace('"run_id": "run", "op"', '"run_id": "gone", "op"'),
@@ -112,13 +112,13 @@ def test_an_interrupted_import_changes_nothing(where, tmp_path, ending):
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
         "from tilefit.db.transfer import merge; merge(sys.argv[1:2], sys.argv[2])"
     )
-    with subprocess.Popen([sys.executable, "-c", code, pipe, where], stderr=subprocess.DEVNULL) as importer:
-        with pipe.open("wb") as feed:
-            # This is more than a pipe holds, so once it is taken the races are in the open transaction.
-            feed.write((tmp_path / "large.jsonl").read_bytes())
-            feed.flush()
-            importer.send_signal(ending)
-            assert importer.wait() == -ending
+    command = [sys.executable, "-c", code, pipe, where]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as importer, pipe.open("wb") as feed:
+        # This is more than a pipe holds, so once it is taken the races are in the open transaction.
+        feed.write((tmp_path / "large.jsonl").read_bytes())
+        feed.flush()
+        importer.send_signal(ending)
+        assert importer.wait() == -ending
     assert contents(where) == before
 
 
