@@ -100,7 +100,10 @@ def _quantize_groups(
     EVICT_STORES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
+    # Small calls are all latency, so a program finds its addresses while the kernel ahead still runs. It cannot if
+    # they depend on the mask, or if multibuffering moves loads in front of the loop.
+    WAITS_LATE: tl.constexpr = live_ptr is None and STAGES == 1
+    await_inputs(PDL and not WAITS_LATE)
     if live_ptr is not None:
         # Only live tiles are numbered, so the programs share them evenly however skewed the experts are.
         offs_e = tl.arange(0, BLOCK_E)
@@ -133,6 +136,7 @@ def _quantize_groups(
         mask = real[:, None] & (lanes < GROUP)
 
         x_rows = x_ptr + expert * stride_xe + offs_m[:, None] * stride_xm
+        await_inputs(PDL and WAITS_LATE)
         x = load_floats(x_rows + offs_k * stride_xk, mask, EVICT_LOADS)
         if FUSED:
             up = load_floats(x_rows + (offs_k + groups * GROUP) * stride_xk, mask, EVICT_LOADS)

@@ -98,7 +98,7 @@ def _quantize_rows(
     await_inputs(PDL)
     CODES: tl.constexpr = q_ptr.dtype.element_ty
     SCALED: tl.constexpr = CODES.primitive_bitwidth == 8
-    LIMIT: tl.constexpr = 127.0 if CODES == tl.int8 else FP8_MAX
+    LIMIT: tl.constexpr = 127.0 if CODES.is_int8() else FP8_MAX
     rows = _live_rows(counts_ptr, lists, stride_counts, m, BLOCK_L)
     lanes = tl.arange(0, BLOCK_K)[None, :]
 
