@@ -1,0 +1,35 @@
+from functools import partial
+
+import torch
+
+from calls import Call
+from tilefit.kernels.core.tolerance import exact
+
+
+def mla(draw, rows, kv_cache_dtype):
+    cache_dtype = torch.bfloat16 if kv_cache_dtype == "auto" else torch.uint8
+    return {
+        "kv_c": draw.normal((rows + 2, 96), torch.bfloat16),
+        "k_pe": draw.normal((rows + 2, 16), torch.bfloat16),
+        "kv_cache": draw.empty((6, 4, 112), cache_dtype).fill_(3),
+        "slot_mapping": draw.permutation(24, torch.int64)[:rows] - 4,
+        "kv_cache_dtype": kv_cache_dtype,
+        "scale": None if kv_cache_dtype == "auto" else draw.uniform((), torch.float32, 0.005, 0.02),
+    }
+
+
+def shuffle(draw, rows):
+    return {
+        "input_tensor": draw.normal((rows, 256), torch.bfloat16),
+        "dst2src_map": draw.integers((2 * rows + 1,), torch.int32, -1, rows),
+        "output_tensor_shape": (2 * rows, 256),
+    }
+
+
+CALLS = [
+    *(
+        Call("concat_and_cache_mla", name, partial(mla, kv_cache_dtype=name), ("kv_cache",), (exact,))
+        for name in ("auto", "fp8")
+    ),
+    Call("shuffle_rows", "bf16", shuffle, tolerances=(exact,)),
+]
