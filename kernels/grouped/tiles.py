@@ -1,0 +1,90 @@
+"""What every grouped kernel does to one tile: read operands, multiply, activate and quantize."""
+
+import triton
+import triton.language as tl
+
+from tilefit.kernels.core.numerics import cast, dot
+
+SCALE_BLOCK = tl.constexpr(128)
+FP8_MAX = tl.constexpr(448.0)
+LEAST_AMAX = tl.constexpr(1e-10)
+
+
+@triton.jit
+def operand(
+    source: tl.tensor,
+    slab: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    HOW: tl.constexpr,
+) -> tl.tuple:
+    """Rows from `first` of one matrix of a `[slabs, rows, K]` tensor, as `read` takes them."""
+    rows = first + tl.arange(0, ROWS)
+    if HOW == "pointers":
+        source += slab.to(tl.int64) * strides[0] + rows.to(tl.int64) * strides[1]
+    return source, slab, first, rows < end, tl.cast(strides[2], tl.int64)
+
+
+@triton.jit
+def read(rows: tl.tuple, k0: tl.tensor, K: tl.tensor, STEP: tl.constexpr, HOW: tl.constexpr) -> tl.tensor:
+    """`STEP` columns of an operand, with zeros past `K`. Rows that are not live may hold anything."""
+    source, slab, first, live, stride_k = rows
+    if HOW == "tma":
+        tile = source.load([slab, first, k0]).reshape(live.shape[0], STEP)
+    elif HOW == "tma_transposed":
+        tile = source.load([slab, k0, first]).reshape(STEP, live.shape[0]).T
+    else:
+        offs_k = (k0 + tl.arange(0, STEP))[None, :]
+        tile = tl.load(source[:, None] + offs_k * stride_k, live[:, None] & (offs_k < K), other=0.0)
+    return tile
+
+
+@triton.jit
+def row_scales(pointers: tl.tensor, stride: tl.tensor, block: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The scales of one block of K, from fp32 or from UE8M0 bytes packed four to an int32."""
+    if pointers.dtype.element_ty == tl.int32:
+        words = tl.load(pointers + (block // 4).to(tl.int64) * stride, live, other=0)
+        scales = (((words >> (block % 4 * 8)) & 0xFF) << 23).to(tl.float32, bitcast=True)
+    else:
+        scales = tl.load(pointers + block.to(tl.int64) * stride, live, other=0.0)
+    return scales
+
+
+@triton.jit
+def empty_sum(ROWS: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.zeros((BLOCK_N if SWAP else ROWS, ROWS if SWAP else BLOCK_N), DTYPE)
+
+
+@triton.jit
+def add_product(acc: tl.tensor, a: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """`acc + a @ wᵀ`, or with `SWAP` its transpose."""
+    return dot(w, a.T, acc) if SWAP else dot(a, w.T, acc)
+
+
+@triton.jit
+def add_scaled_product(acc: tl.tensor, a: tl.tensor, w: tl.tensor, scales: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    """The same, with a scale for each row of `a`."""
+    return acc + add_product(tl.zeros_like(acc), a, w, SWAP) * tl.expand_dims(scales, 0 if SWAP else 1)
+
+
+@triton.jit
+def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        y = tl.maximum(y, 0.0)
+    elif ACTIVATION == "gelu_tanh":
+        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh u) / 2 is sigmoid(2u).
+    elif ACTIVATION == "gelu_sigmoid":
+        y *= tl.sigmoid(1.702 * y)
+    elif ACTIVATION == "silu":
+        y *= tl.sigmoid(y)
+    return y
+
+
+@triton.jit
+def quantize(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """fp8 codes and a scale for each row of an fp32 tile."""
+    amax = tl.maximum(tl.max(tl.abs(x), 1), LEAST_AMAX)
+    factor = tl.div_rn(tl.full(amax.shape, FP8_MAX, tl.float32), amax)
+    return cast(x * factor[:, None], tl.float8e4nv), amax * (1 / FP8_MAX)

@@ -1,0 +1,147 @@
+"""The knobs of a grouped product: which values go together, which are worth a trial, and a first guess."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.spec import Config
+
+SWAP_BELOW = tl.constexpr(64)
+"""Tiles of fewer rows put the weights on the left of the dot, since wgmma needs 64 rows there."""
+
+KNOBS = {
+    "BLOCK_M": (16, 32, 64, 128),
+    "TAIL_M": (0, 32),
+    "BLOCK_N": (64, 128, 256),
+    "BLOCK_K": (32, 64, 128, 256),
+    "num_warps": (4, 8),
+    "num_stages": (1, 2, 3, 4, 5, 6),
+    "programs_per_sm": (0, 1, 2, 3, 4),
+}
+
+_SPARE_BYTES = 2048
+_SPARE_REGISTERS = 64
+_REGISTERS_PER_SM = 65536
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Work(NamedTuple):
+    """All that the choice of a tiling depends on."""
+
+    rows: int
+    """The live rows that are expected, in all groups together."""
+    groups: int
+    n: int
+    k: int
+    itemsize: int
+    blockwise: bool = False
+    gated: bool = False
+
+    @property
+    def rows_per_group(self) -> float:
+        return self.rows / max(self.groups, 1)
+
+    @property
+    def block_m(self) -> int:
+        """The least that holds most groups whole, so that their weights are read once."""
+        return next((rows for rows, mean in ((16, 9), (32, 20), (64, 56)) if self.rows_per_group <= mean), 128)
+
+
+class Tiling(NamedTuple):
+    BLOCK_M: int
+    TAIL_M: int
+    """The height of a group's last tile if so few rows are left; 0 for none."""
+    BLOCK_N: int
+    BLOCK_K: int
+    num_warps: int
+    num_stages: int
+    programs_per_sm: int
+    """0 gives each expected tile its own program."""
+
+    @classmethod
+    def of(cls, config: Config) -> "Tiling":
+        return cls(*(config[knob] for knob in cls._fields))
+
+    def programs(self, device: Device, rows: int, groups: int, n: int) -> int:
+        if self.programs_per_sm:
+            return self.programs_per_sm * device.sm_count
+        return (rows + min(rows, groups) * (self.BLOCK_M - 1)) // self.BLOCK_M * _cdiv(n, self.BLOCK_N)
+
+    def stage_bytes(self, work: Work) -> int:
+        scales = (self.BLOCK_M + 32) * 4 * (self.BLOCK_K // 128) if work.blockwise else 0
+        return (self.BLOCK_M + self.BLOCK_N * (1 + work.gated)) * self.BLOCK_K * work.itemsize + scales
+
+    def shared_bytes(self, work: Work) -> int:
+        return self.stage_bytes(work) * self.num_stages + _SPARE_BYTES
+
+    def sums_per_thread(self, work: Work) -> int:
+        """Registers that hold accumulators. Blockwise scales need one more tile, for the step's own product."""
+        return self.BLOCK_M * self.BLOCK_N * (1 + work.gated + work.blockwise) // (32 * self.num_warps)
+
+    def resident(self, work: Work, device: Device) -> int:
+        """About how many programs an SM holds at once."""
+        registers = min(255, self.sums_per_thread(work) + _SPARE_REGISTERS) * 32 * self.num_warps
+        fitting = min(device.shared_memory // self.shared_bytes(work), _REGISTERS_PER_SM // registers)
+        return max(1, min(fitting, KNOBS["programs_per_sm"][-1]))
+
+    def is_valid(self, work: Work, device: Device) -> bool:
+        return (
+            self.TAIL_M < self.BLOCK_M
+            and self.shared_bytes(work) <= device.shared_memory
+            and self.sums_per_thread(work) <= (32 if work.itemsize == 4 else 192)
+            and (not work.blockwise or self.BLOCK_N <= 128 <= self.BLOCK_K)
+        )
+
+    def is_promising(self, work: Work, device: Device) -> bool:
+        row_bytes = self.BLOCK_K * work.itemsize
+        height = self.BLOCK_N if self.BLOCK_M < SWAP_BELOW.value else self.BLOCK_M
+        sums = self.sums_per_thread(work)
+        return (
+            self.BLOCK_M in _heights(work)
+            and (self.TAIL_M == 0 or self.BLOCK_M == 128)
+            and self.BLOCK_N < 2 * max(work.n, 64)
+            and (self.BLOCK_N <= 128 or self.BLOCK_M >= 64)
+            and (self.BLOCK_N * (1 + work.gated) >= 128 or self.BLOCK_M < 128 or work.n <= 64 or work.itemsize == 4)
+            and (row_bytes == 128 or (row_bytes == 256 and self.BLOCK_M < 128 and self.BLOCK_K < 2 * work.k))
+            and (self.num_warps == 4 or (height >= 128 and sums >= 64) or work.itemsize == 4)
+            and (self.num_warps == 8 or sums <= 128)
+            and min(3, _cdiv(work.k, self.BLOCK_K)) <= self.num_stages <= _cdiv(work.k, self.BLOCK_K) + 1
+            and self.programs_per_sm in (0, self.resident(work, device))
+        )
+
+
+def _heights(work: Work) -> tuple[int, ...]:
+    """The guess, and the neighbour that the load is nearer to."""
+    if work.rows_per_group <= 4:
+        return (16,)
+    if work.rows_per_group > 512 and work.itemsize < 4 and not work.blockwise:
+        return (128,)
+    lower = work.block_m == 128 or (work.block_m > 16 and work.rows_per_group <= work.block_m / 2)
+    return work.block_m, work.block_m // 2 if lower else work.block_m * 2
+
+
+def guess(work: Work, device: Device, block_m: int | None = None) -> Tiling:
+    block_m = block_m or work.block_m
+    block_k = 128 // work.itemsize
+    if work.itemsize == 4:
+        tiling = Tiling(min(block_m, 64), 0, 64, block_k, 4, 3, 0)
+    elif block_m == 128:
+        block_n = (128 if work.blockwise or work.n <= 128 else 256) // (1 + work.gated)
+        tiling = Tiling(128, 32, block_n, block_k, 8, 4, 0)
+    else:
+        # Narrow tiles where wide ones would leave SMs idle.
+        few = min(work.rows, work.groups) * _cdiv(work.n, 128) < 2 * device.sm_count
+        tiling = Tiling(block_m, 0, 64 if few or work.gated else 128, block_k, 4, 6 if few else 4, 0)
+    tiling = tiling._replace(num_stages=min(tiling.num_stages, _cdiv(work.k, block_k) + 1))
+    while not tiling.is_valid(work, device):
+        tiling = tiling._replace(num_stages=tiling.num_stages - 1)
+    return tiling._replace(programs_per_sm=tiling.resident(work, device))
+
+
+def invariant(work: Work, device: Device) -> Tiling:
+    """One tiling for every load, so that a row's bits depend on nothing but the row."""
+    return guess(work._replace(rows=32 * work.groups), device, 64)
