@@ -1,1 +1,21 @@
-__all__: list[str] = []
+"""Weights packed to 8 bits or fewer: AWQ, GPTQ and QServe."""
+
+from tilefit.kernels.packed.awq import awq_dequantize
+from tilefit.kernels.packed.gptq import awq_gemm, gptq_gemm
+from tilefit.kernels.packed.packers import awq_pack, awq_repack, gptq_pack, qserve_pack_per_chn, qserve_pack_per_group
+from tilefit.kernels.packed.qserve import qserve_w4a8_per_chn_gemm, qserve_w4a8_per_group_gemm
+from tilefit.kernels.packed.shuffle import gptq_shuffle
+
+__all__ = [
+    "awq_dequantize",
+    "awq_gemm",
+    "awq_pack",
+    "awq_repack",
+    "gptq_gemm",
+    "gptq_pack",
+    "gptq_shuffle",
+    "qserve_pack_per_chn",
+    "qserve_pack_per_group",
+    "qserve_w4a8_per_chn_gemm",
+    "qserve_w4a8_per_group_gemm",
+]

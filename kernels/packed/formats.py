@@ -2,13 +2,16 @@
 
 import torch
 
+from tilefit.kernels.core.draw import Draw
+
+WIDTHS = (2, 3, 4, 8)
 WORD_BITS = 32
 QSERVE_TILE = 32
 QSERVE_GROUP = 128
 
 
-def _counting(count: int, like: torch.Tensor) -> torch.Tensor:
-    return torch.arange(count, dtype=torch.int32, device=like.device)
+def draw_words(draw: Draw, shape: tuple[int, int]) -> torch.Tensor:
+    return draw.integers(shape, torch.int32, -(2**31), 2**31)
 
 
 def _places(bits: int, shuffled: bool) -> list[list[tuple[int, int, int]]]:
@@ -56,7 +59,7 @@ def pack_columns(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _awq_shifts(like: torch.Tensor) -> torch.Tensor:
-    column = _counting(8, like)
+    column = torch.arange(8, dtype=torch.int32, device=like.device)
     return column // 2 * 4 + column % 2 * 16
 
 

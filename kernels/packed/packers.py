@@ -89,7 +89,7 @@ def gptq_pack(
     `group_size` divides `K`, or is -1 for one group. For act-order, `g_idx [K]` gives the group of each input, and puts
     `group_size` inputs in every group.
     """
-    checks.one_of("bit", bit, (2, 3, 4, 8))
+    checks.one_of("bit", bit, formats.WIDTHS)
     weight = _checked(weight, 32 if bit == 3 else 32 // bit, 32)
     k = weight.shape[1]
     order = in_order = torch.arange(k, device=weight.device)

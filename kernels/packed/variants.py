@@ -1,0 +1,153 @@
+"""The knobs, search spaces and heuristics that the packed products share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.plan import Plan
+from tilefit.kernels.core.spec import Args, Config, Problem, Variant
+from tilefit.kernels.packed.schedule import Shape
+from tilefit.kernels.products.operands import Operands
+from tilefit.kernels.products.variants import Hopper, Portable, plan_product
+
+ShapeOf = Callable[[Problem], Shape]
+
+_SHORTEST_SPAN = 16
+_UNPACK_FIRST_FROM = 768  # Rows. Below this, writing and reading the unpacked weights costs more than it saves.
+
+
+def scale_span(shape: Shape, config: Config) -> int:
+    """For how many `k` of a GPTQ tile one row of scales is loaded."""
+    # Triton pipelines a load only if each thread takes 4 bytes, so a step loads two scales a thread, if need be twice.
+    rows = max(1, 64 * config.get("num_warps", 0) // config["BLOCK_N"])
+    span = math.gcd(shape.group, config["BLOCK_K"])
+    return min(span, config["BLOCK_K"] // rows) if span >= _SHORTEST_SPAN else 1
+
+
+def _shared_bytes(shape: Shape, config: Config) -> int:
+    block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
+    scale_rows = 1 if shape.activation_bytes == 1 else block_k // scale_span(shape, config)
+    stage = block_k * (block_m * shape.activation_bytes + block_n * shape.bits // 8) + scale_rows * block_n * 10
+    # Some cards pass the unpacked tile through shared memory too.
+    return max(stage * config["num_stages"] + block_n * block_k * shape.activation_bytes, 2 * block_m * block_n)
+
+
+def _fused_valid(shape: Shape, config: Config, device: Device) -> bool:
+    warp_channels = config["BLOCK_N"] // config["num_warps"]
+    return (
+        warp_channels in ((32,) if shape.activation_bytes == 1 else (16, 32))
+        and warp_channels * config["BLOCK_M"] <= 4096
+        and (shape.group % _SHORTEST_SPAN == 0 or config["BLOCK_K"] == 32)
+        and _shared_bytes(shape, config) <= device.shared_memory
+    )
+
+
+def _token_block(m: int) -> int:
+    return next((block for block in (16, 32, 64) if m <= block), 128)
+
+
+def _longest_step(shape: Shape) -> int:
+    return 32 if shape.group % _SHORTEST_SPAN else 256 // shape.activation_bytes
+
+
+def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
+    block_m, step = _token_block(shape.m), _longest_step(shape)
+    decodes = shape.m <= 32
+    return {
+        "BLOCK_M": (block_m,) if shape.m <= 64 else (64, 128) if shape.m <= 128 else (64, 128, 256),
+        "BLOCK_K": sorted({max(32, step // 2), step}),
+        "num_stages": (3, 5) if decodes else (3, 4),
+        "programs_per_sm": (1, 2, 3, 4) if decodes else (0, 1, 2),
+        "prefetch_mb": (4,) if shape.m > 128 or not device.has_pdl else (0, 4, 8) if decodes else (4, 8),
+    }
+
+
+def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
+    fewer = config | {"programs_per_sm": config["programs_per_sm"] - 1}
+    repeats = config["programs_per_sm"] > (shape.m <= 32) and shape.splits(fewer, device) == shape.splits(config, device)
+    programs = shape.tiles(config) * shape.splits(config, device)
+    fills = 3 * programs >= 2 * device.sm_count or shape.n * shape.k < 1 << 23
+    return fills and not repeats and (config["num_warps"] == 4 or shape.m > 32)
+
+
+def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]) -> Config:
+    """The config with the first of `depths` that fits, in shorter steps if none does."""
+    steps = [step for step in (256, 128, 64, 32) if step <= config["BLOCK_K"]]
+    candidates = (config | {"BLOCK_K": step, "num_stages": depth} for step in steps for depth in depths)
+    return next(each for each in candidates if _fused_valid(shape, each, device))
+
+
+def _fused_heuristic(shape: Shape, device: Device) -> Config:
+    config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": 128, "num_warps": 4, "prefetch_mb": 4}
+    config["BLOCK_K"] = min(_longest_step(shape), 128 if shape.m <= 64 else 128 // shape.activation_bytes)
+    config["programs_per_sm"] = 2 if shape.m <= 64 else 1
+    if shape.tiles(config) >= 4 * device.sm_count and shape.m > 64:
+        config |= {"BLOCK_N": 256, "num_warps": 8}
+    return _deepest(shape, config, device, (5, 3) if shape.m <= 32 else (4, 3))
+
+
+def fused(shape_of: ShapeOf, plan: Callable[[Plan, Problem, Args, Config], None], source: Any) -> Variant:
+    """The portable product, which unpacks weights in registers."""
+    return Variant(
+        name="fused",
+        knobs={
+            "BLOCK_M": (16, 32, 64, 128, 256),
+            "BLOCK_N": (64, 128, 256),
+            "BLOCK_K": (32, 64, 128, 256),
+            "num_warps": (4, 8),
+            "num_stages": (1, 2, 3, 4, 5, 6),
+            "programs_per_sm": (0, 1, 2, 3, 4),
+            "prefetch_mb": (0, 4, 8, 16),
+        },
+        plan=plan,
+        sources=(source,),
+        heuristic=lambda problem, device: _fused_heuristic(shape_of(problem), device),
+        valid=lambda problem, config, device: _fused_valid(shape_of(problem), config, device),
+        promising=lambda problem, config, device: _fused_promising(shape_of(problem), config, device),
+        shortlist=lambda problem, device: _fused_shortlist(shape_of(problem), device),
+    )
+
+
+def batch_invariant(shape_of: ShapeOf) -> Callable[[Problem, Device], Config]:
+    """The fused product with K left whole: each output is then one chain of 16-wide sums, whatever the tile."""
+
+    def config(problem: Problem, device: Device) -> Config:
+        shape = shape_of(problem)
+        whole = _fused_heuristic(shape, device) | {"variant": "fused", "programs_per_sm": 0}
+        narrow = whole | {"BLOCK_N": 64}
+        return narrow if shape.tiles(whole) < device.sm_count and _fused_valid(shape, narrow, device) else whole
+
+    return config
+
+
+def dense(
+    shape_of: ShapeOf,
+    unpack: Callable[[Plan, Problem, Args, Config], Operands],
+    source: Any,
+    takes: Callable[[Problem], bool] = lambda problem: True,
+) -> tuple[Variant, Variant]:
+    """Variants that unpack the whole weight into a workspace and run a dense product: Gluon's, and the portable one."""
+
+    def variant(name: str, gluon: bool) -> Variant:
+        def heuristic(problem: Problem, device: Device) -> Config | None:
+            pays = takes(problem) and shape_of(problem).m >= _UNPACK_FIRST_FROM
+            return {"BLOCK_N": 32, "BLOCK_K": 256} if pays else None
+
+        def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
+            if problem.m:
+                plan_product(plan, unpack(plan, problem, args, config), gluon=gluon)
+
+        return Variant(
+            name=name,
+            knobs={"BLOCK_N": (32, 64), "BLOCK_K": (128, 256)},
+            plan=plan_both,
+            sources=(source, *(Hopper if gluon else Portable).sources),
+            heuristic=heuristic,
+            valid=lambda problem, config, device: takes(problem),
+            promising=lambda problem, config, device: shape_of(problem).m >= _UNPACK_FIRST_FROM // 3,
+            architectures=(90,) if gluon else None,
+            needs_proof=gluon,
+        )
+
+    return variant("dense_gluon", gluon=True), variant("dense", gluon=False)
