@@ -134,7 +134,12 @@ AWQ_DEQUANTIZE = declare(
                     "programs_per_sm": (0, 4, 8),
                 },
                 plan=_plan,
-                heuristic=lambda problem, device: {"BLOCK_K": 4, "BLOCK_N": 1024, "num_stages": 1, "programs_per_sm": 0},
+                heuristic=lambda problem, device: {
+                    "BLOCK_K": 4,
+                    "BLOCK_N": 1024,
+                    "num_stages": 1,
+                    "programs_per_sm": 0,
+                },
                 promising=lambda problem, config, device: (config["num_stages"] > 1) == (config["programs_per_sm"] > 0),
                 sources=(_dequantize_kernel,),
             ),

@@ -60,7 +60,7 @@ def opaque(values: tl.tensor, int32_ptr: tl.tensor, size: tl.tensor) -> tl.tenso
     Triton unpacks in the dot's own layout only if all that goes into the operand comes from loads and constants. Given
     a bare `arange`, it sends the unpacked tile through shared memory instead.
     """
-    return tl.load(int32_ptr + values, size < 0, other=values)
+    return tl.load(int32_ptr + values, values < -size, other=values)
 
 
 @triton.jit
@@ -84,7 +84,7 @@ def in_channel_order(acc: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pick(words: tuple[tl.tensor, ...], index: tl.tensor) -> tl.tensor:
+def _pick(words: tl.tuple, index: tl.tensor) -> tl.tensor:
     return tl.where(index == 0, words[0], tl.where(index == 1, words[1], words[2]))
 
 
@@ -101,7 +101,7 @@ def _spread(adjacent: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _three_bit_pairs(words: tuple[tl.tensor, ...], pair: tl.tensor, SHUFFLED: tl.constexpr) -> tl.tensor:
+def _three_bit_pairs(words: tl.tuple, pair: tl.tensor, SHUFFLED: tl.constexpr) -> tl.tensor:
     if SHUFFLED:
         leftovers = (words[0] >> 15 & 0x10001) | (words[1] >> 14 & 0x20002) | (words[2] >> 13 & 0x40004)
         pairs = tl.where(pair == 15, leftovers, _pick(words, pair // 5) >> pair % 5 * 3)
@@ -122,7 +122,7 @@ def shifts_of(
 
 @triton.jit
 def _load_rows(
-    matrix: tuple[tl.tensor, ...], rows: tl.tensor, columns: tl.tensor, live: tl.tensor, WARPS: tl.constexpr
+    matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, live: tl.tensor, WARPS: tl.constexpr
 ) -> tl.tensor:
     at = rows.to(tl.int64)[:, None] * matrix[1] + columns.to(tl.int64)[None, :] * matrix[2]
     return _by_row(tl.load(matrix[0] + at, live, other=0), WARPS)
@@ -138,12 +138,12 @@ def _live(offs_n: tl.tensor, offs_k: tl.tensor, N: tl.tensor, K: tl.tensor, EVEN
 
 @triton.jit
 def weight_tile(
-    weight: tuple[tl.tensor, ...],
-    zeros: tuple[tl.tensor, ...],
-    scales: tuple[tl.tensor, ...],
+    weight: tl.tuple,
+    zeros: tl.tuple,
+    scales: tl.tuple,
     groups_ptr: tl.tensor,
     stride_groups: tl.tensor,
-    shifts: tuple[tl.tensor, ...],
+    shifts: tl.tuple,
     offs_n: tl.tensor,
     step: tl.tensor,
     N: tl.tensor,
@@ -169,7 +169,9 @@ def weight_tile(
     if BITS == 3:
         first = _load_rows(weight, units * 3, offs_n, live, WARPS)
         second = _load_rows(weight, units * 3 + 1, offs_n, live, WARPS)
-        pairs = _three_bit_pairs((first, second, _load_rows(weight, units * 3 + 2, offs_n, live, WARPS)), pair, SHUFFLED)
+        pairs = _three_bit_pairs(
+            (first, second, _load_rows(weight, units * 3 + 2, offs_n, live, WARPS)), pair, SHUFFLED
+        )
     elif SHUFFLED and BITS != 8:
         pairs = _load_rows(weight, units, offs_n, live, WARPS) >> pair * BITS
     else:

@@ -108,7 +108,9 @@ QSERVE_GEMM = declare(
             QServeProblem(5, 96, 384, per_group=True),
             QServeProblem(70, 160, 128, per_group=True),
         ),
-        usual=tuple(QServeProblem(m, 4096, 14336, per_group) for per_group in (False, True) for m in (1, 16, 128, 4096)),
+        usual=tuple(
+            QServeProblem(m, 4096, 14336, per_group) for per_group in (False, True) for m in (1, 16, 128, 4096)
+        ),
     )
 )
 

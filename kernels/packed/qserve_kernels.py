@@ -107,9 +107,9 @@ def _low_nibbles(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weight_tile(
-    kernel: tuple[tl.tensor, ...],
-    zeros: tuple[tl.tensor, ...],
-    scales: tuple[tl.tensor, ...],
+    kernel: tl.tuple,
+    zeros: tl.tuple,
+    scales: tl.tuple,
     n0: tl.tensor,
     k0: tl.tensor,
     N: tl.tensor,
@@ -125,10 +125,12 @@ def _weight_tile(
     live = runs < N // 32
     if not EVEN_K:
         live &= along < K * 4
-    codes = _nibbles_by_row(_load_words(kernel[0], runs.to(tl.int64) * K * 4 + along, live, K // 2, kernel[1], kernel[2]))
+    codes = _nibbles_by_row(
+        _load_words(kernel[0], runs.to(tl.int64) * K * 4 + along, live, K // 2, kernel[1], kernel[2])
+    )
     if PER_GROUP:
         GROUPS: tl.constexpr = (BLOCK_K + _GROUP - 1) // _GROUP
-        groups = (k0 // _GROUP + tl.arange(0, GROUPS))[:, None]
+        groups = (tl.arange(0, GROUPS) + k0 // _GROUP)[:, None]
         columns = (n0 // 4 + tl.arange(0, BLOCK_N // 4))[None, :]
         index = groups.to(tl.int64) * (N // 32 * 8) + columns
         present = columns < N // 32 * 8

@@ -65,7 +65,9 @@ def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
 
 def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
     fewer = config | {"programs_per_sm": config["programs_per_sm"] - 1}
-    repeats = config["programs_per_sm"] > (shape.m <= 32) and shape.splits(fewer, device) == shape.splits(config, device)
+    repeats = config["programs_per_sm"] > (shape.m <= 32) and shape.splits(fewer, device) == shape.splits(
+        config, device
+    )
     programs = shape.tiles(config) * shape.splits(config, device)
     fills = 3 * programs >= 2 * device.sm_count or shape.n * shape.k < 1 << 23
     return fills and not repeats and (config["num_warps"] == 4 or shape.m > 32)
