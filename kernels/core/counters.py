@@ -41,6 +41,11 @@ class Counters:
                     self._spare += self._kept[-1].unbind()
         return self._eager[stream]
 
+    def clear(self) -> None:
+        """Zeroes the blocks again, after a faulty launch that may have left counts in them."""
+        for block in self._kept:
+            block.zero_()
+
     def _for_capture(self, stream: int) -> int:
         with self._lock:
             if self.graphs_run_one_at_a_time and self._spare:

@@ -1,0 +1,125 @@
+"""`tilefit tune`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
+from tilefit.cli.progress import Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
+from tilefit.db.records import words
+from tilefit.tuner.request import Request, Selectors
+from tilefit.tuner.results import Tuned, in_order_of
+from tilefit.tuner.settings import Settings, seconds
+
+Stale = Annotated[
+    bool,
+    typer.Option(
+        "--stale",
+        help="Race stale problems' finalists again, and search only where they lost ground.",
+        rich_help_panel="Which problems",
+    ),
+]
+Trials = Annotated[int, typer.Option(metavar="N", help="How many configs the search tries for each problem.")]
+Sampler = Annotated[str, typer.Option(metavar="NAME", help="tilefit, tpe, random or exhaustive.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Seeds the search.")]
+Budget = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Stop after 90s, 5m, 1h... The most valuable problems go first.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Tune again what your database already holds.")]
+
+
+def tune(
+    op: Op = None,
+    fields: Words = None,
+    model: Model = None,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    dp: Dp = 1,
+    batch_sizes: BatchSizes = None,
+    quant: Quant = None,
+    workload: Workload = None,
+    stale: Stale = False,
+    trials: Trials = Settings.trials,
+    sampler: Sampler = Settings.sampler,
+    seed: Seed = Settings.seed,
+    budget: Budget = None,
+    timeout: Timeout = None,
+    force: Force = False,
+    imports: Imports = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find each problem's fastest config on this GPU, and store it for launches."""
+    limit = seconds("--budget", budget)
+    settings = Settings(trials=trials, sampler=sampler.lower(), seed=seed, force=force, recheck=stale, budget=limit)
+    request = Request(
+        op=op,
+        words=fields or (),
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        stale=stale,
+        imports=imports or (),
+        db=db,
+        timeout=seconds("--timeout", timeout),
+    )
+    with request.open() as (session, store, jobs):
+        from tilefit.tuner.session import distinct_races
+
+        jobs = distinct_races(jobs)
+        results = follow(session, "Tuning", session.tune(jobs, store, request.remaining(settings)), len(jobs), _line)
+    ordered = results if budget else in_order_of(jobs, results)
+    reached = [result for result in ordered if result.status != "unfinished"]
+    if as_json:
+        print_json([asdict(result) | {"saved_us": result.saved_us} for result in reached])
+    elif reached:
+        _print_table(reached)
+    if not results:
+        note(f"Nothing is stale on {session.device.name}." if stale else "There is nothing to tune.")
+        return
+    _summarize(results)
+    if not store.advice and any(result.trials and result.config for result in results):
+        note(f"Winners are stored in {store.location}.")
+    note_time(session, request.made)
+    exit_on_trouble(results, store.advice)
+
+
+def _line(result: Tuned) -> str | None:
+    if result.status == "unfinished":
+        return None
+    return f"{result.status}, {microseconds(result.us)} µs" if result.us else result.status
+
+
+def _print_table(results: Sequence[Tuned]) -> None:
+    numeric = "µs", "heuristic", "gain", "trials"
+    rows = (
+        (
+            *(result.op, words(result.problem), result.status),
+            *(microseconds(result.us), microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
+            *(result.trials, result.config and words(result.config)),
+        )
+        for result in results
+    )
+    print_table(("operator", "problem", "status", *numeric, "config"), rows, numeric=numeric)
+
+
+def _summarize(results: Sequence[Tuned]) -> None:
+    statuses = Counter(result.status for result in results)
+    note(", ".join(f"{count} {status}" for status, count in statuses.items()).capitalize() + ".")
+    if statuses["skipped"]:
+        note("Skipped problems were tuned before; --force tunes them again.")
+    if statuses["unfinished"]:
+        note("The budget ran out; the same command goes on from here.")
+    if failures := sum((Counter(result.failures) for result in results), Counter()):
+        note(f"Failed trials: {', '.join(f'{count} {cause}' for cause, count in failures.items())}.")
+    if before := sum(result.previous_us * result.count for result in results if result.previous_us):
+        saved = sum(result.saved_us for result in results)
+        note(
+            f"Estimated saving: {saved / 1e3:,.3f} ms of {before / 1e3:,.3f} ms ({saved / before:.1%}), "
+            "as count × time against the configs that launches got before."
+        )
+
+
+COMMANDS = [tune]

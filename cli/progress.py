@@ -1,0 +1,71 @@
+"""What `tune` and `bench` print on stderr while they run and when they end."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tilefit.cli.output import note
+from tilefit.db.records import words
+from tilefit.tuner.results import AnyResult, Result
+
+if TYPE_CHECKING:
+    from tilefit.tuner.session import Session
+
+Timeout = Annotated[
+    str | None,
+    typer.Option("--timeout", metavar="TIME", help="How long one candidate may run. By default 10s on a GPU."),
+]
+
+
+def microseconds(us: float | None) -> str | None:
+    return None if us is None else f"{us:,.{2 if us < 100 else 0}f}"
+
+
+def speed_up(other_us: float | None, us: float | None) -> str | None:
+    return f"{other_us / us:.2f}×" if other_us and us else None
+
+
+def follow(
+    session: "Session", verb: str, results: Iterable[AnyResult], total: int, line: Callable[[AnyResult], str | None]
+) -> list[AnyResult]:
+    """Collects results under a progress bar, or with a line for each where stderr is no terminal."""
+    if session.device.interprets:
+        note("Kernels run in Triton's interpreter, on the CPU. These times are the interpreter's, not a GPU's.")
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    is_terminal = sys.stderr.isatty()
+    collected: list[AnyResult] = []
+    try:
+        with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_terminal) as progress:
+            bar = progress.add_task(f"{verb} on {session.device.name}", total=total)
+            for result in results:
+                collected.append(result)
+                progress.advance(bar)
+                if not is_terminal and (text := line(result)):
+                    note(f"[{len(collected)}/{total}] {result.op} {words(result.problem)}: {text}")
+    except KeyboardInterrupt:
+        note(f"Interrupted after {len(collected)} of {total} problems. Finished ones are stored.")
+        raise
+    return collected
+
+
+def note_time(session: "Session", began: float) -> None:
+    total = time.monotonic() - began
+    spent = session.seconds
+    spent["the rest"] = total - sum(spent.values())
+    parts = ", ".join(f"{activity} {seconds:.1f}" for activity, seconds in spent.items() if seconds >= 0.05)
+    binaries = f" with {session.binaries} binaries" if session.binaries else ""
+    note(f"{total:.1f} s{binaries}: {parts}.")
+
+
+def exit_on_trouble(results: Sequence[Result], advice: str | None) -> None:
+    """`advice` says where results are that the database did not take."""
+    troubles = [result.failure for result in results if result.error] + ([advice] if advice else [])
+    for trouble in troubles:
+        note(f"error: {trouble}")
+    if troubles:
+        raise typer.Exit(1)

@@ -1,0 +1,103 @@
+"""`tune` and `bench` for Python. Both run in worker processes, and leave the caller's CUDA state alone."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tilefit.tuner.request import Request, Selectors
+from tilefit.tuner.results import Benched, Tuned, in_order_of
+from tilefit.tuner.settings import Settings, seconds
+
+Path = str | os.PathLike[str]
+
+
+def tune(
+    op: str | Callable[..., Any] | None = None,
+    problem: Mapping[str, Any] | None = None,
+    /,
+    *,
+    model: Path | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    dp: int = 1,
+    batch_sizes: Sequence[int] | None = None,
+    quant: str | None = None,
+    workload: Path | None = None,
+    stale: bool = False,
+    trials: int = Settings.trials,
+    sampler: str = Settings.sampler,
+    seed: int = Settings.seed,
+    budget: str | float | None = None,
+    timeout: str | float | None = None,
+    force: bool = False,
+    db: Path | None = None,
+    **fields: Any,
+) -> list[Tuned]:
+    """Tunes problems and stores their winners, which this process's next launches then use.
+
+    As in `tune("fp8_scaled_mm", m=[1, 16], n=4096, k=7168)`: lists are crossed, and a key that shares its name with an
+    option goes in the mapping `problem`. The options are those of `tilefit tune`. Bad input raises ValueError; a
+    problem that fails gives a result with its `error`, and a warning.
+    """
+    limit = seconds("budget", budget)
+    settings = Settings(trials=trials, sampler=sampler, seed=seed, force=force, recheck=stale, budget=limit)
+    request = Request(
+        op=op,
+        fields={**(problem or {}), **fields},
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        stale=stale,
+        db=db,
+        timeout=seconds("timeout", timeout),
+    )
+    with request.open() as (session, store, jobs):
+        from tilefit.kernels import reload
+
+        try:
+            results = list(session.tune(jobs, store, request.remaining(settings)))
+        finally:
+            reload()
+            _warn([store.advice])
+    _warn(result.failure for result in results if result.error)
+    return results if budget else in_order_of(jobs, results)
+
+
+def bench(
+    op: str | Callable[..., Any] | None = None,
+    problem: Mapping[str, Any] | None = None,
+    /,
+    *,
+    model: Path | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    dp: int = 1,
+    batch_sizes: Sequence[int] | None = None,
+    quant: str | None = None,
+    workload: Path | None = None,
+    timeout: str | float | None = None,
+    db: Path | None = None,
+    **fields: Any,
+) -> list[Benched]:
+    """Times the config that each problem's launches get, the heuristic and the peers, and stores the run.
+
+    Problems are chosen as for `tune`. A config that does not match the reference gets an `error` instead of a time.
+    """
+    request = Request(
+        op=op,
+        fields={**(problem or {}), **fields},
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        db=db,
+        timeout=seconds("timeout", timeout),
+    )
+    with request.open() as (session, store, jobs):
+        try:
+            results = in_order_of(jobs, session.bench(jobs, store))
+        finally:
+            _warn([store.advice])
+    _warn(result.failure for result in results if result.error)
+    return results
+
+
+def _warn(troubles: Iterable[str | None]) -> None:
+    for trouble in filter(None, troubles):
+        warnings.warn(f"tilefit: {trouble}", stacklevel=3)

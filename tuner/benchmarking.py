@@ -1,0 +1,118 @@
+"""Benchmarking one problem: the config that a launch gets, the heuristic and the peers, in one interleaved race."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilefit.db.records import Benchmark, words
+from tilefit.kernels.core.choice import Choice
+from tilefit.kernels.core.spec import Config
+from tilefit.tuner.estimates import limit_us
+from tilefit.tuner.finals import distinct
+from tilefit.tuner.ledger import Ledger
+from tilefit.tuner.measure.measurer import Standings
+from tilefit.tuner.measure.timers import Timing
+from tilefit.tuner.processes.worker import Task
+from tilefit.tuner.results import Benched
+from tilefit.tuner.station import Berth, ProblemFailed
+
+
+class Benchmarking:
+    def __init__(
+        self,
+        berth: Berth,
+        choices: list[Choice],
+        recorded: Mapping[str, float],
+        ledger: Ledger,
+        fatal_peers: dict[tuple[str, str], str],
+    ) -> None:
+        """`fatal_peers` holds, by kernel and name, why a peer cost a process. It is not given another."""
+        self._berth = berth
+        self._job = berth.job
+        self._choices = choices
+        self._recorded = recorded
+        self._ledger = ledger
+        self._fatal_peers = fatal_peers
+
+    def run(self) -> Task[Benched]:
+        try:
+            result = yield from self._bench()
+        except ProblemFailed as failure:
+            result = self._result(error=str(failure))
+        yield from self._berth.release()
+        return result
+
+    def _bench(self) -> Task[Benched]:
+        guesses = [choice for choice in self._choices if choice.source == "heuristic"]
+        self._berth.build(guesses[0].config)  # So that both compile at once.
+        chosen = yield from self._first_that_builds(self._choices)
+        heuristic = yield from self._first_that_builds(guesses)
+        configs = distinct([chosen.config, heuristic.config])
+        standings = yield from self._race(configs)
+        ours, guessed = standings.configs[0], standings.configs[-1]
+        self._ledger.add(
+            [
+                self._row("tuned", chosen.source, chosen.config, ours),
+                self._row("heuristic", "heuristic", heuristic.config, guessed),
+                *(self._row("peer", name, None, timing) for name, timing in standings.peers.items()),
+                *(self._row("recorded", name, None, Timing(us, 0)) for name, us in self._recorded.items()),
+            ]
+        )
+        cost = self._berth.cost
+        limit = limit_us(cost, self._ledger.run.ceilings)
+        return self._result(
+            config=chosen.config,
+            source=chosen.source,
+            us=ours.us,
+            spread=ours.spread,
+            heuristic_us=guessed.us,
+            peers={name: timing.us for name, timing in standings.peers.items()},
+            recorded=self._recorded,
+            refused=standings.refused,
+            tb_per_s=cost.bytes / ours.us / 1e6,
+            tflop_per_s=cost.flops / ours.us / 1e6,
+            share_of_limit=limit and limit / ours.us,
+        )
+
+    def _first_that_builds(self, choices: list[Choice]) -> Task[Choice]:
+        """A launch passes over a config that does not compile, so this does too."""
+        reason = ""
+        for choice in choices:
+            build = self._berth.build(choice.config)
+            while not build.done:
+                yield
+            if build.fault is None:
+                return choice
+            reason = f"{words(choice.config)}: {build.fault.reason}"
+        raise ProblemFailed(reason)
+
+    def _race(self, configs: list[Config]) -> Task[Standings]:
+        kernel = self._job.kernel
+        while True:
+            barred = {name: why for (owner, name), why in self._fatal_peers.items() if owner == kernel.name}
+            peers = [name for name in kernel.peers if name not in barred]
+            ticket = yield from self._berth.race(configs, peers, one_by_one=True)
+            if ticket.fault is None:
+                return ticket.value._replace(refused=ticket.value.refused | barred)
+            status, reason, culprit = ticket.fault
+            if isinstance(culprit, int):
+                raise ProblemFailed(f"{words(configs[culprit])}: {status}: {reason}")
+            self._fatal_peers[kernel.name, str(culprit)] = f"{status} on {words(self._job.problem._asdict())}: {reason}"
+
+    def _row(self, role: Any, name: str, config: Config | None, timing: Timing) -> Benchmark:
+        job = self._job
+        return Benchmark(
+            run_id=self._ledger.run.id,
+            op=job.op,
+            kernel=job.kernel.name,
+            problem=job.kernel.stored(job.problem),
+            role=role,
+            name=name,
+            config=config,
+            us=timing.us,
+            spread=timing.spread,
+            cost=self._berth.cost,
+        )
+
+    def _result(self, **fields: Any) -> Benched:
+        job, run = self._job, self._ledger.run
+        return Benched(op=job.op, problem=job.problem._asdict(), device=run.device.name, run_id=run.id, **fields)

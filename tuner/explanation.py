@@ -1,0 +1,74 @@
+"""Why a launch gets the config that it gets."""
+
+from typing import Any
+
+import triton
+
+from tilefit.db.lookup import Catalog
+from tilefit.db.records import Race, minor_version, words
+from tilefit.kernels.core.choice import Choice, deterministic, ranked
+from tilefit.kernels.core.device import INTERPRETER, Device, default_torch_device, identify, normalized_name
+from tilefit.tuner.workloads import Job
+
+
+def named_device(name: str | None, catalog: Catalog) -> Device:
+    """This machine's device, or the known one whose name has all the words of `name`."""
+    if name is None:
+        return identify(default_torch_device())
+    known = sorted({INTERPRETER, identify(default_torch_device()), *(Device(*each) for each in catalog.devices())})
+    wanted = normalized_name(name)
+    found = [each for each in known if each.name == wanted]
+    found = found or [each for each in known if set(wanted.split("-")) <= set(each.name.split("-"))]
+    if len(found) != 1:
+        listed = ", ".join(each.name for each in found or known)
+        raise ValueError(f"{'several devices match' if found else 'no device matches'} {name!r}; choose from {listed}")
+    return found[0]
+
+
+def explanation(job: Job, device: Device, catalog: Catalog) -> dict[str, Any]:
+    choices = ranked(job.kernel, job.problem, device, catalog)
+    chosen = next(choice for choice in choices if not choice.locked)
+    return {
+        "op": job.op,
+        "problem": job.problem._asdict(),
+        "device": device.name,
+        "config": chosen.config,
+        "source": chosen.source,
+        "stale": chosen.stale,
+        "race": chosen.race and _evidence(chosen.race),
+        "notes": _notes(job, chosen, choices[0]),
+    }
+
+
+def _evidence(race: Race) -> dict[str, Any]:
+    return {
+        "id": race.id,
+        "problem": dict(race.problem),
+        "device": race.device.name,
+        "triton": race.triton,
+        "created": race.created.isoformat(),
+        "heuristic_us": race.heuristic_us,
+        "finalists": [{"config": dict(each.config), "us": each.us, "spread": each.spread} for each in race.finalists],
+    }
+
+
+def _notes(job: Job, chosen: Choice, first: Choice) -> list[str]:
+    if deterministic() and job.kernel.batch_invariant:
+        return ["TILEFIT_DETERMINISTIC is set, so races are ignored for a config that is the same at every batch size."]
+    defaults = job.kernel.problem._field_defaults
+    given = {key: value for key, value in job.problem._asdict().items() if defaults.get(key) != value}
+    command = f"tilefit tune {job.op} {words(given)}"
+    release = minor_version(triton.__version__)
+    notes = []
+    if first.locked:
+        notes.append(
+            f"{words(first.config)} comes first, but its variant has not passed a race under Triton {release}. "
+            f"To unlock it: {command} --force"
+        )
+    if chosen.race and chosen.stale:
+        raced_under = minor_version(chosen.race.triton)
+        cause = f"Triton is now {release}, not {raced_under}" if raced_under != release else "the kernel has changed"
+        notes.append(f"The race is stale: {cause}. To recheck it: tilefit tune --stale")
+    if chosen.source in ("nearest", "heuristic"):
+        notes.append(f"To tune this very problem: {command}")
+    return notes

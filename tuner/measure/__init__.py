@@ -1,0 +1,1 @@
+"""What runs in the measuring worker, the only process that touches the GPU."""

@@ -1,0 +1,235 @@
+"""The measuring worker: it checks candidates against the reference and times them."""
+
+import contextlib
+import functools
+import importlib.metadata
+import platform
+import statistics
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+import triton
+
+from tilefit.kernels.core.device import INTERPRETING, Device, default_torch_device, identify
+from tilefit.kernels.core.program import Runner
+from tilefit.kernels.core.registry import KERNELS
+from tilefit.kernels.core.spec import Config
+from tilefit.tuner.estimates import rough_us
+from tilefit.tuner.measure.ceilings import measure_ceilings
+from tilefit.tuner.measure.inputs import Inputs
+from tilefit.tuner.measure.timers import GraphTimer, Replay, Timing, WallTimer
+from tilefit.tuner.processes.child import Service, WrongResult, reason_of
+from tilefit.tuner.processes.parcel import Subject
+
+_SETUP_SECONDS = 120
+_TRIAL_US, _TRIAL_SAMPLES = 3_000, 3
+_HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
+_RACE_US, _MAX_ROUNDS = 25_000, 15
+
+
+class Host(NamedTuple):
+    """What the tuner must know of the machine, without touching the GPU itself."""
+
+    device: Device
+    memory: int
+    """Of the GPU, in bytes; 0 for the interpreter."""
+    versions: Mapping[str, str]
+    built_in: frozenset[str]
+
+
+class Standings(NamedTuple):
+    configs: list[Timing]
+    peers: dict[str, Timing]
+    refused: dict[str, str]
+
+
+class Measurer(Service):
+    """A config is blamed by its position in the request, and a peer by its name."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._built_in = frozenset(KERNELS)
+        self._inputs: dict[Subject, Inputs] = {}
+        self._seconds: Counter[str] = Counter()
+        torch.set_grad_enabled(False)
+        torch.set_float32_matmul_precision("highest")
+        self._device = default_torch_device()
+        self._on_gpu = self._device.type == "cuda"
+        self._memory = torch.cuda.get_device_properties(self._device).total_memory if self._on_gpu else 0
+
+    @functools.cached_property
+    def _timer(self) -> WallTimer:
+        return GraphTimer(self._device) if self._on_gpu else WallTimer()
+
+    def describe(self) -> Host:
+        if not self._on_gpu and not INTERPRETING:
+            raise RuntimeError(f"there is a GPU, but PyTorch {torch.__version__} cannot use it with this driver")
+        versions = {"torch": str(torch.__version__), "triton": triton.__version__, "python": platform.python_version()}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions["tilefit"] = importlib.metadata.version("tilefit")
+        if self._on_gpu:
+            versions["cuda"] = str(torch.version.cuda)
+        return Host(identify(self._device), self._memory, versions, self._built_in)
+
+    def ceilings(self, units: Collection[str]) -> dict[str, float]:
+        return measure_ceilings(self._timer, self._device, units) if self._on_gpu else {}
+
+    def prepare(self, subject: Subject) -> None:
+        self._inputs_of(subject)
+        if self._on_gpu:
+            with self._spending("loading binaries"):
+                triton.runtime.driver.active.get_current_device()  # With an empty cache this runs gcc.
+
+    def release(self, subject: Subject) -> Counter[str]:
+        """Drops a problem's inputs, and says where the time went since it was last asked."""
+        self._inputs.pop(subject, None)
+        self._timer.trim()
+        spent, self._seconds = self._seconds, Counter()
+        return spent
+
+    def trial(self, subject: Subject, config: Config, best_us: float, seconds: float) -> float:
+        """A quick time, in µs, of a config that matches the reference."""
+        was_used = self._inputs_of(subject).used
+        try:
+            return self._trial(subject, config, best_us, seconds)
+        except WrongResult:
+            if not was_used:
+                raise
+        # An earlier candidate may have damaged the inputs, which have now been dropped.
+        return self._trial(subject, config, best_us, seconds)
+
+    def race(
+        self, subject: Subject, configs: Sequence[Config], peers: Sequence[str], one_by_one: bool, seconds: float
+    ) -> Standings:
+        """Checks the configs, then times them and the peers in interleaved rounds.
+
+        Replays that are queued together are the least noisy. `one_by_one` starts each on an idle GPU, as other
+        people's benchmarks do, and knows which one crashed.
+        """
+        inputs = self._inputs_of(subject)
+        runners = [self._load(inputs, number, config) for number, config in enumerate(configs)]
+        with self._spending("final races"):
+            replays: dict[int | str, Replay] = {}
+            refused = {}
+            for number, runner in enumerate(runners):
+                self.announce(number, seconds)
+                replays[number] = self._checked_replay(subject, runner)
+            for name in peers:
+                self.announce(name, _SETUP_SECONDS)
+                try:
+                    replays.update(self._peer_replay(inputs, name))
+                except Exception as error:
+                    if not self.survived():
+                        raise
+                    refused[name] = reason_of(error)
+            timings = self._interleave(replays, one_by_one, seconds)
+        peer_timings = {name: timing for name, timing in timings.items() if isinstance(name, str)}
+        return Standings([timings[number] for number in range(len(configs))], peer_timings, refused)
+
+    def survived(self) -> bool:
+        try:
+            self._timer.recover()
+        except RuntimeError:
+            return False
+        return True
+
+    def _inputs_of(self, subject: Subject) -> Inputs:
+        if subject not in self._inputs:
+            self.announce(None, _SETUP_SECONDS)
+            timer = self._timer  # It picks the stream that everything runs on.
+            with self._spending("inputs and references"):
+                self._inputs[subject] = Inputs(*subject.open(), self._device, self._memory)
+                timer.wait()
+        return self._inputs[subject]
+
+    def _load(self, inputs: Inputs, number: int, config: Config) -> Runner:
+        self.announce(number, _SETUP_SECONDS)
+        with self._spending("loading binaries"):
+            return Runner(inputs.kernel, inputs.problem, inputs.copies[0], config)
+
+    def _trial(self, subject: Subject, config: Config, best_us: float, seconds: float) -> float:
+        inputs = self._inputs_of(subject)
+        runner = self._load(inputs, 0, config)
+        self.announce(0, seconds)
+        with self._spending("checking"):
+            us = self._check(subject, Replay(functools.partial(runner, inputs.copies[0]), 1))
+        if not self._on_gpu:
+            return us
+        with self._spending("timing"):
+            replay = self._record(inputs, runner)
+            (us,) = self._timer.sample([replay])
+            if us * replay.calls < _HOPELESS_AFTER_US or us < best_us * _HOPELESS_FACTOR:
+                count = min(max(int(_TRIAL_US / (us * replay.calls)), 1), _TRIAL_SAMPLES)
+                us = statistics.median_low(self._timer.sample([replay] * count))
+            self._timer.recover()
+        return us
+
+    def _record(self, inputs: Inputs, runner: Runner) -> Replay:
+        calls = [functools.partial(runner, args) for args in inputs.copies]
+        return self._timer.record(calls, rough_us(inputs.cost))
+
+    def _check(self, subject: Subject, replay: Replay) -> float:
+        inputs = self._inputs[subject]
+        inputs.used = True
+        inputs.expectation.reset()
+        (us,) = self._timer.sample([replay])
+        if fault := inputs.expectation.fault():
+            del self._inputs[subject]
+            self._timer.recover()
+            raise WrongResult(fault)
+        return us
+
+    def _checked_replay(self, subject: Subject, runner: Runner) -> Replay:
+        """Checks what will be timed, after an earlier launch: that shows state left behind and overlaps that race."""
+        inputs = self._inputs[subject]
+        once = Replay(functools.partial(runner, inputs.copies[0]), 1)
+        once.run()
+        replay = self._record(inputs, runner)
+        self._check(subject, once if inputs.kernel.in_place else replay)
+        return replay
+
+    def _peer_replay(self, inputs: Inputs, name: str) -> dict[int | str, Replay]:
+        calls = [inputs.kernel.peers[name](inputs.problem, args) for args in inputs.copies]
+        calls[0]()
+        self._timer.wait()
+        if not self._timer.can_record(calls[0]):
+            return {f"{name} (no graph)": Replay.plain(calls[:2])}
+        self._timer.wait()
+        (us,) = self._timer.sample([Replay(calls[0], 1)])
+        return {name: self._timer.record(calls, max(us / 2, rough_us(inputs.cost)))}
+
+    def _interleave(
+        self, replays: Mapping[int | str, Replay], one_by_one: bool, seconds: float
+    ) -> dict[int | str, Timing]:
+        def sample(order: list[int | str]) -> list[float]:
+            if not one_by_one:
+                self.announce(None, seconds * len(replays))
+                return self._timer.sample([replays[name] for name in order])
+            samples = []
+            for name in order:
+                self.announce(name, seconds)
+                samples += self._timer.sample([replays[name]])
+            return samples
+
+        names = list(replays)
+        first = sample(names)
+        round_us = sum(us * replays[name].calls for name, us in zip(names, first, strict=True))
+        rounds = min(max(int(_RACE_US / round_us), 5 if round_us < _RACE_US else 3), _MAX_ROUNDS)
+        # Each round starts one place later, so that no contender always follows the same one.
+        order = [names[(start + place) % len(names)] for start in range(rounds) for place in range(len(names))]
+        samples: dict[int | str, list[float]] = {name: [] for name in names}
+        for name, us in zip(order, sample(order), strict=True):
+            samples[name].append(us)
+        return {name: Timing.of(each) for name, each in samples.items()}
+
+    @contextlib.contextmanager
+    def _spending(self, activity: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds[activity] += time.perf_counter() - began

@@ -1,0 +1,74 @@
+"""A worker's side: it answers requests in order, and says beforehand what it is about to risk."""
+
+import pkgutil
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from tilefit.db.records import Status
+
+_MAX_REASON = 400
+
+
+class Step(NamedTuple):
+    """What a worker is doing: who is to blame if it ends badly, and how long it may take."""
+
+    culprit: int | str | None
+    seconds: float
+
+
+class Fault(NamedTuple):
+    status: Status
+    reason: str
+    culprit: int | str | None = None
+
+
+class Reply(NamedTuple):
+    value: Any
+    fault: Fault | None = None
+    is_last: bool = False
+
+
+class WrongResult(Exception):
+    """A launch did not match the reference."""
+
+
+class Service:
+    """The methods that a worker offers."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.culprit: int | str | None = None
+
+    def announce(self, culprit: int | str | None, seconds: float) -> None:
+        self.culprit = culprit
+        self._connection.send(Step(culprit, seconds))
+
+    def survived(self) -> bool:
+        """Whether the process is fit for more work after an exception."""
+        return True
+
+
+def reason_of(error: BaseException) -> str:
+    """One line. Triton wraps an error in the source of each function that it passes through."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    message = " ".join(str(getattr(error, "error_message", None) or error).split())
+    return f"{type(error).__name__}: {message}"[:_MAX_REASON]
+
+
+def answer_requests(service_name: str, connection: Connection) -> None:
+    service: Service = pkgutil.resolve_name(service_name)(connection)
+    while True:
+        method, arguments = connection.recv()
+        service.culprit = None
+        try:
+            reply = Reply(getattr(service, method)(*arguments))
+        except WrongResult as error:
+            reply = Reply(None, Fault("wrong", str(error), service.culprit))
+        except Exception as error:
+            survived = service.survived()
+            fault = Fault("launch_error" if survived else "crash", reason_of(error), service.culprit)
+            reply = Reply(None, fault, is_last=not survived)
+        connection.send(reply)
+        if reply.is_last:
+            return

@@ -1,0 +1,78 @@
+"""The tuner's handle on its fork server."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import NamedTuple
+
+_BOOT = (
+    "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
+    "from tilefit.tuner.processes.server import serve; serve(*arguments)"
+)
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_NOT_INHERITED = ("TILEFIT_RECORD", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+_PATIENCE_SECONDS = 0.1
+
+
+class Child(NamedTuple):
+    number: int
+    connection: Connection
+
+
+class Spawner:
+    """Starts the server without waiting for it, so that its imports overlap the caller's."""
+
+    def __init__(self, *, interpret_without_gpu: bool = True) -> None:
+        self._control, theirs = multiprocessing.Pipe()
+        self._numbers = itertools.count()
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        boot = json.dumps([[os.fspath(each) for each in sys.path], [theirs.fileno(), interpret_without_gpu]])
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, boot],
+                env=inherited | _ONE_THREAD,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the tuner alone.
+            )
+
+    def start(self, service: str) -> Child:
+        """A worker that offers `service`, a `module:Class` name. Requests may be sent before it is up."""
+        ours, theirs = multiprocessing.Pipe()
+        child = Child(next(self._numbers), ours)
+        with theirs:
+            try:
+                self._control.send((child.number, service))
+                send_handle(self._control, theirs.fileno(), self._server.pid)
+            except OSError:
+                raise self._lost() from None
+        return child
+
+    def stop(self, child: Child) -> int:
+        """Kills a worker if it still runs, and returns its exit code."""
+        try:
+            self._control.send((child.number, None))
+            return self._control.recv()
+        except (EOFError, OSError):
+            raise self._lost() from None
+        finally:
+            child.connection.close()
+
+    def close(self) -> None:
+        """Ends the server and all its workers."""
+        self._control.close()
+        try:
+            self._server.wait(_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            # It is still importing, or waiting for the driver to let go of a worker that it has killed.
+            self._server.kill()
+            self._server.wait()
+
+    def _lost(self) -> RuntimeError:
+        return RuntimeError(f"the process that starts the tuner's workers ended with exit code {self._server.wait()}")

@@ -1,0 +1,168 @@
+"""A tuning session: one measuring worker and one compile pool, for any number of runs."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Literal, Self
+
+from tilefit.db.records import Run, canonical
+from tilefit.kernels.core.device import Device
+from tilefit.tuner.benchmarking import Benchmarking
+from tilefit.tuner.ledger import Ledger, ResultStore
+from tilefit.tuner.priors import Priors
+from tilefit.tuner.processes.crew import Crew
+from tilefit.tuner.processes.worker import Task
+from tilefit.tuner.results import Benched, Tuned
+from tilefit.tuner.schedule import run_all
+from tilefit.tuner.search import SAMPLERS
+from tilefit.tuner.settings import Settings
+from tilefit.tuner.station import Berth, Demand, Station
+from tilefit.tuner.tuning import Tuning, outcome
+from tilefit.tuner.workloads import Job
+
+
+class Session:
+    """A context manager. Its runs yield each result once it is committed; finish or close one before the next.
+
+    `timeout` is the seconds that one candidate may run. The session takes over a `crew` that was started earlier.
+    """
+
+    def __init__(self, *, timeout: float | None = None, crew: Crew | None = None) -> None:
+        self._crew = crew or Crew()
+        try:
+            self._station = Station(self._crew, timeout)
+        except BaseException:
+            self._crew.close()
+            raise
+        self._startup_seconds = time.monotonic() - self._crew.started
+        self._ceilings: dict[frozenset[str], Mapping[str, float]] = {}
+        self._fatal_peers: dict[tuple[str, str], str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._crew.close()
+        self._station.parcels.close()
+
+    @property
+    def device(self) -> Device:
+        return self._station.host.device
+
+    @property
+    def binaries(self) -> int:
+        """How many it has compiled, or found in Triton's cache."""
+        return len(self._station.builds)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """Where the measuring worker's time has gone, largest first."""
+        spent = self._station.seconds + self._crew.idle_seconds
+        spent["starting"] = self._startup_seconds  # type: ignore[assignment]
+        return dict(spent.most_common())
+
+    def check(self, job: Job) -> None:
+        """Raises ValueError if the problem is too large for this machine."""
+        self._station.demand(job)
+
+    def tune(self, jobs: Iterable[Job], store: ResultStore, settings: Settings | None = None) -> Iterator[Tuned]:
+        """Refuses an absurd job before it starts any. Jobs that share a stored problem give one result."""
+        settings = settings or Settings()
+        deadline = time.monotonic() + (math.inf if settings.budget is None else settings.budget)
+        if settings.sampler not in SAMPLERS:
+            raise ValueError(f"there is no sampler {settings.sampler!r}; choose from {', '.join(SAMPLERS)}")
+        demands = [self._station.demand(job) for job in distinct_races(jobs)]
+        priors = Priors(store.catalog(), self.device)
+        ledger = self._ledger(store, "tune", {})
+        wanted = []
+        for demand in demands:
+            if answer := self._without_measuring(demand.job, settings, priors):
+                yield answer
+            else:
+                wanted.append(demand)
+        if settings.budget is not None:
+            wanted.sort(key=priors.value, reverse=True)
+
+        def start(demand: Demand) -> Task[Tuned]:
+            return Tuning(Berth(self._station, demand), settings, priors, ledger, deadline).run()
+
+        for demand, result in run_all(self._station, wanted, start, deadline=deadline):
+            yield result or outcome(demand.job, self.device.name, status="unfinished")
+
+    def bench(
+        self, jobs: Iterable[Job], store: ResultStore, recorded: Mapping[Job, Mapping[str, float]] | None = None
+    ) -> Iterator[Benched]:
+        """`recorded` gives the µs that peers took on another occasion, by job and name, to store with the run."""
+        demands = [self._station.demand(job) for job in jobs]
+        priors = Priors(store.catalog(), self.device)
+        ledger = self._ledger(store, "bench", self.ceilings({each.cost.unit for each in demands if each.cost.flops}))
+        wanted = []
+        for demand in demands:
+            job = demand.job
+            if error := self._unsupported(job):
+                problem = job.problem._asdict()
+                yield Benched(op=job.op, problem=problem, device=self.device.name, run_id=ledger.run.id, error=error)
+            else:
+                wanted.append(demand)
+
+        def start(demand: Demand) -> Task[Benched]:
+            job, berth = demand.job, Berth(self._station, demand)
+            others = (recorded or {}).get(job, {})
+            return Benchmarking(berth, priors.choices(job), others, ledger, self._fatal_peers).run()
+
+        for _, result in run_all(self._station, wanted, start, keep_order=True):
+            assert result is not None
+            yield result
+
+    def ceilings(self, units: Iterable[str] = ("bf16", "fp8", "int8")) -> Mapping[str, float]:
+        """The measured limits of memory, of a launch and of `units`. The interpreter has none."""
+        needed = frozenset(units)
+        for measured, ceilings in self._ceilings.items():
+            if needed <= measured:
+                return ceilings
+        ticket = self._crew.finish(self._crew.measurer.ask("ceilings", needed).settled())
+        if ticket.fault:
+            warnings.warn(f"tilefit: the hardware's limits could not be measured: {ticket.fault.reason}", stacklevel=2)
+        return self._ceilings.setdefault(needed, ticket.value or {})
+
+    def _ledger(self, store: ResultStore, kind: Literal["tune", "bench"], ceilings: Mapping[str, float]) -> Ledger:
+        run = Run(kind=kind, device=self.device.id, versions=self._station.host.versions, ceilings=ceilings)
+        return Ledger(store, run)
+
+    def _unsupported(self, job: Job) -> str | None:
+        try:
+            job.kernel.require_support(job.problem, self.device)
+        except NotImplementedError as error:
+            return str(error)
+        return None
+
+    def _without_measuring(self, job: Job, settings: Settings, priors: Priors) -> Tuned | None:
+        if error := self._unsupported(job):
+            return outcome(job, self.device.name, status="failed", error=error)
+        own = priors.own(job)
+        if settings.force or own is None or own.stale or own.source != "user":
+            return None
+        winner = own.race.finalists[0]
+        if config := job.kernel.validated(job.problem, winner.config, self.device):
+            times = {"us": winner.us, "heuristic_us": own.race.heuristic_us}
+            return outcome(job, self.device.name, status="skipped", config=config, **times)
+        return None
+
+
+def race_key(job: Job) -> tuple[str, str]:
+    """Equal for jobs that differ only in what is not stored."""
+    return job.kernel.name, canonical(job.kernel.stored(job.problem))
+
+
+def distinct_races(jobs: Iterable[Job]) -> list[Job]:
+    """One job for each stored problem, with the counts added up."""
+    found: dict[tuple[str, str], Job] = {}
+    for job in jobs:
+        key = race_key(job)
+        found[key] = replace(found[key], count=found[key].count + job.count) if key in found else job
+    return list(found.values())

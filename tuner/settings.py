@@ -1,0 +1,38 @@
+"""The options of a tuning run. This module imports nothing heavy."""
+
+import math
+import re
+from dataclasses import dataclass
+
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|$)\s*")
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    trials: int = 32
+    sampler: str = "tilefit"
+    seed: int = 0
+    force: bool = False
+    """Tune again what the user's database already holds."""
+    recheck: bool = False
+    """Race a stale problem's finalists first, and search only if its winner has lost ground."""
+    budget: float | None = None
+    """In seconds. With one, the most valuable problems go first."""
+
+    def __post_init__(self) -> None:
+        if self.trials < 1:
+            raise ValueError(f"trials must be at least 1, got {self.trials}")
+        if self.seed < 0:
+            raise ValueError(f"seed must not be negative, got {self.seed}")
+
+
+def seconds(name: str, duration: str | float | None) -> float | None:
+    """Reads `90`, `90s`, `5m` or `1h30m`."""
+    if duration is None:
+        return None
+    text = str(duration).strip().lower()
+    total = sum(float(number) * _UNIT_SECONDS[unit[:1]] for number, unit in _DURATION.findall(text))
+    if _DURATION.sub("", text) or not 0 < total < math.inf:
+        raise ValueError(f"{name} must be a positive time such as 90s, 5m or 1h30m, got {duration!r}")
+    return total

@@ -1,0 +1,50 @@
+"""The problems whose races predate this Triton release or today's kernels."""
+
+from dataclasses import replace
+
+from tilefit.db.location import SHIPPED, Location, uses_shipped
+from tilefit.db.preference import preferred
+from tilefit.db.records import Race
+from tilefit.db.store import Store
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.registry import KERNELS, Target, find
+from tilefit.tuner.session import race_key
+from tilefit.tuner.workloads import Job
+from tilefit.tuner.workloads.jobs import belongs, crossed
+
+
+def _stale_jobs(location: Location, device: Device) -> list[Job]:
+    """The user's and the shipped ones, for this device and the kernels that are loaded."""
+
+    def races(where: Location | None) -> list[Race]:
+        if where is None or where.is_missing:
+            return []
+        with Store(where, read_only=True) as store:
+            return [race for race in store.races() if race.device == device.id and race.kernel in KERNELS]
+
+    shipped = Location(str(SHIPPED), SHIPPED) if uses_shipped() else None
+    facts = {name: kernel.facts for name, kernel in KERNELS.items()}
+    matches = preferred(races(location), races(shipped), facts)
+    return [job for match in matches if match.stale and (job := _job_of(match.race))]
+
+
+def select_stale(location: Location, device: Device, op: str | None, selected: list[Job] | None) -> list[Job]:
+    """The stale ones among `selected`, or else all of `op`, or else all."""
+    stale = _stale_jobs(location, device)
+    if selected is not None:
+        keys = set(map(race_key, stale))
+        return [job for job in selected if race_key(job) in keys]
+    if op is None:
+        return stale
+    target = find(op)
+    return [replace(job, op=target.op) for job in stale if belongs(job.kernel, job.problem, target)]
+
+
+def _job_of(race: Race) -> Job | None:
+    kernel = KERNELS[race.kernel]
+    try:
+        (job,) = crossed(Target(kernel.name, kernel, {}), race.problem)
+    except ValueError:
+        return None  # Today's kernel has no such problem, so no launch can ask for it.
+    ops = (op for op, fixed in kernel.operators.items() if belongs(kernel, job.problem, Target(op, kernel, fixed)))
+    return Job(next(ops, kernel.name), kernel, job.problem)

@@ -1,0 +1,159 @@
+"""Tuning one problem: search, final race, commit."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+
+from tilefit.db.records import Finalist, Race, SearchLog
+from tilefit.kernels.core.spec import Config
+from tilefit.tuner import finals
+from tilefit.tuner.finals import Placed
+from tilefit.tuner.ledger import Ledger
+from tilefit.tuner.priors import Priors
+from tilefit.tuner.processes.worker import Task
+from tilefit.tuner.results import Tuned
+from tilefit.tuner.search import Search
+from tilefit.tuner.settings import Settings
+from tilefit.tuner.station import Berth, ProblemFailed
+from tilefit.tuner.trials import Trials
+from tilefit.tuner.workloads import Job
+
+# A search learns best from few open trials, and the pool is busiest with many. So it widens only to wait for compiles.
+_OPEN_TRIALS, _OPEN_WHILE_COMPILING, _OPEN_EXHAUSTIVE = 3, 8, 32
+_LEAST_SHARE_OF_TRIALS = 1 / 3
+
+
+def outcome(job: Job, device: str, **fields: Any) -> Tuned:
+    return Tuned(op=job.op, problem=job.problem._asdict(), device=device, count=job.count, **fields)
+
+
+class Tuning:
+    def __init__(self, berth: Berth, settings: Settings, priors: Priors, ledger: Ledger, deadline: float) -> None:
+        self._berth = berth
+        self._job = job = berth.job
+        self._settings = settings
+        self._priors = priors
+        self._ledger = ledger
+        self._deadline = deadline
+        self._trials = Trials(berth)
+        choices = priors.choices(job)
+        self._incumbent = choices[0].config
+        self._heuristic = next(choice.config for choice in choices if choice.source == "heuristic")
+        self._invited = [self._incumbent, self._heuristic, *job.kernel.heuristics(job.problem, berth.device)]
+
+    def run(self) -> Task[Tuned]:
+        try:
+            result = yield from self._tune()
+        except ProblemFailed as failure:
+            self._commit(None)
+            result = self._result(status="failed", error=str(failure))
+        yield from self._berth.release()
+        return result
+
+    def _tune(self) -> Task[Tuned]:
+        own = self._priors.own(self._job)
+        if self._settings.recheck and own and not self._settings.force:
+            if ranked := (yield from self._recheck(own.race)):
+                return self._win("rechecked", ranked)
+        if not (yield from self._search()):
+            return self._result(status="unfinished")
+        if ranked := (yield from self._final_race()):
+            return self._win("tuned", ranked)
+        if not self._trials.ended:
+            raise ProblemFailed("no config is valid")
+        first = self._trials.ended[0]
+        raise ProblemFailed(f"none of {len(self._trials.ended)} configs passed; first, {first.status}: {first.reason}")
+
+    def _recheck(self, old: Race) -> Task[list[Placed]]:
+        """The old finalists' new ranking, or nothing if a search is called for."""
+        kernel, problem = self._job.kernel, self._job.problem
+        finalists = [kernel.validated(problem, each.config, self._berth.device) for each in old.finalists]
+        self._invited += filter(None, finalists)
+        self._trials.start(self._invited)
+        while self._trials.advance() or self._trials.open:
+            if self._trials.open:
+                yield
+        ranked = yield from self._final_race()
+        return [] if finals.lost_ground(old, finalists[0], ranked) else ranked
+
+    def _search(self) -> Task[bool]:
+        """Whether it got far enough that a later run may skip the problem."""
+        job, settings, trials = self._job, self._settings, self._trials
+        space = job.kernel.space(job.problem, self._berth.device)
+        starts = self._priors.starts(job)
+        search = Search(space, trials=settings.trials, starts=starts, sampler=settings.sampler, seed=settings.seed)
+        trials.start(self._invited)
+        asked: list[Config] = []
+        while time.monotonic() < self._deadline:
+            progressed = trials.advance()
+            for config in list(asked):
+                if trial := trials.outcome(config):
+                    search.tell(config, trial.us)
+                    asked.remove(config)
+                    progressed = True
+            if search.done and not trials.open:
+                return True
+            fresh = search.ask(max(self._width() - trials.open, 0))
+            trials.start(fresh)
+            asked += fresh
+            if not fresh and not progressed:
+                yield
+        passed = any(trial.us for trial in trials.ended)
+        return passed and len(trials.ended) >= search.trials * _LEAST_SHARE_OF_TRIALS
+
+    def _width(self) -> int:
+        if self._berth.device.interprets:
+            return 1
+        if self._settings.sampler == "exhaustive":
+            return _OPEN_EXHAUSTIVE
+        return min(_OPEN_TRIALS + self._trials.compiling, _OPEN_WHILE_COMPILING)
+
+    def _final_race(self) -> Task[list[Placed]]:
+        while configs := finals.entrants(self._trials.ended, self._invited):
+            ticket = yield from self._berth.race(configs)
+            if ticket.fault is None:
+                return finals.ranking(map(Placed, configs, ticket.value.configs), self._incumbent)
+            assert isinstance(ticket.fault.culprit, int)
+            self._trials.disqualify(configs[ticket.fault.culprit], ticket.fault)
+        return []
+
+    def _win(self, status: str, ranked: Sequence[Placed]) -> Tuned:
+        def us_of(config: Config) -> float | None:
+            return next((placed.timing.us for placed in ranked if placed.config == config), None)
+
+        kernel = self._job.kernel
+        race = Race(
+            run_id=self._ledger.run.id,
+            kernel=kernel.name,
+            problem=kernel.stored(self._job.problem),
+            device=self._berth.device.id,
+            triton=triton.__version__,
+            finalists=tuple(
+                Finalist(config, *timing, kernel.variant(config["variant"]).fingerprint)
+                for config, timing in finals.worth_storing(ranked)
+            ),
+            heuristic_us=us_of(self._heuristic),
+            cost=self._berth.cost,
+        )
+        self._commit(race)
+        self._priors.add(self._job, race)
+        config, timing = ranked[0]
+        times = {"us": timing.us, "heuristic_us": race.heuristic_us, "previous_us": us_of(self._incumbent)}
+        return self._result(status=status, config=config, **times)
+
+    def _commit(self, race: Race | None) -> None:
+        kernel, trials = self._job.kernel, tuple(self._trials.ended)
+        log: dict[str, Any] = {"run_id": self._ledger.run.id, "kernel": kernel.name, "trials": trials}
+        log["problem"] = kernel.stored(self._job.problem)
+        if race:
+            self._ledger.add([race, SearchLog(id=race.id, **log)])
+        elif trials:
+            self._ledger.add([SearchLog(**log)])
+
+    def _result(self, **fields: Any) -> Tuned:
+        ended = self._trials.ended
+        failures = dict(Counter(trial.status for trial in ended if trial.status != "ok"))
+        return outcome(self._job, self._berth.device.name, trials=len(ended), failures=failures, **fields)
