@@ -3,7 +3,9 @@
 The knobs give a tile's size but not its shape, so that a config tuned for one row width suits the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
@@ -24,6 +26,8 @@ _WARP = 32
 _MAX_THREADS = 1024
 _NARROWEST = 512
 _CROWDS_L2 = 8 << 20
+# Stages and threads on an SM. Buffers keep loads in flight with fewer threads.
+_PERSISTENT = ((1, 1024), (1, 2048), (3, 512), (3, 1024))
 
 
 class Tile(NamedTuple):
@@ -87,6 +91,10 @@ def streaming_variant(
     searches: Callable[[Problem], bool] = lambda problem: True,
 ) -> Variant:
     """A variant that can run what it `takes`, is the guess for what it `suits` and is tuned for what it `searches`."""
+
+    def worth_trying(problem: Problem, device: Device) -> list[Config]:
+        return _worth_trying(stream_of(problem), device) if searches(problem) else []
+
     return Variant(
         name=name,
         knobs=KNOBS,
@@ -96,7 +104,11 @@ def streaming_variant(
             _heuristic(stream_of(problem), device) if takes(problem) and suits(problem, device) else None
         ),
         valid=lambda problem, config, device: takes(problem) and _valid(stream_of(problem), config, device),
-        promising=lambda problem, config, device: searches(problem) and _promising(stream_of(problem), config, device),
+        promising=lambda problem, config, device: {key: config[key] for key in KNOBS} in worth_trying(problem, device),
+        shortlist=lambda problem, device: {
+            knob: [value for value in values if any(each[knob] == value for each in worth_trying(problem, device))]
+            for knob, values in KNOBS.items()
+        },
     )
 
 
@@ -131,28 +143,36 @@ def _valid(stream: Stream, config: Config, device: Device) -> bool:
     return config["num_stages"] == 1 or buffers <= device.shared_memory
 
 
-def _promising(stream: Stream, config: Config, device: Device) -> bool:
+@lru_cache(256)
+def _worth_trying(stream: Stream, device: Device) -> list[Config]:
+    """The guess's neighbours. Each binary costs a compile, so only those that are as deep as the guess vary further."""
     guess = _heuristic(stream, device)
-    tile, threads = stream.tile(config), stream.threads(config)
-    if not (
-        config["block"] == _least_block(stream, config["block"])
-        and threads * config["per_thread"] == tile.size
-        and _within_double(tile.size, stream.tile(guess).size)
-        and _within_double(config["per_thread"], guess["per_thread"])
-    ):
-        return False
-    resident = config["programs_per_sm"] * threads
-    if resident == (_MAX_THREADS if stream.has_dead_rows else 0) and config["num_stages"] == 1:
-        return config["evict"] == "none" or stream.rows * stream.columns * stream.element_bytes >= _CROWDS_L2
-    tiles = cdiv(stream.rows, tile.rows) * cdiv(stream.columns, tile.columns)
-    # Buffers keep loads in flight with fewer threads.
-    filling: Sequence[int] = (1024, 2048) if config["num_stages"] == 1 else (512, 1024)
-    return (
-        resident in filling
-        and tiles >= 2 * config["programs_per_sm"] * device.sm_count
-        and config["evict"] == "none"
-        and config["per_thread"] == guess["per_thread"]
-    )
+    crowds_l2 = stream.rows * stream.columns * stream.element_bytes >= _CROWDS_L2
+    configs = []
+    for block, per_thread in product(KNOBS["block"], KNOBS["per_thread"]):
+        config = guess | {"block": block, "per_thread": per_thread}
+        tile, threads = stream.tile(config), stream.threads(config)
+        if not (
+            _within_double(per_thread, guess["per_thread"])
+            and _within_double(tile.size, stream.tile(guess).size)
+            and _within_double(threads, stream.threads(guess))
+            and threads * per_thread == tile.size
+            and block == _least_block(stream, block)
+        ):
+            continue
+        if stream.has_dead_rows:
+            config["programs_per_sm"] = _MAX_THREADS // threads
+        configs.append(config)
+        if per_thread != guess["per_thread"]:
+            continue
+        if crowds_l2:
+            configs += [config | {"evict": evict} for evict in KNOBS["evict"][1:]]
+        tiles = cdiv(stream.rows, tile.rows) * cdiv(stream.columns, tile.columns)
+        for stages, resident in _PERSISTENT:
+            programs = resident // threads
+            if programs in KNOBS["programs_per_sm"][1:] and tiles >= 2 * programs * device.sm_count:
+                configs.append(config | {"programs_per_sm": programs, "num_stages": stages})
+    return configs
 
 
 def _within_double(value: int, centre: int) -> bool:
