@@ -1,4 +1,4 @@
-"""fp8 codes with one scale for each token."""
+"""8-bit codes with one scale for each token."""
 
 from functools import partial
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from tilefit.kernels.core.dtypes import DTYPES, FLOATS, FP8, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
 from tilefit.kernels.core.registry import declare
 from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import exact
-from tilefit.kernels.quantization.arithmetic import FP8_MAX, LIMITS, divided, finite_ratio_reference
+from tilefit.kernels.core.tolerance import Codes, exact
+from tilefit.kernels.quantization.arithmetic import LIMITS, divided, finite_ratio_reference
 from tilefit.kernels.quantization.row_kernels import RowArgs, row_variants
 
 
@@ -21,47 +21,62 @@ class TokenQuant(NamedTuple):
     m: int
     k: int
     dtype: str = "bf16"
+    quant: str = "fp8"
 
 
 def _reference(problem: TokenQuant, args: RowArgs) -> None:
     x = args.x.float()
-    scales = divided(x.abs().amax(1), FP8_MAX.value)
-    args.q.copy_((x * finite_ratio_reference(1.0, scales)[:, None]).clamp_(*LIMITS[FP8]))
+    least, most = LIMITS[args.q.dtype]
+    scales = divided(x.abs().amax(1), most)
+    y = (x * finite_ratio_reference(1.0, scales)[:, None]).clamp_(least, most)
+    args.q.copy_(y.round_() if problem.quant == "int8" else y)
     args.s.copy_(scales)
 
 
 def _make_args(problem: TokenQuant, draw: Draw) -> RowArgs:
-    m, k, dtype = problem
-    return RowArgs(draw.normal((m, k), DTYPES[dtype]), draw.empty((m, k), FP8), draw.empty((m,), torch.float32))
+    m, k, dtype, quant = problem
+    x = draw.normal((m, k), DTYPES[dtype])
+    return RowArgs(x, draw.empty((m, k), DTYPES[quant]), draw.empty((m,), torch.float32))
 
 
 TOKEN_QUANT = declare(
     Kernel(
         name="token_quant",
-        summary="fp8 codes with a scale for each row",
+        summary="8-bit codes with a scale for each row",
         operators={"sgl_per_token_quant_fp8": {}},
         problem=TokenQuant,
         batch="m",
         sizes=("k",),
-        incidental=("dtype",),
-        choices={"dtype": ("bf16", "fp16", "fp32")},
-        min_arch=lambda problem: 89,
+        incidental=("dtype", "quant"),
+        choices={"dtype": ("bf16", "fp16", "fp32"), "quant": ("fp8", "int8")},
+        min_arch=lambda problem: 89 if problem.quant == "fp8" else 80,
         variants=row_variants(gated=False),
         make_args=_make_args,
         reference=_reference,
-        outputs=lambda problem: {"q": exact, "s": exact},
+        # A fused multiply-add may break an int8 tie the other way.
+        outputs=lambda problem: {"q": exact if problem.quant == "fp8" else Codes(0.01), "s": exact},
         cost=lambda problem: Cost(problem.m * (problem.k * (DTYPES[problem.dtype].itemsize + 1) + 4)),
         peers={"torch": lambda problem, args: partial(_reference, problem, args)},
-        examples=(TokenQuant(9, 384), TokenQuant(5, 37, "fp32"), TokenQuant(2, 8200, "fp16")),
+        examples=(
+            TokenQuant(9, 384),
+            TokenQuant(5, 37, "fp32"),
+            TokenQuant(2, 8200, "fp16"),
+            TokenQuant(7, 500, quant="int8"),
+        ),
         usual=tuple(TokenQuant(m, k) for k in (7168, 4096, 14336) for m in (16, 512, 8192)),
     )
 )
 
 
-def _bind(call: Binding, input: torch.Tensor, output_q: torch.Tensor, output_s: torch.Tensor) -> None:
-    m, k = checks.tensor("input", input, FLOATS, ("T", "H"))
+def _matrix_shape(name: str, x: torch.Tensor) -> tuple[int, int]:
+    m, k = checks.tensor(name, x, FLOATS, ("T", "H"))
     if k == 0:
-        raise ValueError(f"input must have at least one column, got shape {list(input.shape)}")
+        raise ValueError(f"{name} must have at least one column, got shape {list(x.shape)}")
+    return m, k
+
+
+def _bind(call: Binding, input: torch.Tensor, output_q: torch.Tensor, output_s: torch.Tensor) -> None:
+    m, k = _matrix_shape("input", input)
     checks.tensor("output_q", output_q, FP8, (m, k))
     scales = checks.vector("output_s", output_s, torch.float32, m)
     checks.writable("output_q", output_q)
@@ -83,3 +98,18 @@ def sgl_per_token_quant_fp8(input: torch.Tensor, output_q: torch.Tensor, output_
         output_s: fp32 `[T]` or `[T, 1]`.
     """
     _operator(input, output_q, output_s)
+
+
+def _bind_int8(call: Binding, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    m, k = _matrix_shape("x", x)
+    q, s = call.empty((m, k), torch.int8), call.empty((m, 1), torch.float32)
+    call.run(TOKEN_QUANT, TokenQuant(m, k, NAMES[x.dtype], "int8"), RowArgs(x, q, s[:, 0]))
+    return q, s
+
+
+_int8 = Operator("per_token_quant_int8", "(Tensor x) -> (Tensor, Tensor)", _bind_int8)
+
+
+def per_token_quant_int8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For the engines' int8 layers: int8 `[T, H]` rounded to nearest, and fp32 scales `max |x| / 127`, `[T, 1]`."""
+    return _int8(x)

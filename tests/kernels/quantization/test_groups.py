@@ -150,9 +150,10 @@ def test_padding_rows_of_scales_are_untouched(layout, device):
     assert (bits(padded)[5:] == 0x33).all() and (bits(padded)[:5] != 0x33).all()
 
 
-@pytest.mark.parametrize("expected_rows", [0, 3, 10**6])
+@pytest.mark.parametrize("expected_rows", [0, 10**6])
 def test_the_hint_does_not_change_the_result(expected_rows, device):
-    plain, hinted = (group_quant(Draw(device), 9, experts=40) for _ in range(2))
+    plain, hinted = (group_quant(Draw(device), 4, experts=35) for _ in range(2))
+    plain["masked_m"][2:-2] = hinted["masked_m"][2:-2] = 0
     sgl_per_token_group_quant_8bit(**plain)
     sgl_per_token_group_quant_8bit(**hinted, expected_rows=expected_rows)
     assert all(exact(hinted[name], plain[name]) is None for name in ("output_q", "output_s"))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tilefit.kernels import override, sgl_per_token_quant_fp8, swiglu_quant
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF
+from tilefit.kernels.quantization.per_token import per_token_quant_int8
 
 pytestmark = pytest.mark.kernel
 
@@ -40,6 +41,12 @@ def test_per_token_codes_are_the_nearest(rows, k, dtype, device):
     y = x / s[:, None]
     half_step = torch.exp2(y.abs().log2().floor().clamp(min=-6) - 4)
     assert ((q - y).abs() <= half_step * (1 + 1e-5)).all()
+
+
+def test_per_token_int8_rounds_to_nearest(device):
+    q, s = per_token_quant_int8(torch.tensor([[-254, 1.5, -3.5, 0.5], [0, 0, 0, 0]], device=device))
+    assert q.tolist() == [[-127, 1, -2, 0], [0, 0, 0, 0]]
+    assert s.tolist() == [[2], [0]]
 
 
 def test_swiglu_worked_example_and_an_all_zero_row(device):
