@@ -45,8 +45,8 @@ def parsed(lines: Iterable[str | bytes]) -> Iterator[Entry]:
     for line in lines:
         try:
             row = json.loads(line)
-            problem = {key: value for key, value in row["problem"].items() if isinstance(value, int | str)}
-            yield Entry(str(row["op"]), problem, int(row["count"]), int(row["missed"]))
+            if all(isinstance(value, int | float | str) for value in row["problem"].values()):
+                yield Entry(str(row["op"]), row["problem"], int(row["count"]), int(row["missed"]))
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
             continue
 

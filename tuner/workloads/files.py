@@ -16,11 +16,12 @@ from tilefit.kernels.traffic import log
 from tilefit.tuner.workloads.documents import MIB, load_json, load_yaml, read_text, require_small
 from tilefit.tuner.workloads.jobs import Job, crossed, merged, require_few
 from tilefit.tuner.workloads.tables import read_table
-from tilefit.tuner.workloads.values import parse_words, shown
+from tilefit.tuner.workloads.values import parse_words, shown, whole_number
 
 _MAX_RECORDING_BYTES = 64 * MIB
 _MAX_LIST_BYTES = 8 * MIB
 _MAX_RECORDED_BATCH_SIZES = 32
+_RECORDING = re.compile(rf'\s*\{{.{{0,100}}"{log.FORMAT}"')
 
 _SYNONYMS = {
     **dict.fromkeys(("operator", "operation", "op_name"), "op"),
@@ -39,7 +40,7 @@ def read_workload(path: Path, default: Target | None = None) -> list[Job]:
         raise FileNotFoundError(f"the workload {path} does not exist")
     try:
         text = read_text(path, _MAX_RECORDING_BYTES)
-        if text.lstrip().startswith(f'{{"format": "{log.FORMAT}"'):
+        if _RECORDING.match(text):
             jobs = _recorded(text)
         else:
             require_small(len(text), _MAX_LIST_BYTES)
@@ -52,18 +53,24 @@ def read_workload(path: Path, default: Target | None = None) -> list[Job]:
 
 
 def _recorded(text: str) -> list[Job]:
-    header, *lines = text.strip().splitlines()
+    header, *rest = filter(str.strip, text.splitlines())
+    lines = [line for line in rest if line != header]  # Files that were concatenated repeat it.
     if (version := load_json(header).get("version")) != log.VERSION:
         raise ValueError(f"it is a version {shown(version)} recording, and this tilefit reads version {log.VERSION}")
     shapes: dict[object, list[tuple[int, log.Entry]]] = defaultdict(list)
-    for entry in log.summed(log.parsed(lines)):
-        shape = dict(entry.problem)
-        batch = shape.pop(find(entry.op).kernel.batch or "", 1)
-        shapes[entry.op, *shape.items()].append((int(batch), entry))
+    readable = list(log.parsed(lines))
+    if len(readable) < len(lines):
+        _logger.warning(f"passing over {len(lines) - len(readable)} damaged or unfinished lines of the recording")
+    for entry in log.summed(readable):
+        shape, batch = dict(entry.problem), find(entry.op).kernel.batch or ""
+        size = whole_number(batch, shape.pop(batch, 1))
+        shapes[entry.op, *shape.items()].append((size, entry))
     entries = [entry for sizes in shapes.values() for entry in _thinned(sizes)]
     require_few(len(entries))
-    if (recorded := sum(map(len, shapes.values()))) > len(entries):
-        _logger.warning(f"{recorded:,} recorded problems are stood for by {len(entries):,} with similar batch sizes")
+    if (recorded := sum(size > 0 for sizes in shapes.values() for size, _ in sizes)) > len(entries):
+        _logger.warning(
+            f"keeping {len(entries):,} of {recorded:,} recorded problems; the rest have batch sizes near them"
+        )
     return merged(
         replace(job, missed=missed)
         for op, problem, calls, missed in entries

@@ -10,7 +10,8 @@ _DELIMITERS = (",", ";", "\t", "|", " ")
 _MAX_ROWS_ABOVE_HEADER = 100
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.'’\s\ufffd])\d{3}(\1\d{3})*(?P<fraction>[.,]0{1,2})?")
 _DECIMAL_COMMA = re.compile(r"\d+,\d+([eE][+-]?\d+)?")
-_NOT_DATA = re.compile(r"#|//|(grand |sub)?total\b|sum\b|[-=:+\s]*$", re.IGNORECASE)
+_NOT_DATA = re.compile(r"#|//|```|(grand |sub)?totals?:?$", re.IGNORECASE)
+_BLANK = re.compile(r"[-–—=:+]*|n/a", re.IGNORECASE)
 
 Row = dict[str, str]
 
@@ -39,7 +40,8 @@ def read_table(text: str, column_of: Callable[[str], str], known: set[str]) -> I
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        yield reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in cells]
+        stripped = (cell.strip().strip("\ufeff\u200b") for cell in cells)
+        yield reader.line_num, ["" if _BLANK.fullmatch(cell) else cell for cell in stripped]
 
 
 def _find_header(text: str, column_of: Callable[[str], str], known: set[str]) -> tuple[str, int, list[str]]:

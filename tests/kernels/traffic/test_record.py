@@ -144,12 +144,21 @@ def entry(m, calls=1):
     return log.Entry("dsv3_router_gemm", {"m": m, "n": 8, "k": 32}, calls, 0)
 
 
-def test_an_unfinished_line_spoils_no_other(tmp_path):
+def test_an_unfinished_line_spoils_no_other(tmp_path, caplog):
     path = tmp_path / "traffic.jsonl"
     log.append(path, [entry(1), entry(2)])
     path.write_bytes(path.read_bytes()[:-20])
     log.append(path, [entry(3)])
     assert counts(path) == {1: (1, 0), 3: (1, 0)}
+    assert "1 damaged or unfinished" in caplog.text
+
+
+def test_recordings_of_several_machines_can_be_concatenated(tmp_path, caplog):
+    path = tmp_path / "traffic.jsonl"
+    log.append(path, [entry(1)])
+    path.write_text(path.read_text() * 2)
+    assert counts(path) == {1: (2, 0)}
+    assert not caplog.text
 
 
 def test_concurrent_writers_lose_nothing_while_the_file_is_kept_small(tmp_path, monkeypatch):

@@ -41,10 +41,10 @@ class Section:
 
     def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
         value = self.required(key, default)
-        value = value.strip().lower() if isinstance(value, str) else value
-        if value not in list(choices):
-            raise self.unsupported(key, " or ".join(str(choice).lower() for choice in choices))
-        return value
+        for choice in choices:
+            if value == choice or str(value).strip().lower() == str(choice).lower():
+                return choice
+        raise self.unsupported(key, " or ".join(str(choice).lower() for choice in choices))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.choice(key, (True, False), default))
