@@ -16,7 +16,7 @@ from tilefit.kernels.traffic import log
 from tilefit.tuner.workloads.documents import MIB, load_json, load_yaml, read_text, require_small
 from tilefit.tuner.workloads.jobs import Job, crossed, merged, require_few
 from tilefit.tuner.workloads.tables import read_table
-from tilefit.tuner.workloads.values import parse_words, shown, whole_number
+from tilefit.tuner.workloads.values import parse_words, positive, shown
 
 _MAX_RECORDING_BYTES = 64 * MIB
 _MAX_LIST_BYTES = 8 * MIB
@@ -62,20 +62,24 @@ def _recorded(text: str) -> list[Job]:
     if len(readable) < len(lines):
         _logger.warning(f"passing over {len(lines) - len(readable)} damaged or unfinished lines of the recording")
     for entry in log.summed(readable):
-        shape, batch = dict(entry.problem), find(entry.op).kernel.batch or ""
-        size = whole_number(batch, shape.pop(batch, 1))
-        shapes[entry.op, *shape.items()].append((size, entry))
+        shape, kernel = dict(entry.problem), find(entry.op).kernel
+        batch = kernel.batch or ""
+        if all(shape.get(key) != 0 for key in (batch, *kernel.sizes)):  # An empty call has nothing to tune.
+            size = positive(batch, shape.pop(batch, 1))
+            shapes[entry.op, *shape.items()].append((size, entry))
     entries = [entry for sizes in shapes.values() for entry in _thinned(sizes)]
     require_few(len(entries))
-    if (recorded := sum(size > 0 for sizes in shapes.values() for size, _ in sizes)) > len(entries):
+    if (recorded := sum(map(len, shapes.values()))) > len(entries):
         _logger.warning(
             f"keeping {len(entries):,} of {recorded:,} recorded problems; the rest have batch sizes near them"
         )
-    return merged(
-        replace(job, missed=missed)
-        for op, problem, calls, missed in entries
-        for job in crossed(find(op), problem, calls)
-    )
+    jobs: list[Job] = []
+    for op, problem, calls, missed in entries:
+        try:
+            jobs += (replace(job, missed=missed) for job in crossed(find(op), problem, calls))
+        except ValueError as error:  # Operators run some odd problems that the tuner cannot make inputs for.
+            _logger.warning(f"passing over a recorded problem: {error}")
+    return merged(jobs)
 
 
 def _thinned(sizes: list[tuple[int, log.Entry]]) -> Iterator[log.Entry]:
@@ -83,8 +87,7 @@ def _thinned(sizes: list[tuple[int, log.Entry]]) -> Iterator[log.Entry]:
     crowded = len(sizes) > _MAX_RECORDED_BATCH_SIZES
     bands: dict[int, list[log.Entry]] = defaultdict(list)
     for batch, entry in sizes:
-        if batch > 0:
-            bands[math.ceil(2 * math.log2(batch)) if crowded else batch].append(entry)
+        bands[math.ceil(2 * math.log2(batch)) if crowded else batch].append(entry)
     for band in bands.values():
         commonest = max(band, key=lambda entry: entry.calls)
         yield commonest._replace(calls=sum(each.calls for each in band), missed=sum(each.missed for each in band))

@@ -153,6 +153,15 @@ def test_an_unfinished_line_spoils_no_other(tmp_path, caplog):
     assert "1 damaged or unfinished" in caplog.text
 
 
+def test_a_problem_that_cannot_be_tuned_spoils_no_other(tmp_path, caplog):
+    path = tmp_path / "traffic.jsonl"
+    log.append(
+        path, [log.Entry("fused_experts", {"m": 2, "n": 128, "k": 128, "experts": 2, "topk": 4}, 1, 1), entry(1)]
+    )
+    assert counts(path) == {1: (1, 0)}
+    assert "topk must be at most" in caplog.text
+
+
 def test_recordings_of_several_machines_can_be_concatenated(tmp_path, caplog):
     path = tmp_path / "traffic.jsonl"
     log.append(path, [entry(1)])

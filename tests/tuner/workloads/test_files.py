@@ -31,7 +31,7 @@ SPELLINGS = {
     "grouped.csv": PLAIN.replace("4096,7168,1200", '"4,096","7,168.00","1,200"'),
     "german.csv": PLAIN.replace(",", ";").replace("1;4096;7168;1200", "1,0;4.096;7 168;1,2E+03"),
     "repeated.csv": (PLAIN.replace("1200", "600").replace("256,", "256,0.5") * 2) + "bmm_fp8,1,1,1,0\n",
-    "fenced.csv": "```\nname,op,m,n,k,count\n-,fp8_scaled_mm,1,4096,7168,1200\ntotals2,int8_scaled_mm,16,512,256,-\n```",
+    "fenced.csv": "```\nname,op,m,n,k,count\n-,fp8_scaled_mm,1,4096,7168,1200\nsum,int8_scaled_mm,16,512,256,-\n```",
     "words.csv": "op,problem,count\nfp8_scaled_mm,m=1 n=4096 k=7168,1200\nint8_scaled_mm,m=16 n=512 k=256\n",
     "aligned.txt": "op              m  n    k    count\nfp8_scaled_mm   1  4096 7168 1200\nint8_scaled_mm 16  512  256",
     "table.md": "|op|m|n|k|count|\n|--|:-|-|-|-|\n|fp8_scaled_mm|1|4096|7168|1200|\n|int8_scaled_mm|16|512|256||\n",

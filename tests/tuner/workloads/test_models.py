@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tilefit.kernels.core.device import Device
 from tilefit.tuner.workloads import select
 from tilefit.tuner.workloads.models.presets import PRESETS
 
@@ -50,7 +51,7 @@ def test_deepseek_v3_on_eight_gpus(jobs_of):
     assert counts(jobs, "bmm_fp8", "batch m n k") == {(16, 4, 512, 128): 61, (16, 4, 128, 512): 61}
     assert counts(jobs, "concat_and_cache_mla", "k rope cache") == {(576, 64, "auto"): 61}
     assert counts(jobs, "dsv3_router_gemm") == {(256, 7168): 58}
-    assert counts(jobs, "fused_experts", "m n k experts topk quant") == {(4, 256, 7168, 256, 8, "fp8_block"): 58}
+    assert counts(jobs, "fused_experts", "m n k experts topk quant") == {(4, 256, 7168, 256, 8, "fp8-block"): 58}
     assert counts(jobs, "grouped_fp8_blockwise_mm", "m n k") == {(32, 512, 7168): 58, (32, 7168, 256): 58}
     assert counts(jobs, GROUP_QUANT, "m k fused") == {
         **{(4, k, False): count for k, count in {7168: 180, 1536: 61, 512: 61, 2048: 61, 2304: 3, 256: 58}.items()},
@@ -156,7 +157,7 @@ def test_a_wrapped_language_model(jobs_of):
 def test_experts_in_other_formats(jobs_of):
     mixtral = PRESETS["mixtral-8x7b"]
     assert counts(jobs_of(mixtral, tp=2), "grouped_mm", "m n k") == {(2, 14336, 4096): 32, (2, 4096, 7168): 32}
-    assert counts(jobs_of(mixtral, quant="fp8"), "fused_experts", "n quant") == {(14336, "fp8_channel"): 32}
+    assert counts(jobs_of(mixtral, quant="fp8"), "fused_experts", "n quant") == {(14336, "fp8"): 32}
     int8 = jobs_of(mixtral, tokens=8, quant="int8")
     assert counts(int8, "npu_grouped_matmul", "m n k") == {(16, 28672, 4096): 32, (16, 4096, 14336): 32}
     assert counts(int8, "swiglu_quant", "m k") == {(16, 14336): 32}
@@ -168,6 +169,14 @@ def test_presets_run_at_the_default_batch_sizes(preset):
     jobs = select(model=preset.upper(), tp=2)
     assert {job.problem.m for job in jobs} >= {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192}
     assert len({(job.kernel, job.problem) for job in jobs}) == len(jobs)
+
+
+@pytest.mark.parametrize("quant", ["none", "fp8", "fp8-block", "int8", "awq", "gptq", "qserve", "qserve-channel"])
+def test_every_problem_has_a_config_that_an_h100_can_launch(quant):
+    h100 = Device("h100", 90, 132)
+    for job in select(model="deepseek-v3", tp=8, ep=2, quant=quant, batch_sizes=[1, 8192]):
+        portable = job.kernel.heuristics(job.problem, h100)[-1]
+        assert job.kernel.validated(job.problem, portable, h100), str(job)
 
 
 def without(config, key):

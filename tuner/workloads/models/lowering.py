@@ -10,7 +10,7 @@ from tilefit.tuner.workloads.jobs import Job, crossed
 from tilefit.tuner.workloads.models.formats import BLOCK, NONE, Format, Quantization
 from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router
 
-_FUSED_FORMATS = {"none": "none", "fp8": "fp8_channel", "fp8-block": "fp8_block"}
+_FUSED_KINDS = ("none", "fp8", "fp8-block")
 
 _logger = logging.getLogger(__name__)
 
@@ -124,10 +124,9 @@ def _int8_rows(k: int, dtype: str) -> Step:
 def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
     """Engines run a layer either as one fused call or product by product, so where there are both, both are listed."""
     ep = part.total // part.local
-    fused_format = _FUSED_FORMATS.get(weights.kind)
-    if fused_format and not _cuts_a_block(part, weights):
-        sizes = {"n": part.width, "k": part.hidden, "experts": part.local, "topk": part.topk, "ep": ep}
-        yield _step("fused_experts", **sizes, quant=fused_format, dtype=dtype)
+    if weights.kind in _FUSED_KINDS and not _cuts_a_block(part, weights):
+        routing = {"experts": part.local, "topk": part.topk, "ep": ep}
+        yield _step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
 
     def routed(op: str, **fields: Any) -> Step:
         return _step(op, **fields)._replace(routed=part)
@@ -149,7 +148,7 @@ def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
         yield routed("npu_grouped_matmul", **up, experts=part.local, dtype="int8")
         yield routed("swiglu_quant", k=part.width, dtype=dtype)
         yield routed("npu_grouped_matmul", **down, experts=part.local, dtype="int8")
-    elif not fused_format:  # No grouped product takes packed weights.
+    elif weights.kind not in _FUSED_KINDS:  # No grouped product takes packed weights.
         for sizes, field in (up, None), (down, part.field):
             steps = _product(sizes["n"], sizes["k"], weights, dtype, bias=False, field=field)
             yield from (step._replace(routed=part, per_expert=True) for step in steps)
