@@ -10,7 +10,6 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from tilefit.tuner.search.model import Forecast
 from tilefit.tuner.search.space import Space
 
 PARAMETER = "config"
@@ -91,28 +90,10 @@ class TpeSampler(SpaceSampler):
         point = [wish.params[name] for name in self._knobs]
         # TPE learns from the config that is measured instead, which `observe` adds.
         self._study.tell(wish, state=TrialState.FAIL)
-        distances = self.space.steps_from(point).sum(axis=0) + self.random.random(len(self.space))
+        distances = self.space.distances(point) + self.random.random(len(self.space))
         return int(np.where(self.untried, distances, np.inf).argmin())
 
     def observe(self, index: int, us: float | None) -> None:
         super().observe(index, us)
         levels = dict(zip(self._knobs, self.space.levels[:, index].tolist(), strict=True))
         self._study.add_trial(create_trial(params=levels, distributions=self._knobs, value=self.speeds[index]))
-
-
-class GuidedSampler(RandomSampler):
-    def ready(self) -> bool:
-        return bool(self.starts) or len(self.pending) < (8 if self.speeds else 4)
-
-    def choose(self) -> int:
-        if not any(self.speeds.values()):
-            return super().choose()
-        seen = np.array(list(self.speeds))
-        steps = np.stack([self._steps(index) for index in seen])
-        forecast = Forecast(steps, seen, np.array(list(self.speeds.values())))
-        for index in self.pending:
-            forecast.expect(index, self._steps(index))
-        return int(np.where(self.untried, forecast.promise(), -np.inf).argmax())
-
-    def _steps(self, index: int) -> np.ndarray:
-        return self.space.steps_from(self.space.levels[:, index]).astype(np.float32)

@@ -8,13 +8,13 @@ import numpy as np
 
 from tilefit.db.records import Fields
 
-Indices = np.ndarray
+Indices = Sequence[int] | np.ndarray
 """Positions in a space's list of configs."""
 
 _ABSENT = object()
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -23,7 +23,7 @@ class Knob:
 
     def __init__(self, name: str, values: Sequence[Any]) -> None:
         distinct = dict.fromkeys(values)
-        numbers = sorted(filter(_is_number, distinct))
+        numbers = sorted(filter(is_number, distinct))
         self.name = name
         self.numbers = numbers
         self.levels = {value: level for level, value in enumerate(dict.fromkeys([*numbers, *distinct]))}
@@ -41,7 +41,7 @@ class Knob:
         """The level of a value or, for one that the knob never takes, of the closest number. -1 if there is none."""
         if value in self.levels:
             return self.levels[value]
-        if _is_number(value) and self.numbers:
+        if is_number(value) and self.numbers:
             return self.levels[min(self.numbers, key=lambda number: abs(math.asinh(number) - math.asinh(value)))]
         return -1
 
@@ -65,14 +65,20 @@ class Space:
     def __len__(self) -> int:
         return len(self.configs)
 
-    def steps_from(self, point: Sequence[int] | np.ndarray) -> np.ndarray:
-        """[knob, config]: how far every config is from a point, given as a level for each knob."""
-        steps = np.empty_like(self.levels)
-        for row, knob in enumerate(self.knobs):
-            steps[row] = knob.steps(self.levels[row], np.asarray(point[row]))
-        return steps
+    def steps(self, these: Indices, those: Indices) -> np.ndarray:
+        """[one of these, knob, one of those]: how far apart configs are."""
+        return self._steps(self.levels[:, these], self.levels[:, those])
+
+    def distances(self, point: Sequence[int]) -> np.ndarray:
+        """How many steps every config is from a point, which is given as a level for each knob."""
+        return self._steps(np.array(point)[:, None], self.levels)[0].sum(axis=0)
 
     def nearest(self, config: Fields) -> int:
         """The config itself if it is in the space, or else the one most like it."""
-        point = [knob.level(config.get(knob.name, _ABSENT)) for knob in self.knobs]
-        return int(self.steps_from(point).sum(axis=0).argmin())
+        return int(self.distances([knob.level(config.get(knob.name, _ABSENT)) for knob in self.knobs]).argmin())
+
+    def _steps(self, these: np.ndarray, those: np.ndarray) -> np.ndarray:
+        steps = np.empty((these.shape[1], len(self.knobs), those.shape[1]), dtype=np.float32)
+        for row, knob in enumerate(self.knobs):
+            steps[:, row] = knob.steps(these[row, :, None], those[row])
+        return steps

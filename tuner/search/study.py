@@ -9,14 +9,8 @@ import optuna
 from optuna.trial import TrialState
 
 from tilefit.db.records import Fields, words
-from tilefit.tuner.search.samplers import (
-    PARAMETER,
-    ExhaustiveSampler,
-    GuidedSampler,
-    RandomSampler,
-    SpaceSampler,
-    TpeSampler,
-)
+from tilefit.tuner.search.guided import GuidedSampler
+from tilefit.tuner.search.samplers import PARAMETER, ExhaustiveSampler, RandomSampler, SpaceSampler, TpeSampler
 from tilefit.tuner.search.space import Space
 
 SAMPLERS: dict[str, type[SpaceSampler]] = {
@@ -69,7 +63,7 @@ class Search:
         return self._asked == self.trials and not self._pending
 
     def ask(self, limit: int) -> list[dict[str, Any]]:
-        """Up to `limit` new configs to measure. None if the search is over, or needs pending results first."""
+        """Up to `limit` new configs to measure. It gives none if the search is over, or needs pending results first."""
         configs: list[dict[str, Any]] = []
         while len(configs) < limit and self._asked < self.trials and self._sampler.ready():
             trial = self._study.ask()
