@@ -1,0 +1,90 @@
+"""The steps of a quantized layer that both engines need. Those that run in a forward pass can be traced."""
+
+import os
+
+import torch
+
+from tilefit import kernels
+from tilefit.kernels.core.device import INTERPRETING, identify
+from tilefit.kernels.core.dtypes import FP8, HALF
+from tilefit.kernels.packed import formats
+
+BLOCK = 128
+_FP8_MAX = torch.finfo(FP8).max
+_SYMMETRIC_ZERO = 8
+
+
+def require_nvidia() -> None:
+    if torch.version.cuda is None and not INTERPRETING:
+        raise NotImplementedError(f"tilefit's kernels need an NVIDIA GPU, but torch {torch.__version__} has no CUDA")
+
+
+def least_arch(dtype: torch.dtype) -> int:
+    return 89 if dtype == FP8 else 80
+
+
+@torch.compiler.assume_constant_result
+def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether our kernels take operands of `dtype` there. The references are too slow to stand in for an engine's."""
+    if device.type == "cuda":
+        return identify(device).arch >= least_arch(dtype)
+    return device.type == "cpu" and INTERPRETING
+
+
+def become_batch_invariant() -> None:
+    os.environ["TILEFIT_DETERMINISTIC"] = "1"
+    kernels.reload()
+
+
+def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, scales = x.new_empty(x.shape, dtype=FP8), x.new_empty((x.shape[0], 1), dtype=torch.float32)
+    kernels.sgl_per_token_quant_fp8(x, codes, scales)
+    return codes, scales
+
+
+def quantize_blocks(
+    x: torch.Tensor, scales: torch.Tensor, eps: float = 1e-10, ue8m0: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = x.new_empty(x.shape, dtype=FP8)
+    kernels.sgl_per_token_group_quant_8bit(x, codes, scales, BLOCK, eps, -_FP8_MAX, _FP8_MAX, ue8m0)
+    return codes, scales
+
+
+def scaled_linear(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scales: torch.Tensor,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    """`codes [..., K]` times `weight [K, N]`, each with one scale or one for each row or column."""
+    out = kernels.cutlass_scaled_mm(codes.flatten(0, -2), weight, scales.reshape(-1), weight_scales, dtype, bias)
+    return out.view(*codes.shape[:-1], weight.shape[1])
+
+
+def takes_4bit(k: int, n: int, group: int, dtype: torch.dtype) -> bool:
+    return dtype in HALF and n % 8 == 0 and group % 32 == 0 and k % group == 0
+
+
+def shuffled_4bit(qweight: torch.Tensor) -> torch.Tensor:
+    """GPTQ's `[K/8, N]` as `awq_gemm` reads it. That operator serves every 4-bit format, since it also takes bf16."""
+    qweight = qweight.clone(memory_format=torch.contiguous_format)
+    kernels.gptq_shuffle(qweight, None, 4)
+    return qweight
+
+
+def zeros_4bit(scales: torch.Tensor, packed_in_order: torch.Tensor | None) -> torch.Tensor:
+    """AWQ's zeros for `scales [G, N]`, from true zero points `[G, N/8]`, or from None for a symmetric weight."""
+    if packed_in_order is None:
+        return formats.pack_awq(scales.new_full(scales.shape, _SYMMETRIC_ZERO, dtype=torch.int32))
+    return formats.pack_awq(formats.unpack_columns(packed_in_order, 4)).contiguous()
+
+
+def linear_4bit(
+    x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    out = kernels.awq_gemm(x.reshape(-1, x.shape[-1]), qweight, scales, zeros)
+    if bias is not None:
+        out.add_(bias)
+    return out.view(*x.shape[:-1], qweight.shape[1])

@@ -1,0 +1,50 @@
+"""Puts our kernel classes first in the lists from which vLLM chooses one for each layer."""
+
+import vllm
+from vllm import envs
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
+from vllm.platforms import current_platform
+
+from tilefit.engines import layers, vllm_linear
+from tilefit.engines.signatures import check_overrides
+from tilefit.engines.vllm_experts import TilefitExperts
+
+RELEASE = vllm.__version__
+TESTED_RELEASE = "0.35.0"
+LEFT = (
+    "static and per-tensor activation quantization, int8 zero points, MX scales, and MoE layers that have "
+    "all-to-all dispatch, LoRA, per-tensor scales, a bias or more than plain SiLU"
+)
+
+# vLLM's own `register_linear_kernel` appends to these lists, where a class is never reached.
+_LINEAR_KERNELS = {
+    "products": {
+        "_POSSIBLE_FP8_KERNELS": vllm_linear.TilefitFp8Kernel,
+        "_POSSIBLE_FP8_BLOCK_KERNELS": vllm_linear.TilefitFp8BlockKernel,
+        "_POSSIBLE_INT8_KERNELS": vllm_linear.TilefitInt8Kernel,
+    },
+    "packed": {"_POSSIBLE_KERNELS": vllm_linear.Tilefit4BitKernel},
+}
+
+
+def install(families: tuple[str, ...]) -> tuple[str, ...]:
+    layers.require_nvidia()
+    # vLLM's compiler traces its own quantizer to find what to fuse, so ours goes only into our own linear layers.
+    routed = tuple(family for family in families if family != "quantization" or "products" in families)
+    kernels = {name: kernel for family in routed for name, kernel in _LINEAR_KERNELS.get(family, {}).items()}
+    for ours in (*kernels.values(), vllm_linear.TilefitQuantFP8, TilefitExperts):
+        check_overrides(ours)
+    candidates = {kernel: getattr(linear, name) for name, kernel in kernels.items()}
+    platform, variables = current_platform._enum, envs.environment_variables
+    platform_backends = Fp8MoEKernelOracle.get_oot_backends
+
+    if envs.VLLM_BATCH_INVARIANT:
+        layers.become_batch_invariant()
+    # These key the compile cache. A graph that was traced on other kernels would misread our layers' weights.
+    variables["TILEFIT_ENABLE"] = lambda: ",".join(routed)
+    for kernel, by_platform in candidates.items():
+        by_platform.setdefault(platform, []).insert(0, kernel)
+    if "grouped" in routed:
+        Fp8MoEKernelOracle.get_oot_backends = staticmethod(lambda: {"tilefit": TilefitExperts, **platform_backends()})
+    return routed
