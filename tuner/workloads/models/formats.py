@@ -168,7 +168,8 @@ def _gptq(section: Section) -> list[_Rule]:
 
 def _compressed_tensors(section: Section) -> list[_Rule]:
     groups = section.section("config_groups")
-    by_class, by_name = [], []
+    by_class: list[_Rule] = []
+    by_name: list[_Rule] = []
     for group in map(groups.section, groups.fields):
         targets = group.items("targets", str) or ["Linear"]
         rule = _Modules(targets, group.named("targets")), _compressed_format(group)
