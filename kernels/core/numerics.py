@@ -10,6 +10,11 @@ from tilefit.kernels.core.device import INTERPRETING
 
 INTERPRETED = tl.constexpr(INTERPRETING)
 
+# On sm_89, Triton 3.6's own conversion truncates to fp16 first, and so misrounds values just above a tie.
+_TO_FP8 = "{{ .reg .b16 a, b; {cvt} a, $2, $1; {cvt} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+_TO_E4M3 = tl.constexpr(_TO_FP8.format(cvt="cvt.rn.satfinite.e4m3x2.f32"))
+_TO_E5M2 = tl.constexpr(_TO_FP8.format(cvt="cvt.rn.satfinite.e5m2x2.f32"))
+
 
 @triton.jit
 def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
@@ -22,6 +27,10 @@ def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         y = _fp8_bits(x, 448.0, 3, 7).to(dtype, bitcast=True)
     elif INTERPRETED and dtype == tl.float8e5:
         y = _fp8_bits(x, 57344.0, 2, 15).to(dtype, bitcast=True)
+    elif dtype == tl.float8e4nv:
+        y = tl.inline_asm_elementwise(_TO_E4M3, "=r,f,f,f,f", [x], tl.float8e4nv, is_pure=True, pack=4)
+    elif dtype == tl.float8e5:
+        y = tl.inline_asm_elementwise(_TO_E5M2, "=r,f,f,f,f", [x], tl.float8e5, is_pure=True, pack=4)
     else:
         y = x.to(dtype)
     return y

@@ -8,8 +8,20 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
     """Waits until the kernel ahead has finished and its writes are visible, then lets the kernel behind start."""
+    await_kernel_ahead(PDL)
+    admit_kernel_behind(PDL)
+
+
+@triton.jit
+def await_kernel_ahead(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_wait()
+
+
+@triton.jit
+def admit_kernel_behind(PDL: tl.constexpr) -> None:
+    """A kernel that streams weights calls this after its last load, or the next one's prefetches would delay those."""
+    if PDL:
         gdc_launch_dependents()
 
 

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load, tma_store
-from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
 from tilefit.kernels.products.tiling import SWAP_BELOW, prefetch_weights, sum_partials, tile_origin
 
 PRODUCER_REGISTERS = gl.constexpr(40)
@@ -46,7 +46,10 @@ def _produce(
     ring: gl.tuple,
     scales: gl.tuple,
     work: gl.tuple,
+    warmed: gl.shared_memory_descriptor,
+    prefetches: gl.tensor,
     BLOCKWISE: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     a_ring, b_ring, scale_a_ring, scale_b_ring, full, empty = ring
     scale_a_ptr, scale_b_ptr, stride_sam, stride_sak, stride_sbn, stride_sbk = scales
@@ -55,9 +58,18 @@ def _produce(
     BLOCK_N: gl.constexpr = b_ring.shape[1]
     BLOCK_K: gl.constexpr = a_ring.shape[2]
     WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    if prefetches:
+        # Loading from past the last row reads nothing but the descriptors, which are then cached for the real loads.
+        mbarrier.expect(warmed, a_tma.block_type.nbytes + b_tma.block_type.nbytes)
+        tma_load(a_tma, [work[0], 0], warmed, a_ring.index(0))
+        tma_load(b_tma, [work[1], 0], warmed, b_ring.index(0))
+        mbarrier.wait(warmed, 0)
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for unit in range(gl.program_id(0), work[2], gl.num_programs(0)):
         m0, n0, first, end = _unit_of_work(unit, work, BLOCK_M, BLOCK_N)
+        await_kernel_ahead(PDL)
+        if not prefetches:
+            admit_kernel_behind(PDL)
         for step in range(first, end):
             mbarrier.wait(empty.index(slot), phase)
             arrived = full.index(slot)
@@ -72,6 +84,7 @@ def _produce(
             tma_load(b_tma, [n0, step * BLOCK_K], arrived, b_ring.index(slot))
             tma_load(a_tma, [m0, step * BLOCK_K], arrived, a_ring.index(slot))
             slot, phase = _advance(slot, phase, STAGES)
+    admit_kernel_behind(PDL)
 
 
 @gluon.jit
@@ -92,17 +105,54 @@ def _accumulate(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Sums in the tensor cores. Each step's wgmma is queued while the one before still runs."""
     full, empty = ring[4], ring[5]
-    previous = slot
+    STAGES: gl.constexpr = full.shape[0]
     for step in range(steps):
         mbarrier.wait(full.index(slot), phase)
         left, right = _operands(ring, slot, ROW, acc.shape[0])
         acc = warpgroup_mma_wait(1, (warpgroup_mma(left, right, acc, is_async=True),))
-        _release(empty, previous, step > 0)
-        previous = slot
-        slot, phase = _advance(slot, phase, full.shape[0])
+        _release(empty, gl.where(slot == 0, STAGES, slot) - 1, step > 0)
+        slot, phase = _advance(slot, phase, STAGES)
     acc = warpgroup_mma_wait(0, (acc,))
-    _release(empty, previous, True)
+    _release(empty, gl.where(slot == 0, STAGES, slot) - 1, True)
     return acc, slot, phase
+
+
+@gluon.jit
+def _await_turn(CONSUMER: gl.constexpr) -> None:
+    """Consumers that issue together also wait together, and leave the tensor cores idle. So they take turns."""
+    if CONSUMER is not None:
+        # Triton's own named barriers stay below 8.
+        BARRIER: gl.constexpr = "bar.sync 8, 256; // $0" if CONSUMER == FIRST else "bar.sync 9, 256; // $0"
+        gl.inline_asm_elementwise(BARRIER, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _end_turn(CONSUMER: gl.constexpr) -> None:
+    if CONSUMER is not None:
+        BARRIER: gl.constexpr = "bar.arrive 9, 256; // $0" if CONSUMER == FIRST else "bar.arrive 8, 256; // $0"
+        gl.inline_asm_elementwise(BARRIER, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _step_scale(
+    acc: gl.tensor, ring: gl.tuple, slot: gl.tensor, ROW: gl.constexpr, BLOCKWISE: gl.constexpr
+) -> gl.tensor:
+    if BLOCKWISE:
+        SWAP: gl.constexpr = ring[0].shape[1] < SWAP_BELOW
+        TOKENS: gl.constexpr = gl.SliceLayout(0 if SWAP else 1, acc.type.layout)
+        scales = ring[2].index(slot).slice(0 if SWAP else ROW, acc.shape[1] if SWAP else 64).load(TOKENS)
+        scale = gl.expand_dims(scales * ring[3].index(slot).slice(0, 1).load(TOKENS), 0 if SWAP else 1)
+    else:
+        scale = gl.full(acc.shape, 1.0, gl.float32, acc.type.layout)
+    return scale
+
+
+@gluon.jit
+def _promote(acc: gl.tensor, part: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    # Being impure keeps the multiply-add ahead of the next wgmma. Otherwise one more part stays live, and spills.
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], gl.float32, is_pure=False, pack=1
+    )
 
 
 @gluon.jit
@@ -113,28 +163,53 @@ def _promoted_step(
     slot: gl.tensor,
     ROW: gl.constexpr,
     BLOCKWISE: gl.constexpr,
+    TURN: gl.constexpr,
     LAST: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Multiplies 64 rows of a stage into `part`, then adds that to `acc` in fp32, scaled."""
-    SWAP: gl.constexpr = ring[0].shape[1] < SWAP_BELOW
-    TOKENS: gl.constexpr = gl.SliceLayout(0 if SWAP else 1, acc.type.layout)
     left, right = _operands(ring, slot, ROW, 64)
+    _await_turn(TURN)
     pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)
-    if BLOCKWISE:
-        COUNT: gl.constexpr = acc.shape[1] if SWAP else 64
-        scales = ring[2].index(slot).slice(0 if SWAP else ROW, COUNT).load(TOKENS)
-        scales *= ring[3].index(slot).slice(0, 1).load(TOKENS)
-        scale = gl.expand_dims(scales, 0 if SWAP else 1)
-    else:
-        scale = gl.full(acc.shape, 1.0, gl.float32, acc.type.layout)
+    _end_turn(TURN)
+    scale = _step_scale(acc, ring, slot, ROW, BLOCKWISE)
     part = warpgroup_mma_wait(0, (pending,))
     if LAST:
         _release(ring[5], slot, True)
-    # Being impure keeps the multiply-add ahead of the next wgmma. Otherwise two parts stay live, and spill.
-    fused = gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], gl.float32, is_pure=False, pack=1
-    )
-    return fused, part
+    return _promote(acc, part, scale), part
+
+
+@gluon.jit
+def _promoted_pair(
+    acc: gl.tensor,
+    part: gl.tensor,
+    next_part: gl.tensor,
+    ring: gl.tuple,
+    slot: gl.tensor,
+    phase: gl.tensor,
+    ROW: gl.constexpr,
+    BLOCKWISE: gl.constexpr,
+    TURN: gl.constexpr,
+) -> gl.tuple:
+    """Two steps at once: the first is promoted while the second is multiplied."""
+    full, empty = ring[4], ring[5]
+    next_slot, next_phase = _advance(slot, phase, full.shape[0])
+    mbarrier.wait(full.index(slot), phase)
+    mbarrier.wait(full.index(next_slot), next_phase)
+    left, right = _operands(ring, slot, ROW, 64)
+    next_left, next_right = _operands(ring, next_slot, ROW, 64)
+    _await_turn(TURN)
+    pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)
+    next_pending = warpgroup_mma(next_left, next_right, next_part, use_acc=False, is_async=True)
+    _end_turn(TURN)
+    scale = _step_scale(acc, ring, slot, ROW, BLOCKWISE)
+    next_scale = _step_scale(acc, ring, next_slot, ROW, BLOCKWISE)
+    part = warpgroup_mma_wait(1, (pending,))
+    _release(empty, slot, True)
+    acc = _promote(acc, part, scale)
+    next_part = warpgroup_mma_wait(0, (next_pending,))
+    _release(empty, next_slot, True)
+    slot, phase = _advance(next_slot, next_phase, full.shape[0])
+    return _promote(acc, next_part, next_scale), part, next_part, slot, phase
 
 
 @gluon.jit
@@ -161,12 +236,13 @@ def _load_epilogue(
         _load_vector(vectors[0], m, work[0], acc.shape[M_AXIS], SPREAD if SWAP else ROWS),
         _load_vector(vectors[1], n, work[1], acc.shape[1 - M_AXIS], ROWS if SWAP else SPREAD),
         _load_vector(vectors[2], n, work[1], acc.shape[1 - M_AXIS], ROWS if SWAP else SPREAD),
+        _load_vector(vectors[3], m, work[0], acc.shape[M_AXIS], SPREAD if SWAP else ROWS),
     )
 
 
 @gluon.jit
 def _along(values: gl.tensor, acc: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
-    return gl.expand_dims(gl.convert_layout(values, gl.SliceLayout(1 - AXIS, acc.type.layout)), 1 - AXIS)
+    return gl.expand_dims(gl.convert_layout(values.to(gl.float32), gl.SliceLayout(1 - AXIS, acc.type.layout)), 1 - AXIS)
 
 
 @gluon.jit
@@ -231,11 +307,11 @@ def _finish(
             acc = sum_partials(partials, live, splits, 64 * WIDTH)
         out = acc.to(gl.float32)
         if vectors[0][0] is not None:
-            out = (
-                out * _along(loaded[0].to(gl.float32), acc, M_AXIS) * _along(loaded[1].to(gl.float32), acc, 1 - M_AXIS)
-            )
-        if vectors[2][0] is not None:
-            out += _along(loaded[2].to(gl.float32), acc, 1 - M_AXIS)
+            out = out * _along(loaded[0], acc, M_AXIS) * _along(loaded[1], acc, 1 - M_AXIS)
+        if vectors[3][0] is not None:
+            out -= _along(loaded[2], acc, 1 - M_AXIS) * _along(loaded[3], acc, M_AXIS)
+        elif vectors[2][0] is not None:
+            out += _along(loaded[2], acc, 1 - M_AXIS)
         rounded = out.to(out_ptr.dtype.element_ty)
         if SWAP:
             gl.store(
@@ -255,6 +331,9 @@ def _consume(
     CONSUMER: gl.constexpr,
     PROMOTE: gl.constexpr,
     BLOCKWISE: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+    PAIRS: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     BLOCK_M: gl.constexpr = ring[0].shape[1]
     BLOCK_N: gl.constexpr = ring[1].shape[1]
@@ -264,24 +343,38 @@ def _consume(
     TWO_PIECES: gl.constexpr = PIECES == 4
     PIECE: gl.constexpr = CONSUMER * (2 if TWO_PIECES else 1)
     ROW: gl.constexpr = 64 * PIECE
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 256 // ring[0].dtype.primitive_bitwidth])
+    # Triton has no int8 wgmma that is 256 wide.
+    INSTRUCTION_WIDTH: gl.constexpr = min(WIDTH, 128) if ring[0].dtype == gl.int8 else WIDTH
+    MMA: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, INSTRUCTION_WIDTH, 256 // ring[0].dtype.primitive_bitwidth]
+    )
     SUM: gl.constexpr = gl.int32 if ring[0].dtype == gl.int8 else gl.float32
     full = ring[4]
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+    TURN: gl.constexpr = CONSUMER if TAKE_TURNS else None
+    if CONSUMER == SECOND:
+        _end_turn(TURN)
     part = gl.zeros((64, WIDTH), SUM, MMA)
+    next_part = gl.zeros((64, WIDTH), SUM, MMA)
     for unit in range(gl.program_id(0), work[2], gl.num_programs(0)):
         m, n, first, end = _unit_of_work(unit, work, BLOCK_M, BLOCK_N)
         m += 0 if SWAP else ROW
         n += ROW if SWAP else 0
         acc = gl.zeros((64, WIDTH), SUM, MMA)
         second = gl.zeros((64, WIDTH), SUM, MMA)
+        await_kernel_ahead(PDL)
         loaded = _load_epilogue(vectors, m, n, work, acc, SWAP)
         if PROMOTE:
-            for _ in range(first, end):
+            if PAIRS:
+                for _ in range((end - first) // 2):
+                    acc, part, next_part, slot, phase = _promoted_pair(
+                        acc, part, next_part, ring, slot, phase, ROW, BLOCKWISE, TURN
+                    )
+            for _ in range((end - first) % 2 if PAIRS else end - first):
                 mbarrier.wait(full.index(slot), phase)
-                acc, part = _promoted_step(acc, part, ring, slot, ROW, BLOCKWISE, not TWO_PIECES)
+                acc, part = _promoted_step(acc, part, ring, slot, ROW, BLOCKWISE, TURN, not TWO_PIECES)
                 if TWO_PIECES:
-                    second, part = _promoted_step(second, part, ring, slot, ROW + 64, BLOCKWISE, True)
+                    second, part = _promoted_step(second, part, ring, slot, ROW + 64, BLOCKWISE, TURN, True)
                 slot, phase = _advance(slot, phase, full.shape[0])
         else:
             acc, slot, phase = _accumulate(acc, ring, slot, phase, end - first, ROW)
@@ -289,6 +382,8 @@ def _consume(
         if TWO_PIECES:
             loaded = _load_epilogue(vectors, m + 64, n, work, acc, SWAP)
             _finish(second, m + 64, n, loaded, vectors, output, staging, work, unit, PIECE + 1, PIECES, SWAP)
+    if CONSUMER == FIRST:
+        _await_turn(TURN)
     if not SWAP:
         tma.store_wait(0)
 
@@ -296,9 +391,9 @@ def _consume(
 @gluon.jit(
     do_not_specialize=[
         *("M", "N", "K", "stride_bn", "stride_om", "stride_sam", "stride_sak", "stride_sbn", "stride_sbk"),
-        *("stride_bias", "units", "splits", "steps_per_split", "band", "prefetch_bytes"),
+        *("stride_bias", "stride_bias_rows", "units", "splits", "steps_per_split", "band", "prefetch_bytes"),
     ],
-    do_not_specialize_on_alignment=["scale_a_ptr", "scale_b_ptr", "bias_ptr", "out_ptr"],
+    do_not_specialize_on_alignment=["scale_a_ptr", "scale_b_ptr", "bias_ptr", "bias_rows_ptr", "out_ptr"],
 )
 def hopper_product_kernel(
     a_tma: tma.tensor_descriptor,  # [M, K]
@@ -309,6 +404,7 @@ def hopper_product_kernel(
     scale_a_ptr: gl.tensor,
     scale_b_ptr: gl.tensor,
     bias_ptr: gl.tensor,
+    bias_rows_ptr: gl.tensor,
     partials_ptr: gl.tensor,
     counters_ptr: gl.tensor,
     M: gl.tensor,
@@ -321,6 +417,7 @@ def hopper_product_kernel(
     stride_sbn: gl.tensor,
     stride_sbk: gl.tensor,
     stride_bias: gl.tensor,
+    stride_bias_rows: gl.tensor,
     units: gl.tensor,
     splits: gl.tensor,
     steps_per_split: gl.tensor,
@@ -328,6 +425,8 @@ def hopper_product_kernel(
     prefetch_bytes: gl.tensor,
     PROMOTE: gl.constexpr,
     BLOCKWISE: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+    PAIRS: gl.constexpr,
     STAGES: gl.constexpr,
     STAGING: gl.constexpr,
     CONSUMERS: gl.constexpr,
@@ -356,6 +455,8 @@ def hopper_product_kernel(
         # Each of the producer's threads arrives when its copies of the scales have landed.
         mbarrier.init(full.index(slot), count=33 if BLOCKWISE else 1)
         mbarrier.init(empty.index(slot), count=CONSUMERS)
+    warmed = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(warmed, count=1)
     fence_async_shared()
     ring = (a_ring, b_ring, scale_a_ring, scale_b_ring, full, empty)
     scales = (scale_a_ptr, scale_b_ptr, stride_sam, stride_sak, stride_sbn, stride_sbk)
@@ -363,6 +464,7 @@ def hopper_product_kernel(
         (None if BLOCKWISE else scale_a_ptr, stride_sam),
         (None if BLOCKWISE else scale_b_ptr, stride_sbn),
         (bias_ptr, stride_bias),
+        (bias_rows_ptr, stride_bias_rows),
     )
     output = (out_tma, out_ptr, stride_om, partials_ptr, counters_ptr)
     if STAGING:
@@ -370,13 +472,12 @@ def hopper_product_kernel(
         other_staging = gl.allocate_shared_memory(out_tma.dtype, [STAGING, 64, 64], out_tma.layout)
     else:
         staging, other_staging = full, full  # Unused: swapped tiles store straight from registers.
-    await_inputs(PDL)
 
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, vectors, output, staging, work, FIRST, PROMOTE, BLOCKWISE)),
-                (_produce, (a_tma, b_tma, ring, scales, work, BLOCKWISE)),
+                (_consume, (ring, vectors, output, staging, work, FIRST, PROMOTE, BLOCKWISE, TAKE_TURNS, PAIRS, PDL)),
+                (_produce, (a_tma, b_tma, ring, scales, work, warmed, prefetch_bytes > 0, BLOCKWISE, PDL)),
             ],
             [1],
             [PRODUCER_REGISTERS],
@@ -384,9 +485,12 @@ def hopper_product_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, vectors, output, staging, work, FIRST, PROMOTE, BLOCKWISE)),
-                (_consume, (ring, vectors, output, other_staging, work, SECOND, PROMOTE, BLOCKWISE)),
-                (_produce, (a_tma, b_tma, ring, scales, work, BLOCKWISE)),
+                (_consume, (ring, vectors, output, staging, work, FIRST, PROMOTE, BLOCKWISE, TAKE_TURNS, PAIRS, PDL)),
+                (
+                    _consume,
+                    (ring, vectors, output, other_staging, work, SECOND, PROMOTE, BLOCKWISE, TAKE_TURNS, PAIRS, PDL),
+                ),
+                (_produce, (a_tma, b_tma, ring, scales, work, warmed, prefetch_bytes > 0, BLOCKWISE, PDL)),
             ],
             [4, 1],
             [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

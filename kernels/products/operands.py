@@ -47,6 +47,8 @@ class Operands(NamedTuple):
     """[N], or [N / b_n, K / b_k] with `groups`."""
     bias: torch.Tensor | None = None
     groups: Groups | None = None
+    bias_rows: torch.Tensor | None = None
+    """[M]. With it, `bias_rows[m] · bias[n]` is subtracted instead: the correction for weights with a zero point."""
 
 
 class Shape(NamedTuple):
@@ -91,7 +93,9 @@ def reference(problem: object, args: Operands) -> None:
         a = a * _spread(args.scale_a, args.groups.a_m, args.groups.a_k, a)
         b = b * _spread(args.scale_b, args.groups.b_n, args.groups.b_k, b)
         out = (a @ b.mT).float()
-    args.out.copy_(out if args.bias is None else out + args.bias)
+    if args.bias is not None:
+        out += args.bias if args.bias_rows is None else -args.bias_rows.float()[:, None] * args.bias
+    args.out.copy_(out)
 
 
 def _spread(scales: torch.Tensor, rows: int, columns: int, operand: torch.Tensor) -> torch.Tensor:

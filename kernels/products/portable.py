@@ -6,7 +6,7 @@ import triton.language as tl
 
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.numerics import INTERPRETED, cast, dot, widen
-from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
 from tilefit.kernels.core.plan import Descriptor, Plan, fits_tma
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.operands import Groups, Operands, Shape
@@ -32,10 +32,10 @@ def _along_n(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=[
-        *("M", "batches", "stride_sam", "stride_sak", "stride_sbn", "stride_sbk", "stride_bias"),
+        *("M", "batches", "stride_sam", "stride_sak", "stride_sbn", "stride_sbk", "stride_bias", "stride_bias_rows"),
         *("splits", "steps_per_split", "band", "prefetch_bytes"),
     ],
-    do_not_specialize_on_alignment=["scale_a_ptr", "scale_b_ptr", "bias_ptr"],
+    do_not_specialize_on_alignment=["scale_a_ptr", "scale_b_ptr", "bias_ptr", "bias_rows_ptr"],
 )
 def product_kernel(
     a_tma: tl.tensor,
@@ -46,6 +46,7 @@ def product_kernel(
     scale_a_ptr: tl.tensor,
     scale_b_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    bias_rows_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     batches: tl.tensor,
@@ -66,6 +67,7 @@ def product_kernel(
     stride_sbn: tl.tensor,
     stride_sbk: tl.tensor,
     stride_bias: tl.tensor,
+    stride_bias_rows: tl.tensor,
     group_am: tl.tensor,
     splits: tl.tensor,
     steps_per_split: tl.tensor,
@@ -100,7 +102,9 @@ def product_kernel(
         end = min(start + steps_per_split * BLOCK_K, K)
         weights = b_ptr + (tile // tiles).to(tl.int64) * stride_bb
         prefetch_weights(weights, stride_bn, tl.arange(0, THREADS), n0, N, start, end, prefetch_bytes, BLOCK_N, PDL)
-    await_inputs(PDL)
+    await_kernel_ahead(PDL)
+    if prefetch_bytes == 0:
+        admit_kernel_behind(PDL)
 
     for unit in tl.range(tl.program_id(0), batches * tiles * splits, tl.num_programs(0), disable_licm=True):
         tile = tl.cast(unit // splits, tl.int32)
@@ -150,6 +154,7 @@ def product_kernel(
             else:
                 acc = dot(left, right, acc)
 
+        admit_kernel_behind(PDL)
         live = _along_m(offs_m < M, SWAP) & _along_n(offs_n < N, SWAP)
         finishes = True
         if partials_ptr is not None:
@@ -166,7 +171,11 @@ def product_kernel(
             if not SEGMENT and scale_a_ptr is not None:
                 out = out * _along_m(scale_a, SWAP) * _along_n(scale_b, SWAP)
             if bias_ptr is not None:
-                out += _along_n(widen(tl.load(bias_ptr + row_b * stride_bias)), SWAP)
+                bias = _along_n(widen(tl.load(bias_ptr + row_b * stride_bias)), SWAP)
+                if bias_rows_ptr is not None:
+                    out -= bias * _along_m(widen(tl.load(bias_rows_ptr + row_a * stride_bias_rows)), SWAP)
+                else:
+                    out += bias
             at = _along_m(offs_m.to(tl.int64) * stride_om, SWAP) + _along_n(offs_n.to(tl.int64) * stride_on, SWAP)
             tl.store(out_ptr + batch * stride_ob + at, cast(out, out_ptr.dtype.element_ty), live)
 
@@ -194,10 +203,12 @@ def plan_portable(plan: Plan, args: Operands, config: Config) -> None:
         (schedule.programs,),
         Descriptor(args.a, (block_m, block_k)) if tma else None,
         Descriptor(args.b, (block_n, block_k)) if tma else None,
-        *(args.a, args.b, args.out, args.scale_a, args.scale_b, args.bias, schedule.partials, schedule.counters),
+        *(args.a, args.b, args.out, args.scale_a, args.scale_b, args.bias, args.bias_rows),
+        *(schedule.partials, schedule.counters),
         *(shape.batch, shape.m, shape.n, shape.k),
         *(*_batch_strides(args.a), *_batch_strides(args.b), *_batch_strides(args.out)),
-        *(*scale_strides(args.scale_a), *scale_strides(args.scale_b), scale_strides(args.bias)[0]),
+        *(*scale_strides(args.scale_a), *scale_strides(args.scale_b)),
+        *(scale_strides(args.bias)[0], scale_strides(args.bias_rows)[0]),
         *(groups.a_m, schedule.splits, schedule.steps_per_split, config["band"], schedule.prefetch_bytes),
         GROUP_AK=groups.a_k,
         GROUP_BK=groups.b_k,

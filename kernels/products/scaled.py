@@ -93,7 +93,7 @@ SCALED_MM = declare(
         },
         examples=(
             ScaledProblem(5, 72, 1040),
-            ScaledProblem(150, 136, 272, out="fp16", bias=True),
+            ScaledProblem(150, 136, 912, out="fp16", bias=True),
             ScaledProblem(19, 70, 1100, "int8", bias=True),
             ScaledProblem(70, 264, 1056, "int8", "fp16"),
         ),

@@ -44,7 +44,7 @@ def _schedule_shortlist(shape: Shape, tilings: Sequence[Tiling], device: Device)
     }
     return narrowed | {
         "band": (4, 8, 16) if shape.m > 1024 else (8,),
-        "prefetch_mb": (8,) if shape.m > 512 or not device.has_pdl else (0, 8, 16),
+        "prefetch_mb": (0,) if shape.m > 512 or not device.has_pdl else (0, 4, 8, 16),
     }
 
 
@@ -136,6 +136,7 @@ class Hopper:
         "BLOCK_M": (16, 32, 64, 128, 256),
         "BLOCK_N": (64, 128, 256),
         "num_stages": (2, 3, 4, 5, 6, 8, 10, 16),
+        "overlap": (0, 1, 2, 3),
         **_SCHEDULE_KNOBS,
     }
 
@@ -144,7 +145,7 @@ class Hopper:
         if shape.batch > 1 or (shape.segment and (shape.segment != SCALE_BLOCK or shape.dtype != FP8)):
             return []
         small = [(block_m, block_n) for block_m in (16, 32, 64, 128) for block_n in (64, 128)]
-        return small + ([(256, 64), (256, 128)] if promotes else [(64, 256), (128, 256)])
+        return small + ([(256, 64), (256, 128)] if promotes else [(128, 256)])
 
     @staticmethod
     @functools.lru_cache(256)
@@ -157,6 +158,7 @@ class Hopper:
         return (
             _tiling(config)[:2] in cls._tiles(shape, shape.promotes(config["split_k"]))
             and (config["split_k"] == 1 or config["BLOCK_M"] <= 128)
+            and config["overlap"] in cls._overlaps(shape, _tiling(config))
             and Budget.of(shape, config).shared <= SHARED_BYTES
             and _counters_suffice(shape, config)
         )
@@ -164,6 +166,12 @@ class Hopper:
     @classmethod
     def shortlist(cls, shape: Shape, device: Device) -> Shortlist:
         return _schedule_shortlist(shape, cls.tilings(shape, device), device)
+
+    @staticmethod
+    def _overlaps(shape: Shape, tiling: Tiling) -> tuple[int, ...]:
+        if not shape.promotes(tiling.split_k):
+            return (0,)
+        return {128: (0, 1, 2, 3), 256: (0, 1)}.get(tiling.BLOCK_M, (0, 2) if tiling[:2] != (64, 128) else (0,))
 
     @classmethod
     def _depths(cls, shape: Shape, tiling: Tiling) -> list[int]:
@@ -192,6 +200,7 @@ class Hopper:
         tiling = cls.tilings(shape, device)[0]
         depths = cls._depths(shape, tiling)
         config = tiling._asdict() | {"num_stages": depths[-2 if tiling.BLOCK_M <= 64 and len(depths) > 1 else -1]}
+        config["overlap"] = cls._overlaps(shape, tiling)[-1]
         return config | {"programs_per_sm": Budget.of(shape, config).programs_per_sm, "band": 8, "prefetch_mb": 8}
 
 
