@@ -1,0 +1,75 @@
+"""`tilefit warmup`."""
+
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from tilefit.cli.output import AsJson, Database, Imports, note, print_json
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload, selected
+from tilefit.tuner.warming.pool import Pool
+
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Also write a cache that can be moved. Serve with TILEFIT_CACHE set to it."),
+]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Compile for another GPU: one in the database, or as in sm_90 or sm_90:114."),
+]
+
+
+def warmup(
+    op: Op = None,
+    fields: Words = None,
+    model: Model = None,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    dp: Dp = 1,
+    batch_sizes: BatchSizes = None,
+    quant: Quant = None,
+    workload: Workload = None,
+    out: Out = None,
+    device: Target = None,
+    imports: Imports = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile all that will launch, at every batch size up to the largest, so that no request waits."""
+    began = time.monotonic()
+    with Pool() as pool:
+        from tilefit.kernels.custom import load_user_kernels
+        from tilefit.tuner.warming.sweep import warm
+
+        load_user_kernels(imports)
+        jobs = selected(
+            op, fields, model=model, tp=tp, ep=ep, dp=dp, batch_sizes=batch_sizes, quant=quant, workload=workload
+        )
+        warmed = warm(pool, jobs, out=out, device=device, db=db, track=_track)
+    for remark in warmed.notes:
+        note(f"note: {remark}")
+    if as_json:
+        print_json(asdict(warmed))
+    elif warmed.problems:
+        print(
+            f"Ready for {warmed.device} in {time.monotonic() - began:.1f} s. "
+            f"Shapes: {warmed.shapes:,}. Problems: {warmed.problems:,}. Binaries: {warmed.binaries:,}."
+        )
+    if warmed.out:
+        note(f"Serve with TILEFIT_CACHE={warmed.out}, or wherever you copy it, and the same database.")
+
+
+def _track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
+    if not sys.stderr.isatty():
+        note(f"{description}...")
+        return items
+    return track(items, description, total, console=Console(stderr=True), transient=True)
+
+
+COMMANDS = [warmup]

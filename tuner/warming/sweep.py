@@ -1,0 +1,170 @@
+"""Warm-up: looks up and plans every batch size of every shape, then compiles the distinct binaries.
+
+Nothing is skipped between the listed batch sizes: the config, the split of the work and Triton's specialization on
+multiples of 16 can each change at any of them.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilefit.db.location import Where
+from tilefit.db.lookup import Catalog
+from tilefit.db.records import words
+from tilefit.kernels.core import warm_cache
+from tilefit.kernels.core.device import INTERPRETING, Device
+from tilefit.tuner.explanation import named_device
+from tilefit.tuner.processes.parcel import Parcels
+from tilefit.tuner.warming.pool import Pool
+from tilefit.tuner.warming.warmer import Recipe
+from tilefit.tuner.workloads import Job
+
+MAX_LAUNCHES = 5_000_000
+
+_BATCHES_PER_REQUEST = 512
+_USUAL_SM_COUNTS = {80: 108, 86: 72, 89: 142, 90: 132, 100: 148, 120: 188}
+"""Of the A100, A10, L40S, H100 SXM, B200 and RTX PRO 6000."""
+
+Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
+"""Passes items through while it shows progress. It is given them, their number and a description."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warmed:
+    device: str
+    shapes: int
+    problems: int = 0
+    """Every batch size of every shape."""
+    binaries: int = 0
+    out: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def warm(
+    pool: Pool,
+    jobs: Sequence[Job],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    db: Where = None,
+    track: Track = lambda items, total, description: items,
+) -> Warmed:
+    shapes = _at_largest_batch(jobs)
+    problems = sum(map(_batch, shapes))
+    if problems > MAX_LAUNCHES:
+        raise ValueError(
+            f"every batch size up to the largest makes {problems:,} problems, above the limit of {MAX_LAUNCHES:,}"
+        )
+    target = _target(device, Catalog(db, strict=True))
+    if INTERPRETING and (device or out):
+        raise ValueError("nothing compiles while TRITON_INTERPRET is set; unset it")
+    if target.interprets:
+        advice = "to compile for a GPU elsewhere, name it with --device, as in h100 or sm_90"
+        if out is not None:
+            raise ValueError(f"there is no GPU here; {advice}")
+        return Warmed(device=target.name, shapes=len(shapes), notes=(f"without a GPU nothing compiles; {advice}",))
+    for job in shapes:
+        job.kernel.require_support(job.problem, target)
+
+    folder = None if out is None else Path(out).expanduser().absolute()
+    if folder is not None:
+        warm_cache.create(folder)
+    with contextlib.closing(Parcels(pool.call("built_in"))) as parcels:
+        sweep = _Sweep(pool, parcels, target, db, folder, track)
+        sweep.run(shapes)
+    if not pool.call("build_driver_utilities", folder):
+        sweep.notes.append(
+            "libcuda.so.1 is not here, so Triton's launchers were not built; "
+            "the first launches will need a C compiler and a writable TRITON_CACHE_DIR"
+        )
+    return Warmed(
+        device=target.name,
+        shapes=len(shapes),
+        problems=problems,
+        binaries=len(sweep.built),
+        out=None if folder is None else str(folder),
+        notes=tuple(dict.fromkeys(sweep.notes)),
+    )
+
+
+@dataclass
+class _Sweep:
+    pool: Pool
+    parcels: Parcels
+    device: Device
+    db: Where
+    out: Path | None
+    track: Track
+
+    def __post_init__(self) -> None:
+        self.built: set[str] = set()
+        self.notes: list[str] = []
+        self._broken: dict[str, str] = {}
+
+    def run(self, shapes: Sequence[Job]) -> None:
+        stretches = [
+            (job, range(first, min(first + _BATCHES_PER_REQUEST, _batch(job) + 1)))
+            for job in shapes
+            for first in range(1, _batch(job) + 1, _BATCHES_PER_REQUEST)
+        ]
+        while stretches:
+            needs = self._survey(stretches)
+            self._build({name: recipe for need in needs for name, recipe in need.items() if name not in self.built})
+            # A launch passes over a config that does not compile, and then needs the next one's binaries.
+            stretches = [each for each, need in zip(stretches, needs, strict=True) if need.keys() & self._broken]
+
+    def _survey(self, stretches: Sequence[tuple[Job, range]]) -> list[dict[str, Recipe]]:
+        requests = (
+            (self.parcels.subject(job.kernel, job.problem), batches, self.device, self.db, self._broken)
+            for job, batches in stretches
+        )
+        tickets = self.track(self.pool.map("survey", requests), len(stretches), "Planning")
+        needs = []
+        for ticket, (job, _) in zip(tickets, stretches, strict=True):
+            if ticket.fault:
+                raise RuntimeError(f"{job.op}: {ticket.fault.reason.removeprefix('RuntimeError: ')}")
+            needs.append(ticket.value)
+        return needs
+
+    def _build(self, recipes: dict[str, Recipe]) -> None:
+        requests = ((recipe, self.device, self.out) for recipe in recipes.values())
+        tickets = self.track(self.pool.map("build", requests), len(recipes), "Compiling")
+        for ticket, (name, recipe) in zip(tickets, recipes.items(), strict=True):
+            if ticket.fault:
+                self._broken[name] = ticket.fault.reason
+                self.notes.append(f"passing over {recipe.subject.kernel} {words(recipe.config)}: {ticket.fault.reason}")
+            else:
+                self.built.add(name)
+
+
+def _batch(job: Job) -> int:
+    return getattr(job.problem, job.kernel.batch) if job.kernel.batch else 1
+
+
+def _at_largest_batch(jobs: Sequence[Job]) -> list[Job]:
+    """One job for each shape."""
+
+    def shape(job: Job) -> Job:
+        problem = job.problem._replace(**{job.kernel.batch: 1}) if job.kernel.batch else job.problem
+        return replace(job, op="", problem=problem, count=1)
+
+    return list({shape(job): job for job in sorted(jobs, key=_batch)}.values())
+
+
+def _target(name: str | None, catalog: Catalog) -> Device:
+    """This machine's device, one that the databases know, or an architecture such as `sm_90` or `sm_90:114`."""
+    match = re.fullmatch(r"sm_?(\d{2,3})a?(?::([1-9]\d{0,3}))?", (name or "").strip().lower())
+    if match is None:
+        try:
+            return named_device(name, catalog)
+        except ValueError as error:
+            raise ValueError(f"{error}, or give an architecture, as in sm_90") from None
+    arch = int(match[1])
+    sm_count = int(match[2] or _USUAL_SM_COUNTS.get(arch, 0))
+    if not sm_count:
+        raise ValueError(f"add the number of SMs to {name}, as in sm_{arch}:132, since configs depend on it")
+    return Device(f"sm_{arch}:{sm_count}", arch, sm_count)
