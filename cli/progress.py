@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tilefit.cli.output import note
-from tilefit.db.records import words
-from tilefit.tuner.results import AnyResult, Result
+from tilefit.tuner.results import AnyResult, Result, troubles
 
 if TYPE_CHECKING:
     from tilefit.tuner.session import Session
@@ -46,7 +45,7 @@ def follow(
                 collected.append(result)
                 progress.advance(bar)
                 if not is_terminal and (text := line(result)):
-                    note(f"[{len(collected)}/{total}] {result.op} {words(result.problem)}: {text}")
+                    note(f"[{len(collected)}/{total}] {result.op} {result.label}: {text}")
     except KeyboardInterrupt:
         note(f"Interrupted after {len(collected)} of {total} problems. Finished ones are stored.")
         raise
@@ -63,9 +62,6 @@ def note_time(session: "Session", began: float) -> None:
 
 
 def exit_on_trouble(results: Sequence[Result], advice: str | None) -> None:
-    """`advice` says where results are that the database did not take."""
-    troubles = [result.failure for result in results if result.error] + ([advice] if advice else [])
-    for trouble in troubles:
-        note(f"error: {trouble}")
-    if troubles:
+    if messages := troubles(results, advice):
+        note("\n".join(f"error: {message}" for message in messages))
         raise typer.Exit(1)

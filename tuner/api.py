@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilefit.tuner.request import Request, Selectors
-from tilefit.tuner.results import Benched, Tuned, in_order_of
+from tilefit.tuner.results import Benched, Tuned, in_order_of, troubles
 from tilefit.tuner.settings import Settings, seconds
 
 Path = str | os.PathLike[str]
@@ -57,8 +57,7 @@ def tune(
             results = list(session.tune(jobs, store, request.remaining(settings)))
         finally:
             reload()
-            _warn([store.advice])
-    _warn(result.failure for result in results if result.error)
+    _warn(troubles(results, store.advice))
     return results if budget else in_order_of(jobs, results)
 
 
@@ -90,14 +89,11 @@ def bench(
         timeout=seconds("timeout", timeout),
     )
     with request.open() as (session, store, jobs):
-        try:
-            results = in_order_of(jobs, session.bench(jobs, store))
-        finally:
-            _warn([store.advice])
-    _warn(result.failure for result in results if result.error)
+        results = in_order_of(jobs, session.bench(jobs, store))
+    _warn(troubles(results, store.advice))
     return results
 
 
-def _warn(troubles: Iterable[str | None]) -> None:
-    for trouble in filter(None, troubles):
-        warnings.warn(f"tilefit: {trouble}", stacklevel=3)
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(f"tilefit: {message}", stacklevel=3)

@@ -114,5 +114,4 @@ class Benchmarking:
         )
 
     def _result(self, **fields: Any) -> Benched:
-        job, run = self._job, self._ledger.run
-        return Benched(op=job.op, problem=job.problem._asdict(), device=run.device.name, run_id=run.id, **fields)
+        return Benched.of(self._job, self._berth.device.name, run_id=self._ledger.run.id, **fields)

@@ -8,6 +8,7 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import Race, minor_version, words
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import INTERPRETER, Device, default_torch_device, identify, normalized_name
+from tilefit.tuner.results import label
 from tilefit.tuner.workloads import Job
 
 
@@ -36,7 +37,7 @@ def explanation(job: Job, device: Device, catalog: Catalog) -> dict[str, Any]:
         "source": chosen.source,
         "stale": chosen.stale,
         "race": chosen.race and _evidence(chosen.race),
-        "notes": _notes(job, chosen, choices[0]),
+        "notes": _notes(job, device, chosen, choices[0]),
     }
 
 
@@ -52,12 +53,10 @@ def _evidence(race: Race) -> dict[str, Any]:
     }
 
 
-def _notes(job: Job, chosen: Choice, first: Choice) -> list[str]:
+def _notes(job: Job, device: Device, chosen: Choice, first: Choice) -> list[str]:
     if deterministic() and job.kernel.batch_invariant:
         return ["TILEFIT_DETERMINISTIC is set, so races are ignored for a config that is the same at every batch size."]
-    defaults = job.kernel.problem._field_defaults
-    given = {key: value for key, value in job.problem._asdict().items() if defaults.get(key) != value}
-    command = f"tilefit tune {job.op} {words(given)}"
+    command = f"tilefit tune {job.op} {label(job)}"
     release = minor_version(triton.__version__)
     notes = []
     if first.locked:
@@ -68,7 +67,8 @@ def _notes(job: Job, chosen: Choice, first: Choice) -> list[str]:
     if chosen.race and chosen.stale:
         raced_under = minor_version(chosen.race.triton)
         cause = f"Triton is now {release}, not {raced_under}" if raced_under != release else "the kernel has changed"
-        notes.append(f"The race is stale: {cause}. To recheck it: tilefit tune --stale")
+        remedy = " To recheck it: tilefit tune --stale" if chosen.race.device == device.id else ""
+        notes.append(f"The race is stale: {cause}.{remedy}")
     if chosen.source in ("nearest", "heuristic"):
         notes.append(f"To tune this very problem: {command}")
     return notes

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -61,7 +62,12 @@ class Request:
             with Session(timeout=self.timeout, crew=crew) as session:
                 if self.stale or jobs is None:
                     jobs = select_stale(location, session.device, op, jobs)
-                yield session, store, jobs
+                try:
+                    yield session, store, jobs
+                except BaseException:
+                    if store.advice:
+                        warnings.warn(f"tilefit: {store.advice}", stacklevel=3)
+                    raise
 
     def remaining(self, settings: Settings) -> Settings:
         """A budget counts from the moment of the request, so that starting up is part of it."""

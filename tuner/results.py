@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from tilefit.db.records import Fields, words
 
@@ -14,15 +14,17 @@ if TYPE_CHECKING:
 class Result:
     op: str
     problem: Fields
+    label: str
+    """The problem as the fewest `key=value` words that name it."""
     device: str
     config: Fields | None = None
     us: float | None = None
     heuristic_us: float | None = None
     error: str | None = None
 
-    @property
-    def failure(self) -> str:
-        return f"{self.op} {words(self.problem)}: {self.error}"
+    @classmethod
+    def of(cls, job: "Job", device: str, **fields: Any) -> Self:
+        return cls(op=job.op, problem=job.problem._asdict(), label=label(job), device=device, **fields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,17 @@ class Benched(Result):
 
 
 AnyResult = TypeVar("AnyResult", bound=Result)
+
+
+def label(job: "Job") -> str:
+    implied = {**job.kernel.problem._field_defaults, **job.kernel.operators.get(job.op, {})}
+    return words({key: value for key, value in job.problem._asdict().items() if implied.get(key) != value})
+
+
+def troubles(results: Iterable[Result], advice: str | None) -> list[str]:
+    """What went wrong in a run. `advice` says where results are that the database did not take."""
+    failures = [f"{result.op} {result.label}: {result.error}" for result in results if result.error]
+    return [*failures, advice] if advice else failures
 
 
 def in_order_of(jobs: "Sequence[Job]", results: Iterable[AnyResult]) -> list[AnyResult]:

@@ -105,8 +105,7 @@ class Session:
         for demand in demands:
             job = demand.job
             if error := self._unsupported(job):
-                problem = job.problem._asdict()
-                yield Benched(op=job.op, problem=problem, device=self.device.name, run_id=ledger.run.id, error=error)
+                yield Benched.of(job, self.device.name, run_id=ledger.run.id, error=error)
             else:
                 wanted.append(demand)
 

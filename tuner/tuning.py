@@ -27,7 +27,7 @@ _LEAST_SHARE_OF_TRIALS = 1 / 3
 
 
 def outcome(job: Job, device: str, **fields: Any) -> Tuned:
-    return Tuned(op=job.op, problem=job.problem._asdict(), device=device, count=job.count, **fields)
+    return Tuned.of(job, device, count=job.count, **fields)
 
 
 class Tuning:

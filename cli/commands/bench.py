@@ -1,15 +1,17 @@
 """`tilefit bench`."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
 from tilefit.cli.progress import Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
 from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
-from tilefit.db.records import words
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, in_order_of
 from tilefit.tuner.settings import seconds
+
+_REASON_WIDTH = 120
 
 
 def bench(
@@ -64,7 +66,7 @@ def _row(result: Benched) -> tuple[str | None, ...]:
     peer = min(peers, key=peers.__getitem__, default=None)
     peer_us = peers[peer] if peer else None
     return (
-        *(result.op, words(result.problem), result.source, microseconds(result.us)),
+        *(result.op, result.label, result.source, microseconds(result.us)),
         *(microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
         *(peer, microseconds(peer_us), speed_up(peer_us, result.us)),
         *(_rate(result.tb_per_s), _rate(result.tflop_per_s)),
@@ -83,7 +85,7 @@ def _note_refusals(results: Sequence[Benched]) -> None:
             refusals.setdefault((peer, result.op), []).append(result)
     for (peer, op), (first, *others) in refusals.items():
         more = f" and {len(others)} more" if others else ""
-        note(f"{peer} refused {op} {words(first.problem)}{more}: {first.refused[peer]}")
+        note(f"{peer} refused {op} {first.label}{more}: {textwrap.shorten(first.refused[peer], _REASON_WIDTH)}")
 
 
 COMMANDS = [bench]

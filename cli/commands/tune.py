@@ -96,7 +96,7 @@ def _print_table(results: Sequence[Tuned]) -> None:
     numeric = "µs", "heuristic", "gain", "trials"
     rows = (
         (
-            *(result.op, words(result.problem), result.status),
+            *(result.op, result.label, result.status),
             *(microseconds(result.us), microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
             *(result.trials, result.config and words(result.config)),
         )

@@ -28,7 +28,7 @@ from tilefit.tuner.processes.parcel import Subject
 _SETUP_SECONDS = 120
 _TRIAL_US, _TRIAL_SAMPLES = 3_000, 3
 _HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
-_RACE_US, _MAX_ROUNDS = 25_000, 15
+_RACE_US, _MIN_ROUNDS, _MAX_ROUNDS = 25_000, 5, 15
 
 
 class Host(NamedTuple):
@@ -187,7 +187,8 @@ class Measurer(Service):
         """Checks what will be timed, after an earlier launch: that shows state left behind and overlaps that race."""
         inputs = self._inputs[subject]
         once = Replay(functools.partial(runner, inputs.copies[0]), 1)
-        once.run()
+        if self._on_gpu:
+            once.run()
         replay = self._record(inputs, runner)
         self._check(subject, once if inputs.kernel.in_place else replay)
         return replay
@@ -218,10 +219,12 @@ class Measurer(Service):
         names = list(replays)
         first = sample(names)
         round_us = sum(us * replays[name].calls for name, us in zip(names, first, strict=True))
-        rounds = min(max(int(_RACE_US / round_us), 5 if round_us < _RACE_US else 3), _MAX_ROUNDS)
+        # A first replay is slow by a few tens of µs, which a long round does not notice.
+        is_long = round_us > _RACE_US
+        samples = {name: [us] if is_long else [] for name, us in zip(names, first, strict=True)}
+        rounds = 2 if is_long else min(max(int(_RACE_US / round_us), _MIN_ROUNDS), _MAX_ROUNDS)
         # Each round starts one place later, so that no contender always follows the same one.
         order = [names[(start + place) % len(names)] for start in range(rounds) for place in range(len(names))]
-        samples: dict[int | str, list[float]] = {name: [] for name in names}
         for name, us in zip(order, sample(order), strict=True):
             samples[name].append(us)
         return {name: Timing.of(each) for name, each in samples.items()}

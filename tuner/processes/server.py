@@ -18,12 +18,15 @@ from tilefit.tuner.processes.child import answer_requests
 
 _PRELOADED = ("tilefit.kernels", "tilefit.tuner.measure.measurer", "tilefit.tuner.processes.compiler")
 _PR_SET_PDEATHSIG = 1
+_FORK_SAFE_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # In case an import asks whether CUDA is available.
 
 
 def serve(descriptor: int, interpret_without_gpu: bool) -> NoReturn:
     """Starts and stops workers until the other end closes, which it does however the tuner ends."""
     control = Connection(descriptor)
     _preload(interpret_without_gpu)
+    # From here on there are workers to end first, so being terminated reads as the other end closing.
+    signal.signal(signal.SIGTERM, lambda *_: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor))
     children: dict[int, int] = {}
     with contextlib.suppress(EOFError, OSError):
         while True:
@@ -45,6 +48,7 @@ def _preload(interpret_without_gpu: bool) -> None:
     probe = os.fork()
     if probe == 0:
         os._exit(0 if _driver_has_gpu() else 1)
+    os.environ[_FORK_SAFE_CHECK] = "1"
     import torch
 
     has_gpu = os.waitpid(probe, 0)[1] == 0 and torch.version.cuda is not None
@@ -59,6 +63,7 @@ def _preload(interpret_without_gpu: bool) -> None:
     for module in _PRELOADED:
         importlib.import_module(module)
     hashing.join()
+    del os.environ[_FORK_SAFE_CHECK]
     gc.freeze()
     gc.enable()
 
@@ -74,6 +79,7 @@ def _start(service: str, descriptor: int, control: Connection) -> int:
     pid = os.fork()
     if pid == 0:
         try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             control.close()
             os.setpgid(0, 0)  # So that ptxas and gcc end with the worker that ran them.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

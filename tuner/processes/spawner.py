@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 from multiprocessing.connection import Connection
@@ -16,7 +17,7 @@ _BOOT = (
 )
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _NOT_INHERITED = ("TILEFIT_RECORD", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
-_PATIENCE_SECONDS = 0.1
+_PATIENCE_SECONDS = 5
 
 
 class Child(NamedTuple):
@@ -56,6 +57,8 @@ class Spawner:
 
     def stop(self, child: Child) -> int:
         """Kills a worker if it still runs, and returns its exit code."""
+        if self._control.closed:
+            return -signal.SIGKILL
         try:
             self._control.send((child.number, None))
             return self._control.recv()
@@ -67,10 +70,11 @@ class Spawner:
     def close(self) -> None:
         """Ends the server and all its workers."""
         self._control.close()
+        self._server.terminate()
         try:
             self._server.wait(_PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:
-            # It is still importing, or waiting for the driver to let go of a worker that it has killed.
+            # It is waiting for the driver to let go of a worker that it has killed.
             self._server.kill()
             self._server.wait()
 
