@@ -26,7 +26,6 @@ TEXT = (
     "The capital of France is Paris, and the capital of Italy is Rome. Both cities grew up beside a river, and both "
     "are visited by millions of people every year, who come for their museums, their food and their long history."
 )
-DECODE_STEPS = 2
 # Rounding to fp8 is chaotic, so two right implementations differ in which errors they make, but not in their size.
 ALLOWED_OVER_PYTORCH = 1.5
 
@@ -79,13 +78,8 @@ def token_ids(name: str, vocabulary: int, count: int) -> torch.Tensor:
 
 
 def logits_of(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    """A prefill, and then the last tokens one at a time, as in serving."""
-    logits, cache = [], None
-    for chunk in ids.split([ids.shape[1] - DECODE_STEPS, *[1] * DECODE_STEPS], dim=1):
-        output = model(chunk, past_key_values=cache, use_cache=True)
-        logits.append(output.logits[0].float())
-        cache = output.past_key_values
-    return torch.cat(logits)
+    """Of the whole text, which is a prefill, and then of its last token alone, which has a decode step's shapes."""
+    return torch.cat([model(tokens, use_cache=False).logits[0].float() for tokens in (ids, ids[:, -1:])])
 
 
 def compare(label: str, logits: torch.Tensor, original: torch.Tensor) -> float:
@@ -105,12 +99,13 @@ def summary(problems: list[dict]) -> str:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
-    parser.add_argument("--layers", type=int, default=None if ON_GPU else 2, help="swap only this many layers")
+    parser.add_argument("--layers", type=int, default=None if ON_GPU else 1, help="swap only this many layers")
     parser.add_argument("--tokens", type=int, default=128 if ON_GPU else 16, help="the length of the text")
     parser.add_argument("--trials", type=int, default=30 if ON_GPU else 2, help="configs to try for each problem")
     arguments = parser.parse_args()
-    if arguments.tokens <= DECODE_STEPS or arguments.trials < 1 or (arguments.layers or 0) < 0:
-        parser.error(f"--tokens must be above {DECODE_STEPS}, and --layers and --trials above 0")
+    for name, value in vars(arguments).items():
+        if isinstance(value, int) and value < 1:
+            parser.error(f"--{name} must be at least 1")
     return arguments
 
 

@@ -19,9 +19,9 @@ def shapes(
     as_json: AsJson = False,
 ) -> None:
     """List the problems that a model or a workload runs, and how often. The JSON is itself a workload."""
-    from tilefit.kernels.custom.loading import load_user_kernels
+    from tilefit.kernels.custom import load_user_kernels
 
-    load_user_kernels(imports or [])
+    load_user_kernels(imports)
     jobs = selected(
         op, words, model=model, tp=tp, ep=ep, dp=dp, batch_sizes=batch_sizes, quant=quant, workload=workload
     )

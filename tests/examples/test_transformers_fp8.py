@@ -21,6 +21,6 @@ def test_a_local_model_is_swapped_tuned_and_still_right(python, tmp_path):
     output = python(EXAMPLE, "--model", tmp_path / "model", *options, TILEFIT_SHIPPED="0")
 
     assert "swapped 7 linear layers" in output
-    assert "42 launches of 4 problems; 42 missed" in output
-    assert "42 launches of 4 problems; 0 missed" in output
+    assert "28 launches of 4 problems; 28 missed" in output
+    assert "28 launches of 4 problems; 0 missed" in output
     assert "OK" in output
