@@ -1,7 +1,5 @@
 """Gathers the commands, and turns their errors into one message and an exit code."""
 
-import atexit
-import gc
 import importlib
 import importlib.metadata
 import os
@@ -58,7 +56,6 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 2 for bad usage or input, with 1 for work that failed."""
-    atexit.register(gc.freeze)  # Spares the last collection, which would go through all of PyTorch.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {str(message).removeprefix('tilefit: ')}\n"
     try:
         build_app()(arguments, prog_name="tilefit")

@@ -16,7 +16,6 @@ from tilefit.tuner.processes.crew import Crew
 from tilefit.tuner.processes.worker import Task
 from tilefit.tuner.results import Benched, Tuned
 from tilefit.tuner.schedule import run_all
-from tilefit.tuner.search import SAMPLERS
 from tilefit.tuner.settings import Settings
 from tilefit.tuner.station import Berth, Demand, Station
 from tilefit.tuner.tuning import Tuning, outcome
@@ -74,8 +73,6 @@ class Session:
         """Refuses an absurd job before it starts any. Jobs that share a stored problem give one result."""
         settings = settings or Settings()
         deadline = time.monotonic() + (math.inf if settings.budget is None else settings.budget)
-        if settings.sampler not in SAMPLERS:
-            raise ValueError(f"there is no sampler {settings.sampler!r}; choose from {', '.join(SAMPLERS)}")
         demands = [self._station.demand(job) for job in distinct_races(jobs)]
         priors = Priors(store.catalog(), self.device)
         ledger = self._ledger(store, "tune", {})

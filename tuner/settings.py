@@ -4,7 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|$)\s*")
+SAMPLER_NAMES = "tilefit", "tpe", "random", "exhaustive"
+
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|$)\s*")
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
@@ -23,6 +25,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.trials < 1:
             raise ValueError(f"trials must be at least 1, got {self.trials}")
+        if self.sampler not in SAMPLER_NAMES:
+            raise ValueError(f"there is no sampler {self.sampler!r}; choose from {', '.join(SAMPLER_NAMES)}")
         if self.seed < 0:
             raise ValueError(f"seed must not be negative, got {self.seed}")
 

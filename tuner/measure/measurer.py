@@ -187,8 +187,7 @@ class Measurer(Service):
         """Checks what will be timed, after an earlier launch: that shows state left behind and overlaps that race."""
         inputs = self._inputs[subject]
         once = Replay(functools.partial(runner, inputs.copies[0]), 1)
-        if self._on_gpu:
-            once.run()
+        once.run()
         replay = self._record(inputs, runner)
         self._check(subject, once if inputs.kernel.in_place else replay)
         return replay
