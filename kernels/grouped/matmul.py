@@ -21,7 +21,7 @@ from tilefit.kernels.grouped.rows import Product, plan_rows, rows_kernel
 from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
 
 SPEED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))
-"""`(m, n, k, experts)`: DeepSeek-V3's first expert product on one of 8 ranks, in decode and prefill, and Qwen3-30B's."""
+"""`(m, n, k, experts)`: DeepSeek-V3's gate and up product at EP 8, in decode and prefill, and Qwen3-30B's."""
 
 
 class Problem(NamedTuple):

@@ -125,7 +125,7 @@ def npu_grouped_matmul(
     | `group_type` | `x` | `weight` | Result |
     | --- | --- | --- | --- |
     | 0 | One `[M, K]` | One `[E, K, N]` | One `[M, N]` |
-    | 0 | One `[M, K]`, or `E` of `[Me, K]` | `E` of `[K, N]` | One `[M, N]` if `split_item` ≥ 2, else `E` of `[Me, N]` |
+    | 0 | One `[M, K]`, or `E` of `[Me, K]` | `E` of `[K, N]` | `E` of `[Me, N]`, joined if `split_item` is 2 or 3 |
     | -1 | `E` of `[..., Ke]` | `E` of `[Ke, Ne]` | `E` of `[..., Ne]` |
     | 2 | One `[M, K]` | One `[K, N]` | One `[E, M, N]`, the groups sharing out K; floats only |
 

@@ -98,15 +98,15 @@ class Tiling(NamedTuple):
 
     def is_promising(self, work: Work, device: Device) -> bool:
         row_bytes = self.BLOCK_K * work.itemsize
-        height = self.BLOCK_N if self.BLOCK_M < SWAP_BELOW.value else self.BLOCK_M
+        height = self.BLOCK_N if SWAP_BELOW.value > self.BLOCK_M else self.BLOCK_M
         sums = self.sums_per_thread(work)
         return (
             self.BLOCK_M in _heights(work)
             and (self.TAIL_M == 0 or self.BLOCK_M == 128)
-            and self.BLOCK_N < 2 * max(work.n, 64)
+            and 2 * max(work.n, 64) > self.BLOCK_N
             and (self.BLOCK_N <= 128 or self.BLOCK_M >= 64)
             and (self.BLOCK_N * (1 + work.gated) >= 128 or self.BLOCK_M < 128 or work.n <= 64 or work.itemsize == 4)
-            and (row_bytes == 128 or (row_bytes == 256 and self.BLOCK_M < 128 and self.BLOCK_K < 2 * work.k))
+            and (row_bytes == 128 or (row_bytes == 256 and self.BLOCK_M < 128 and 2 * work.k > self.BLOCK_K))
             and (self.num_warps == 4 or (height >= 128 and sums >= 64) or work.itemsize == 4)
             and (self.num_warps == 8 or sums <= 128)
             and min(3, _cdiv(work.k, self.BLOCK_K)) <= self.num_stages <= _cdiv(work.k, self.BLOCK_K) + 1
