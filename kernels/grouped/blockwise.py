@@ -18,8 +18,9 @@ from tilefit.kernels.core.spec import Kernel, Variant
 from tilefit.kernels.core.tolerance import Close
 from tilefit.kernels.grouped.loads import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
 from tilefit.kernels.grouped.matmul import SPEED_SHAPES
+from tilefit.kernels.grouped.product import Product, plan_rows
 from tilefit.kernels.grouped.reference import BLOCK, dequantized, runs
-from tilefit.kernels.grouped.rows import Product, plan_rows, rows_kernel
+from tilefit.kernels.grouped.rows import rows_kernel
 from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
 
 

@@ -6,10 +6,11 @@ import triton.language as tl
 from tilefit.kernels.core.numerics import cast, widen
 from tilefit.kernels.core.overlap import await_inputs
 from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.grouped.rows import Product, strides_of
+from tilefit.kernels.grouped.product import Product, strides_of
 from tilefit.kernels.grouped.schedule import group_bounds, padded_groups, pick
 from tilefit.kernels.grouped.tiles import activate, add_product, empty_sum, operand, read
-from tilefit.kernels.grouped.tiling import SWAP_BELOW, Tiling
+from tilefit.kernels.grouped.tiling import Tiling
+from tilefit.kernels.products.tiling import SWAP_BELOW
 
 
 @triton.jit(do_not_specialize=["groups", "K", "stride_be", "stride_bn", "stride_sizes"])
@@ -54,7 +55,7 @@ def depth_kernel(
         depth = pick(ends, index, group) - start
         a_rows = operand(a_ptr, start, m0, M, (stride_ak, stride_am, stride_ak), BLOCK_M, "pointers")
         w_rows = operand(w_ptr, start, n0, N, (stride_wk, stride_wn, stride_wk), BLOCK_N, "pointers")
-        acc = empty_sum(BLOCK_M, BLOCK_N, SWAP, tl.float32)
+        acc = empty_sum(BLOCK_M, BLOCK_N, tl.float32)
         for k0 in range(0, depth, BLOCK_K):
             a, w = read(a_rows, k0, depth, BLOCK_K, "pointers"), read(w_rows, k0, depth, BLOCK_K, "pointers")
             acc = add_product(acc, a, w, SWAP)

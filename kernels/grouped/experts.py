@@ -12,8 +12,9 @@ from tilefit.kernels.core.registry import declare
 from tilefit.kernels.core.spec import Config, Kernel, Variant
 from tilefit.kernels.grouped import layer, routing
 from tilefit.kernels.grouped.layer import Layer, Problem
+from tilefit.kernels.grouped.product import Product, plan_rows
 from tilefit.kernels.grouped.reference import BLOCK
-from tilefit.kernels.grouped.rows import Product, plan_rows, rows_kernel
+from tilefit.kernels.grouped.rows import rows_kernel
 from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
 
 _KNOBS = {

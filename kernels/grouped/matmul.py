@@ -16,8 +16,9 @@ from tilefit.kernels.core.spec import Config, Kernel, Variant
 from tilefit.kernels.core.tolerance import Close
 from tilefit.kernels.grouped.depth import depth_kernel, plan_depth
 from tilefit.kernels.grouped.loads import draw_ends, draw_matrices, draw_values, touched_experts
+from tilefit.kernels.grouped.product import Product, plan_rows
 from tilefit.kernels.grouped.reference import ACTIVATIONS, runs
-from tilefit.kernels.grouped.rows import Product, plan_rows, rows_kernel
+from tilefit.kernels.grouped.rows import rows_kernel
 from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
 
 SPEED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))

@@ -11,7 +11,7 @@ from tilefit.kernels.core import checks
 from tilefit.kernels.core.dtypes import FLOATS, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
 from tilefit.kernels.grouped.matmul import GROUPED_MM, Problem
-from tilefit.kernels.grouped.rows import Product
+from tilefit.kernels.grouped.product import Product
 
 Tensors = Sequence[torch.Tensor]
 

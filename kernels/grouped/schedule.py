@@ -35,6 +35,20 @@ def group_bounds(
 
 
 @triton.jit
+def tile_rows(rows: tl.tensor, BLOCK_M: tl.constexpr, TAIL_M: tl.constexpr) -> tl.tensor:
+    """How many tiles high a group is. Its last may have a tail of up to `TAIL_M` more rows.
+
+    A tail shares its tile's weights. In a tile of their own, so few rows would read them all again.
+    """
+    return tl.maximum((rows + (BLOCK_M - TAIL_M - 1)) // BLOCK_M, tl.minimum(rows, 1))
+
+
+@triton.jit
+def has_tail(rows_left: tl.tensor, BLOCK_M: tl.constexpr, TAIL_M: tl.constexpr) -> tl.tensor:
+    return (rows_left > BLOCK_M) & (rows_left <= BLOCK_M + TAIL_M)
+
+
+@triton.jit
 def pick(values: tl.tensor, index: tl.tensor, group: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(index == group, values, 0), 0)
 
@@ -48,6 +62,7 @@ def locate(
     running_tiles: tl.tensor,
     columns: tl.tensor,
     BLOCK_M: tl.constexpr,
+    TAIL_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's group, first row and tile column, and the group's end.
 
@@ -58,6 +73,6 @@ def locate(
     local = tile - tl.max(tl.where(earlier, running_tiles, 0), 0) * columns
     start, end = pick(starts, index, group), pick(ends, index, group)
     top = local // (BAND * columns) * BAND
-    height = tl.minimum((end - start + BLOCK_M - 1) // BLOCK_M - top, BAND)
+    height = tl.minimum(tile_rows(end - start, BLOCK_M, TAIL_M) - top, BAND)
     within = local % (BAND * columns)
     return group, start + (top + within % height) * BLOCK_M, within // height, end

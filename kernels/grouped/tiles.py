@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import cast, dot
+from tilefit.kernels.products.tiling import SWAP_BELOW
 
 SCALE_BLOCK = tl.constexpr(128)
 FP8_MAX = tl.constexpr(448.0)
@@ -53,7 +54,8 @@ def row_scales(pointers: tl.tensor, stride: tl.tensor, block: tl.tensor, live: t
 
 
 @triton.jit
-def empty_sum(ROWS: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def empty_sum(ROWS: tl.constexpr, BLOCK_N: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    SWAP: tl.constexpr = ROWS < SWAP_BELOW
     return tl.zeros((BLOCK_N if SWAP else ROWS, ROWS if SWAP else BLOCK_N), DTYPE)
 
 

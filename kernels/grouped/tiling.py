@@ -2,13 +2,9 @@
 
 from typing import NamedTuple
 
-import triton.language as tl
-
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.spec import Config
-
-SWAP_BELOW = tl.constexpr(64)
-"""Tiles of fewer rows put the weights on the left of the dot, since wgmma needs 64 rows there."""
+from tilefit.kernels.products.tiling import SWAP_BELOW
 
 KNOBS = {
     "BLOCK_M": (16, 32, 64, 128),
@@ -54,7 +50,7 @@ class Work(NamedTuple):
 class Tiling(NamedTuple):
     BLOCK_M: int
     TAIL_M: int
-    """The height of a group's last tile if so few rows are left; 0 for none."""
+    """The most rows that a group's last tile takes beyond `BLOCK_M`."""
     BLOCK_N: int
     BLOCK_K: int
     num_warps: int
@@ -72,15 +68,16 @@ class Tiling(NamedTuple):
         return (rows + min(rows, groups) * (self.BLOCK_M - 1)) // self.BLOCK_M * _cdiv(n, self.BLOCK_N)
 
     def stage_bytes(self, work: Work) -> int:
-        scales = (self.BLOCK_M + 32) * 4 * (self.BLOCK_K // 128) if work.blockwise else 0
-        return (self.BLOCK_M + self.BLOCK_N * (1 + work.gated)) * self.BLOCK_K * work.itemsize + scales
+        scales = (self.BLOCK_M + self.TAIL_M + 32) * 4 * (self.BLOCK_K // 128) if work.blockwise else 0
+        return (self.BLOCK_M + self.TAIL_M + self.BLOCK_N * (1 + work.gated)) * self.BLOCK_K * work.itemsize + scales
 
     def shared_bytes(self, work: Work) -> int:
         return self.stage_bytes(work) * self.num_stages + _SPARE_BYTES
 
     def sums_per_thread(self, work: Work) -> int:
         """Registers that hold accumulators. Blockwise scales need one more tile, for the step's own product."""
-        return self.BLOCK_M * self.BLOCK_N * (1 + work.gated + work.blockwise) // (32 * self.num_warps)
+        rows = (self.BLOCK_M + self.TAIL_M) * (1 + work.gated) + self.BLOCK_M * work.blockwise
+        return rows * self.BLOCK_N // (32 * self.num_warps)
 
     def resident(self, work: Work, device: Device) -> int:
         """About how many programs an SM holds at once."""
@@ -108,7 +105,7 @@ class Tiling(NamedTuple):
             and (self.BLOCK_N * (1 + work.gated) >= 128 or self.BLOCK_M < 128 or work.n <= 64 or work.itemsize == 4)
             and (row_bytes == 128 or (row_bytes == 256 and self.BLOCK_M < 128 and 2 * work.k > self.BLOCK_K))
             and (self.num_warps == 4 or (height >= 128 and sums >= 64) or work.itemsize == 4)
-            and (self.num_warps == 8 or sums <= 128)
+            and (self.num_warps == 8 or sums <= 160)
             and min(3, _cdiv(work.k, self.BLOCK_K)) <= self.num_stages <= _cdiv(work.k, self.BLOCK_K) + 1
             and self.programs_per_sm in (0, self.resident(work, device))
         )

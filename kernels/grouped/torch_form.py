@@ -6,7 +6,7 @@ from tilefit.kernels.core import checks
 from tilefit.kernels.core.dtypes import FLOATS, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
 from tilefit.kernels.grouped.matmul import GROUPED_MM, Problem
-from tilefit.kernels.grouped.rows import Product
+from tilefit.kernels.grouped.product import Product
 
 
 def _bind(
@@ -41,6 +41,13 @@ def _bind(
 OPERATOR = Operator("grouped_mm", "(Tensor mat_a, Tensor mat_b, Tensor? offs, int row_multiple) -> Tensor", _bind)
 
 
+def check_options(mat_a: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None) -> None:
+    if bias is not None:
+        raise ValueError(f"bias must be None, as in torch._grouped_mm, got a {type(bias).__name__}")
+    if out_dtype is not None and isinstance(mat_a, torch.Tensor) and out_dtype != mat_a.dtype:
+        raise ValueError(f"out_dtype must be None or {mat_a.dtype}, like mat_a, got {out_dtype}")
+
+
 def grouped_mm(
     mat_a: torch.Tensor,
     mat_b: torch.Tensor,
@@ -63,8 +70,5 @@ def grouped_mm(
     Sums are in fp32 and rounded once. The result is contiguous, and unwritten past the last group. As in PyTorch,
     `bias` must be None and `out_dtype` None or the operands' dtype.
     """
-    if bias is not None:
-        raise ValueError(f"bias must be None, as in torch._grouped_mm, got a {type(bias).__name__}")
-    if out_dtype is not None and isinstance(mat_a, torch.Tensor) and out_dtype != mat_a.dtype:
-        raise ValueError(f"out_dtype must be None or {mat_a.dtype}, like mat_a, got {out_dtype}")
+    check_options(mat_a, bias, out_dtype)
     return OPERATOR(mat_a, mat_b, offs, 1)
