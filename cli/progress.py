@@ -19,6 +19,10 @@ Timeout = Annotated[
     str | None,
     typer.Option("--timeout", metavar="TIME", help="How long one candidate may run. By default 10s on a GPU."),
 ]
+Suite = Annotated[
+    bool,
+    typer.Option("--suite", help="The benchmark suite: real shapes of each family.", rich_help_panel="Which problems"),
+]
 
 
 def microseconds(us: float | None) -> str | None:

@@ -37,6 +37,7 @@ class Request:
     """More fields, as `key=value`."""
     selectors: Selectors
     stale: bool = False
+    suite: bool = False
     imports: Sequence[str] = ()
     db: Where = None
     timeout: float | None = None
@@ -51,13 +52,10 @@ class Request:
             from tilefit.kernels.custom import load_user_kernels
             from tilefit.tuner.session import Session
             from tilefit.tuner.stale import select_stale
-            from tilefit.tuner.workloads import parse_words, select
 
             load_user_kernels(self.imports)
             op = getattr(self.op, "__name__", self.op)
-            fields = {**self.fields, **parse_words(list(self.words))}
-            narrowed = fields or self.selectors.model or self.selectors.workload or self.selectors.batch_sizes
-            jobs = select(op, fields, **self.selectors._asdict()) if narrowed or not self.stale else None
+            jobs = self._selected(op)
             store = FallbackStore(location)
             with Session(timeout=self.timeout, crew=crew) as session:
                 if self.stale or jobs is None:
@@ -68,6 +66,19 @@ class Request:
                     if store.advice:
                         warnings.warn(f"tilefit: {store.advice}", stacklevel=3)
                     raise
+
+    def _selected(self, op: str | None) -> "list[Job] | None":
+        """None stands for whatever is stale."""
+        from tilefit.tuner.suite import suite_jobs
+        from tilefit.tuner.workloads import parse_words, select
+
+        fields = {**self.fields, **parse_words(list(self.words))}
+        narrowed = fields or self.selectors.model or self.selectors.workload or self.selectors.batch_sizes
+        if not self.suite:
+            return select(op, fields, **self.selectors._asdict()) if narrowed or not self.stale else None
+        if narrowed:
+            raise ValueError("--suite has its own problems, and only an operator's name narrows it")
+        return suite_jobs(op)
 
     def remaining(self, settings: Settings) -> Settings:
         """A budget counts from the moment of the request, so that starting up is part of it."""

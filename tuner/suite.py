@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.registry import find
 from tilefit.tuner.results import Benched
 from tilefit.tuner.workloads import Job, select
 
@@ -120,6 +121,15 @@ def entries() -> list[Entry]:
     found = [*_products(), *_packed(), *_streaming(), *_experts()]
     order = list(dict.fromkeys(name for entry in found for name in (entry.family, entry.job.op)))
     return sorted(found, key=lambda entry: (order.index(entry.family), order.index(entry.job.op)))
+
+
+def suite_jobs(op: str | None) -> list[Job]:
+    """All of them, or those of one operator or kernel."""
+    name = op and find(op).op
+    jobs = [entry.job for entry in entries() if name in (None, entry.job.op, entry.job.kernel.name)]
+    if not jobs:
+        raise ValueError(f"the suite has no problem of {op}")
+    return jobs
 
 
 def recorded_times(suite: Sequence[Entry], device: Device) -> dict[Job, Mapping[str, float]]:

@@ -1,15 +1,19 @@
 """`tilefit bench`."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
-from tilefit.cli.progress import Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
+from tilefit.cli.progress import Suite, Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
 from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, in_order_of
 from tilefit.tuner.settings import seconds
+
+if TYPE_CHECKING:
+    from tilefit.tuner.suite import Score
 
 _REASON_WIDTH = 120
 
@@ -24,6 +28,7 @@ def bench(
     batch_sizes: BatchSizes = None,
     quant: Quant = None,
     workload: Workload = None,
+    suite: Suite = False,
     timeout: Timeout = None,
     imports: Imports = None,
     db: Database = None,
@@ -34,16 +39,25 @@ def bench(
         op=op,
         words=fields or (),
         selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        suite=suite,
         imports=imports or (),
         db=db,
         timeout=seconds("--timeout", timeout),
     )
     with request.open() as (session, store, jobs):
-        results = in_order_of(jobs, follow(session, "Benchmarking", session.bench(jobs, store), len(jobs), _line))
+        from tilefit.tuner.suite import RECORDED_ON, entries, recorded_times, scores
+
+        listed = [entry for entry in entries() if entry.job in jobs] if suite else []
+        timed = session.bench(jobs, store, recorded_times(listed, session.device))
+        results = in_order_of(jobs, follow(session, "Benchmarking", timed, len(jobs), _line))
     if as_json:
         print_json([asdict(result) for result in results])
     else:
         _print_table(results)
+        if suite and (found := scores(listed, results)):
+            _print_scores(found)
+    if suite and session.device.name != RECORDED_ON:
+        note(f"The suite's peers were recorded on {RECORDED_ON}, so they are not compared with this card.")
     _note_refusals(results)
     if not store.advice and any(result.us for result in results):
         note(f"Run {results[0].run_id} is stored in {store.location}.")
@@ -56,22 +70,34 @@ def _line(result: Benched) -> str:
 
 
 def _print_table(results: Sequence[Benched]) -> None:
-    headers = ["operator", "problem", "config from", "µs", "heuristic", "gain", "best peer", "peer µs", "vs peer"]
-    headers += ["TB/s", "TFLOP/s", "of limit"]
-    print_table(headers, map(_row, results), numeric=set(headers[3:]) - {"best peer"})
-
-
-def _row(result: Benched) -> tuple[str | None, ...]:
-    peers = {**result.peers, **{f"{name} (recorded)": us for name, us in result.recorded.items()}}
-    peer = min(peers, key=peers.__getitem__, default=None)
-    peer_us = peers[peer] if peer else None
-    return (
-        *(result.op, result.label, result.source, microseconds(result.us)),
-        *(microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
-        *(peer, microseconds(peer_us), speed_up(peer_us, result.us)),
-        *(_rate(result.tb_per_s), _rate(result.tflop_per_s)),
-        f"{result.share_of_limit:.0%}" if result.share_of_limit else None,
+    has_recorded = any(result.recorded for result in results)
+    headers = ["operator", "problem", "config from", "µs", "heuristic", "gain", "TB/s", "TFLOP/s", "of limit"]
+    headers += ["best peer in this run", "its µs", "vs peer"]
+    headers += ["recorded peer", "its µs", "vs recorded"] * has_recorded
+    rows = (
+        (
+            *(result.op, result.label, result.source, microseconds(result.us)),
+            *(microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
+            *(_rate(result.tb_per_s), _rate(result.tflop_per_s)),
+            f"{result.share_of_limit:.0%}" if result.share_of_limit else None,
+            *_best(result.peers, result.us),
+            *(_best(result.recorded, result.us) if has_recorded else ()),
+        )
+        for result in results
     )
+    print_table(headers, rows, numeric=set(headers[3:]) - {"best peer in this run", "recorded peer"})
+
+
+def _best(peers: Mapping[str, float], us: float | None) -> tuple[str | None, ...]:
+    name, peer_us = min(peers.items(), key=lambda peer: peer[1], default=(None, None))
+    return name, microseconds(peer_us), speed_up(peer_us, us)
+
+
+def _print_scores(found: "Sequence[Score]") -> None:
+    numeric = "problems", "least", "geometric mean"
+    rows = ((each.family, each.problems, f"{each.least:.2f}×", f"{each.mean:.2f}×") for each in found)
+    print()
+    print_table(("against recorded peers", *numeric), rows, numeric=numeric)
 
 
 def _rate(rate: float | None) -> str | None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
-from tilefit.cli.progress import Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
+from tilefit.cli.progress import Suite, Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
 from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.db.records import words
 from tilefit.tuner.request import Request, Selectors
@@ -42,6 +42,7 @@ def tune(
     batch_sizes: BatchSizes = None,
     quant: Quant = None,
     workload: Workload = None,
+    suite: Suite = False,
     stale: Stale = False,
     trials: Trials = Settings.trials,
     sampler: Sampler = Settings.sampler,
@@ -60,6 +61,7 @@ def tune(
         op=op,
         words=fields or (),
         selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        suite=suite,
         stale=stale,
         imports=imports or (),
         db=db,
