@@ -13,6 +13,7 @@ from tilefit.cli.output import note
 from tilefit.tuner.results import AnyResult, Result, troubles
 
 if TYPE_CHECKING:
+    from tilefit.kernels.core.device import Device
     from tilefit.tuner.session import Session
 
 Timeout = Annotated[
@@ -34,17 +35,21 @@ def speed_up(other_us: float | None, us: float | None) -> str | None:
 
 
 def follow(
-    session: "Session", verb: str, results: Iterable[AnyResult], total: int, line: Callable[[AnyResult], str | None]
+    devices: "Sequence[Device]",
+    verb: str,
+    results: Iterable[AnyResult],
+    total: int,
+    line: Callable[[AnyResult], str | None],
 ) -> list[AnyResult]:
     """Collects results under a progress bar, or with a line for each where stderr is no terminal."""
-    if session.device.interprets:
+    if any(device.interprets for device in devices):
         note("Kernels run in Triton's interpreter, on the CPU. These times are the interpreter's, not a GPU's.")
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     is_terminal = sys.stderr.isatty()
     collected: list[AnyResult] = []
     try:
         with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_terminal) as progress:
-            bar = progress.add_task(f"{verb} on {session.device.name}", total=total)
+            bar = progress.add_task(f"{verb} on {', '.join(device.name for device in devices)}", total=total)
             for result in results:
                 collected.append(result)
                 progress.advance(bar)

@@ -1,20 +1,23 @@
 """What launches know of the databases."""
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
 
 from tilefit.db import location as locations
 from tilefit.db.errors import DatabaseError
+from tilefit.db.impatient import ImpatientSnapshot
 from tilefit.db.location import Where, locate, uses_shipped
-from tilefit.db.neighbours import Neighbourhood, Origin
-from tilefit.db.preference import Match
+from tilefit.db.neighbours import Neighbourhood
+from tilefit.db.preference import Match, is_stale, preference
 from tilefit.db.records import DeviceId, Fields, KernelFacts, Race, canonical, minor_version
-from tilefit.db.snapshot import Snapshot, race_on, read_snapshot, snapshot_of
+from tilefit.db.snapshot import Snapshot, read_snapshot
 
-_PATIENCE_S = 1.5
-"""Leaves room for the rest of a first lookup within the 2 s that a serving process may be held up."""
+_Snapshots = dict[Literal["shipped", "user"], Snapshot]
+
+_first_reading = threading.Lock()
 
 
 class Catalog:
@@ -27,12 +30,12 @@ class Catalog:
     def __init__(self, location: Where = None, *, shipped: bool | None = None, strict: bool = False) -> None:
         self.location = location
         self.shipped = uses_shipped() if shipped is None else shipped
-        self._lock = threading.Lock()
-        self._snapshots: dict[Origin, Snapshot] | None = None
+        self._snapshots: _Snapshots | None = None
+        self._troubles: list[str] = []
         self._neighbourhoods: dict[tuple[Any, ...], Neighbourhood] = {}
         self._raced: dict[tuple[Any, ...], bool] = {}
         if strict:
-            self._snapshots = {"user": read_snapshot(locate(location)) or {}, "shipped": self._read_shipped()}
+            self._snapshots = {"shipped": self._read_shipped(), "user": read_snapshot(locate(location))}
 
     @classmethod
     def from_environment(cls) -> "Catalog":
@@ -42,101 +45,91 @@ class Catalog:
     def of(cls, races: Iterable[Race], *, shipped: bool | None = None) -> "Catalog":
         """With these races in the place of the user's database."""
         catalog = cls(shipped=shipped)
-        catalog._snapshots = {"user": snapshot_of(races), "shipped": catalog._read_shipped()}
+        catalog._snapshots = {"shipped": catalog._read_shipped(), "user": Snapshot(races)}
+        return catalog
+
+    def excerpt(self, kernel: str) -> "Catalog":
+        """One kernel's races in a strict catalog, as one that can be pickled and sent to another host."""
+        catalog = Catalog(shipped=self.shipped)
+        catalog._snapshots = {origin: snapshot.excerpt(kernel) for origin, snapshot in self._read().items()}
         return catalog
 
     def devices(self) -> list[DeviceId]:
         """Those that have a race."""
-        return sorted({device for snapshot in self._read().values() for _, device in snapshot})
+        return sorted({device for snapshot in self._read().values() for _, device in snapshot.problems})
 
     def matches(self, kernel: KernelFacts, problem: Fields, device: DeviceId) -> Iterator[Match]:
-        """Races for this problem, preferred first, then those of the nearest problems."""
+        """Races for this problem, preferred first, then the preferred one of each of the nearest problems."""
         for each in self._relatives(kernel, device):
-            neighbourhood = self._neighbourhood(kernel, each)
-            exact = neighbourhood.exact(kernel, problem)
-            if each == device:
-                yield from exact
-            elif exact:
-                yield exact[0]._replace(source="nearest")
-            for match in neighbourhood.nearest(kernel, problem):
-                yield match._replace(source="nearest")
+            for is_exact, spellings in self._neighbourhood(kernel, each).around(problem):
+                ranked = self._ranked(kernel, each, spellings)
+                if is_exact and each == device:
+                    yield from ranked
+                elif ranked:
+                    yield ranked[0]._replace(source="nearest")
 
     def has_raced(self, kernel: KernelFacts, variant: str, device: DeviceId) -> bool:
         """Whether the variant was a finalist under this Triton release on this architecture."""
         release = minor_version(kernel.triton)
         key = kernel.name, variant, release, device.arch
         if key not in self._raced:
-            quoted = canonical({"variant": variant})[1:-1]
-            candidates = (
-                race_on(line, kernel.name, each)
-                for each in self._relatives(kernel, device)
-                for text in self._texts(kernel, each).values()
-                for line in text.split("\n")
-                if quoted in line and f"\t{release}" in line  # Spares decoding the races that cannot qualify.
-            )
             self._raced[key] = any(
                 finalist.config.get("variant") == variant
-                for race in candidates
-                if race and minor_version(race.triton) == release
+                for snapshot in self._read().values()
+                for each in self._relatives(kernel, device)
+                for race in snapshot.mentioning((kernel.name, each), release, canonical({"variant": variant})[1:-1])
+                if minor_version(race.triton) == release
                 for finalist in race.finalists
             )
         return self._raced[key]
+
+    def _ranked(self, kernel: KernelFacts, device: DeviceId, spellings: set[str]) -> list[Match]:
+        # The user's come last, so a race that is in both databases counts as theirs.
+        found = {
+            race.id: Match(race, origin, is_stale(race, kernel))
+            for origin, snapshot in self._read().items()
+            for problem in spellings
+            for race in snapshot.races((kernel.name, device), problem)
+        }
+        return sorted(found.values(), key=preference, reverse=True)
 
     def _relatives(self, kernel: KernelFacts, device: DeviceId) -> list[DeviceId]:
         """The devices of this architecture that have races of the kernel: itself, then by SM count."""
         found = {
             each
             for snapshot in self._read().values()
-            for name, each in snapshot
+            for name, each in snapshot.problems
             if name == kernel.name and each.arch == device.arch
         }
         return sorted(found, key=lambda each: (each != device, abs(each.sm_count - device.sm_count), each))
 
-    def _texts(self, kernel: KernelFacts, device: DeviceId) -> dict[Origin, str]:
-        key = kernel.name, device
-        return {origin: snapshot[key] for origin, snapshot in self._read().items() if key in snapshot}
-
     def _neighbourhood(self, kernel: KernelFacts, device: DeviceId) -> Neighbourhood:
         key = kernel.name, kernel.batch, kernel.sizes, tuple(kernel.defaults.items()), device
         if key not in self._neighbourhoods:
-            self._neighbourhoods[key] = Neighbourhood(kernel, device, self._texts(kernel, device))
+            problems = (snapshot.problems.get((kernel.name, device), "") for snapshot in self._read().values())
+            self._neighbourhoods[key] = Neighbourhood(kernel, "\n".join(problems))
         return self._neighbourhoods[key]
 
-    def _read(self) -> dict[Origin, Snapshot]:
-        with self._lock:
-            if self._snapshots is not None:
-                return self._snapshots
-            outcome: list[Snapshot | str] = []
-            # No timeout bounds a frozen server or a hung mount, so the reader is a thread that can be left behind.
-            reader = threading.Thread(
-                target=lambda: outcome.append(self._read_user()), name="tilefit-read", daemon=True
-            )
-            reader.start()
-            reader.join(_PATIENCE_S)
-            user = outcome[0] if outcome else self._silence()
-            self._snapshots = snapshots = {"user": {} if isinstance(user, str) else user, "shipped": {}}
-            troubles = [user] if isinstance(user, str) else []
-            try:
-                snapshots["shipped"] = self._read_shipped()
-            except DatabaseError as error:
-                troubles.append(str(error))
-        for trouble in troubles:
-            warnings.warn(f"tilefit: {trouble}; launches go on without it until reload()", stacklevel=2)
-        return snapshots
+    def _read(self) -> _Snapshots:
+        if self._snapshots is None:
+            with _first_reading:
+                self._snapshots = self._snapshots or {
+                    "shipped": self._or_nothing(self._read_shipped),
+                    "user": self._or_nothing(lambda: ImpatientSnapshot(locate(self.location), self._troubles.append)),
+                }
+        # Only now, since a process may have made warnings raise, and must not read again because of that.
+        with contextlib.suppress(IndexError):
+            while self._troubles:
+                trouble = self._troubles.pop()
+                warnings.warn(f"tilefit: {trouble}; launches go on without it until reload()", stacklevel=2)
+        return self._snapshots
 
-    def _read_user(self) -> Snapshot | str:
-        """The races, or why there are none."""
+    def _or_nothing(self, read: Callable[[], Snapshot]) -> Snapshot:
         try:
-            location = locate(self.location)
-            snapshot = read_snapshot(location)
-            if snapshot is None and not location.is_default:
-                return f"the database {location} {'does not exist' if location.is_missing else 'is empty'}"
-        except (DatabaseError, ValueError, MemoryError) as error:
-            return str(error)
-        return snapshot or {}
-
-    def _silence(self) -> str:
-        return f"the database {locate(self.location)} is locked or did not answer within {_PATIENCE_S} s"
+            return read()
+        except (DatabaseError, ValueError) as error:
+            self._troubles.append(str(error))
+            return Snapshot()
 
     def _read_shipped(self) -> Snapshot:
-        return (self.shipped and read_snapshot(locate(locations.SHIPPED))) or {}
+        return read_snapshot(locate(locations.SHIPPED)) if self.shipped else Snapshot()

@@ -51,7 +51,7 @@ races = Table(
     _required("triton"),
     _json("evidence"),
     _required("created"),
-    Index("races_by_kernel", "kernel", "device_id"),
+    Index("races_by_problem", "kernel", "device_id", "problem"),
 )
 
 # A search that ended in a race has that race's id.

@@ -1,44 +1,46 @@
-"""One kernel's races on one device, arranged to find a problem and those nearest to it."""
+"""The tuned problems of one kernel on one device, arranged to find those nearest to a problem."""
 
 import bisect
 import collections
+import contextlib
 import functools
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
 from tilefit.db import rows
-from tilefit.db.preference import Match, is_stale, preference
-from tilefit.db.records import DeviceId, Fields, KernelFacts
-from tilefit.db.snapshot import race_on
-
-Origin = Literal["user", "shipped"]
+from tilefit.db.records import Fields, KernelFacts
 
 _BATCH_REACH = 2
 
 _Sizes = tuple[int, ...]
-_Entry = tuple[int, Origin, str]
-"""A race's batch size, origin and line."""
 
 
 class _Shape:
-    """The races of problems that differ only in their batch size."""
+    """Problems that differ only in their batch size."""
 
-    def __init__(self) -> None:
-        self.entries: list[_Entry] = []
+    def __init__(self, kernel: KernelFacts) -> None:
+        self._kernel = kernel
+        self.problems: list[str] = []
 
     @functools.cached_property
-    def by_batch(self) -> dict[int, list[_Entry]]:
-        grouped = collections.defaultdict(list)
-        for entry in self.entries:
-            grouped[entry[0]].append(entry)
+    def by_batch(self) -> dict[int, set[str]]:
+        """A problem has a second spelling if it was also stored before one of its fields existed."""
+        grouped = collections.defaultdict(set)
+        for problem in self.problems:
+            with contextlib.suppress(*rows.MALFORMED):
+                grouped[_split(self._kernel, rows.fields_from(problem))[2]].add(problem)
         return dict(grouped)
 
     @functools.cached_property
     def batches(self) -> list[int]:
-        return sorted({entry[0] for entry in self.entries})
+        return sorted(self.by_batch)
+
+    @property
+    def largest(self) -> int:
+        return max(self.batches[-1:], default=0)
 
     def near(self, batch: int) -> list[int]:
         """Tuned batch sizes within reach. Those at or above come first, since their tiles fit."""
@@ -51,13 +53,14 @@ class _Shape:
 class _Family:
     """The shapes that agree in every exact field."""
 
-    def __init__(self) -> None:
-        self.shapes: dict[_Sizes, _Shape] = collections.defaultdict(_Shape)
+    def __init__(self, kernel: KernelFacts) -> None:
+        self.shapes: dict[_Sizes, _Shape] = collections.defaultdict(lambda: _Shape(kernel))
         self.by_distance = functools.lru_cache(64)(self._by_distance)
 
-    @functools.cached_property
-    def largest_batch(self) -> int:
-        return max(entry[0] for shape in self.shapes.values() for entry in shape.entries)
+    def capped(self, batch: int) -> int:
+        """The batch size, or the largest tuned of any shape if that is smaller."""
+        is_reached = any(shape.largest >= batch for shape in self.shapes.values())
+        return batch if is_reached else max(shape.largest for shape in self.shapes.values())
 
     @functools.cached_property
     def _points(self) -> list[tuple[tuple[float, ...], _Sizes]]:
@@ -66,75 +69,50 @@ class _Family:
     def _by_distance(self, wanted: _Sizes) -> list[_Shape]:
         """The other shapes, by the log ratios of their sizes. The larger wins a tie."""
         here = _logs(wanted)
-        ordered = sorted(self._points, key=lambda point: round(math.dist(point[0], here), 9))
+        ordered = sorted(self._points, key=lambda point: int(math.dist(point[0], here) * 1e9 + 0.5))
         return [self.shapes[sizes] for _, sizes in ordered if sizes != wanted]
 
 
 class Neighbourhood:
-    def __init__(self, kernel: KernelFacts, device: DeviceId, texts: Mapping[Origin, str]) -> None:
+    def __init__(self, kernel: KernelFacts, problems: str) -> None:
+        """`problems` has the canonical JSON of one on each line."""
         self._kernel = kernel
-        self._device = device
-        self._families: dict[frozenset[tuple[str, Any]], _Family] = collections.defaultdict(_Family)
-        for problem, entries in self._by_shape(texts).items():
+        self._families: dict[frozenset[Any], _Family] = collections.defaultdict(lambda: _Family(kernel))
+        # With the batch sizes blanked in the text, each shape's JSON is parsed only once.
+        field = f"{rows.to_json(kernel.batch)}:"
+        shapes = re.sub(re.escape(field) + r"\d+", field.replace("\\", "\\\\") + "0", problems)
+        grouped = collections.defaultdict(list)
+        for shape, problem in zip(shapes.split("\n"), problems.split("\n"), strict=True):
+            grouped[shape].append(problem)
+        for shape, members in grouped.items():
             try:
-                exact, sizes, _ = self._split(rows.fields_from(problem))
+                exact, sizes, _ = _split(kernel, rows.fields_from(shape))
             except rows.MALFORMED:
                 continue
-            self._families[exact].shapes[sizes].entries += entries
+            self._families[exact].shapes[sizes].problems += members
 
-    def exact(self, kernel: KernelFacts, problem: Fields) -> list[Match]:
-        """Every race for this very problem, preferred first."""
-        exact, sizes, batch = self._split(problem)
-        shape = self._families[exact].shapes.get(sizes) if exact in self._families else None
-        return self._ranked(kernel, shape, batch) if shape else []
-
-    def nearest(self, kernel: KernelFacts, problem: Fields) -> Iterator[Match]:
-        """The preferred race of each other problem within reach, nearest first."""
-        exact, sizes, batch = self._split(problem)
+    def around(self, problem: Fields) -> Iterator[tuple[bool, set[str]]]:
+        """The tuned problems within reach, nearest first: whether each is this very one, and its spellings."""
+        exact, sizes, batch = _split(self._kernel, problem)
         family = self._families.get(exact)
         if family is None:
             return
         if shape := family.shapes.get(sizes):
-            for tuned in shape.near(min(batch, shape.batches[-1])):
-                if tuned != batch:
-                    yield from self._ranked(kernel, shape, tuned)[:1]
-        # Against all shapes' largest, or a shape that was tuned for decoding alone would answer for a prefill.
-        capped = min(batch, family.largest_batch)
+            for tuned in shape.near(min(batch, shape.largest)):
+                yield tuned == batch, shape.by_batch[tuned]
+        # Not each shape's own largest, or one that was tuned for decoding alone would answer for a prefill.
+        capped = family.capped(batch)
         for shape in family.by_distance(sizes):
             for tuned in shape.near(capped):
-                yield from self._ranked(kernel, shape, tuned)[:1]
+                yield False, shape.by_batch[tuned]
 
-    def _by_shape(self, texts: Mapping[Origin, str]) -> dict[str, list[_Entry]]:
-        """Cuts the batch size out of each problem's text, so that a shape's JSON is parsed only once."""
-        name = self._kernel.batch
-        field = f"{rows.to_json(name)}:"
-        split = re.compile(re.escape(field) + r"(\d{1,18})(?=[,}])").split
-        grouped: dict[str, list[_Entry]] = collections.defaultdict(list)
-        for origin, text in texts.items():
-            for line in text.split("\n"):
-                problem = line[: line.find("\t")]
-                parts = split(problem, 1)
-                if len(parts) == 3:
-                    grouped[f"{parts[0]}{field}0{parts[2]}"].append((int(parts[1]), origin, line))
-                elif name is None:
-                    grouped[problem].append((0, origin, line))
-                elif field not in problem and name in self._kernel.defaults:
-                    grouped[problem].append((self._kernel.defaults[name], origin, line))
-        return grouped
 
-    def _split(self, problem: Fields) -> tuple[frozenset[tuple[str, Any]], _Sizes, int]:
-        fields = {**self._kernel.defaults, **problem}
-        batch = fields.pop(self._kernel.batch) if self._kernel.batch else 0
-        sizes = tuple(map(operator.index, map(fields.pop, self._kernel.sizes)))
-        return frozenset(fields.items()), sizes, batch
-
-    def _ranked(self, kernel: KernelFacts, shape: _Shape, batch: int) -> list[Match]:
-        matches = {}
-        for _, origin, line in shape.by_batch.get(batch, ()):
-            race = race_on(line, kernel.name, self._device)
-            if race and (origin == "user" or race.id not in matches):
-                matches[race.id] = Match(race, origin, is_stale(race, kernel))
-        return sorted(matches.values(), key=preference, reverse=True)
+def _split(kernel: KernelFacts, problem: Fields) -> tuple[frozenset[Any], _Sizes, int]:
+    """Its exact fields, sizes and batch size."""
+    fields = {**kernel.defaults, **problem}
+    batch = operator.index(fields.pop(kernel.batch)) if kernel.batch else 0
+    sizes = tuple(map(operator.index, map(fields.pop, kernel.sizes)))
+    return frozenset(fields.items()), sizes, batch
 
 
 def _logs(sizes: _Sizes) -> tuple[float, ...]:

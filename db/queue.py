@@ -5,7 +5,7 @@ works; when a lease runs out, another may claim them. Leases go by the database'
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -50,11 +50,13 @@ class Queue:
             with self._database.transaction(write=True) as connection:
                 connection.execute(upsert, values)
 
-    def entries(self, device: DeviceId, *, only_open: bool = False, limit: int | None = None) -> list[Entry]:
-        """Most called first."""
+    def entries(
+        self, device: DeviceId, *, open_among: Iterable[str] | None = None, limit: int | None = None
+    ) -> list[Entry]:
+        """Most called first. With `open_among`, only what is open, free and of one of these kernels."""
         query = sa.select(queue, self._is_free.label("is_free")).where(queue.c.device_id == rows.device_key(device))
-        if only_open:
-            query = query.where(queue.c.state == "open")
+        if open_among is not None:
+            query = query.where(queue.c.state == "open", self._is_free, queue.c.kernel.in_(list(open_among)))
         found = []
         with self._database.transaction(write=False) as connection:
             for row in connection.execute(query.order_by(queue.c.calls.desc()).limit(limit)):
@@ -77,25 +79,30 @@ class Queue:
                 else:
                     reason = f"{MAX_ATTEMPTS} workers were lost while tuning it"
                     exhausted = available.where(queue.c.attempts >= MAX_ATTEMPTS)
-                    connection.execute(exhausted.values(state="failed", holder=None, reason=reason))
+                    connection.execute(exhausted.values(_closed(reason)))
         return claimed
 
     def renew(self, holder: str, seconds: float) -> None:
         self._update_held(holder, expires=self._now + seconds)
 
-    def release(self, holder: str, *, lost: bool = False) -> None:
-        """Frees what the holder has not finished. That counts as an attempt only if the worker was `lost`."""
-        self._update_held(holder, holder=None, attempts=queue.c.attempts - (0 if lost else 1))
+    def release(self, holder: str) -> None:
+        """Frees what the holder has not finished. Only a lease that runs out counts as an attempt."""
+        self._update_held(holder, holder=None, attempts=queue.c.attempts - 1)
 
     def finish(self, item: Item, holder: str, records: Sequence[Record] = (), failure: str | None = None) -> bool:
         """Stores a problem's results and closes it, both or neither. False if the lease has passed to another."""
-        state = "done" if failure is None else "failed"
         close = sa.update(queue).where(_is(item), queue.c.holder == holder)
         with self._database.transaction(write=True) as connection:
-            if not connection.execute(close.values(state=state, holder=None, reason=rows.storable(failure))).rowcount:
+            if not connection.execute(close.values(_closed(failure))).rowcount:
                 return False
             self._store.add_within(connection, records)
         return True
+
+    def close(self, failures: Mapping[Item, str | None]) -> None:
+        """Ends free problems without tuning them: as failed, with the reason, or as done, with None."""
+        with self._database.transaction(write=True) as connection:
+            for item in sorted(failures):
+                connection.execute(sa.update(queue).where(_is(item), self._is_free).values(_closed(failures[item])))
 
     def _update_held(self, name: str, /, **values: Any) -> None:
         held = sa.select(*queue.primary_key).where(queue.c.holder == name).order_by(*queue.primary_key)
@@ -106,6 +113,10 @@ class Queue:
 
 def _key(item: Item) -> dict[str, str]:
     return {"device_id": rows.device_key(item.device), "kernel": item.kernel, "problem": item.problem}
+
+
+def _closed(failure: str | None) -> dict[str, str | None]:
+    return {"state": "done" if failure is None else "failed", "holder": None, "reason": rows.storable(failure)}
 
 
 def _is(item: Item) -> sa.ColumnElement[bool]:

@@ -13,7 +13,6 @@ from tilefit.kernels.core.choice import Choice, ranked
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.spec import Config
 from tilefit.tuner.estimates import rough_us
-from tilefit.tuner.station import Demand
 from tilefit.tuner.workloads import Job
 
 _NEIGHBOURS = 3
@@ -51,13 +50,13 @@ class Priors:
         heuristics = job.kernel.heuristics(job.problem, self._device)
         return [dict(config) for config in (*winners[:1], *heuristics, *winners[1:], *others)]
 
-    def value(self, demand: Demand) -> float:
+    def value(self, job: Job) -> float:
         """Count × time × likely gain."""
-        match = next(iter(self._stored(demand.job, 1)), None)
+        match = next(iter(self._stored(job, 1)), None)
         source = "heuristic" if match is None else match.source
         if match and match.stale and source != "nearest":
             source = "stale"
-        return demand.job.count * rough_us(demand.cost) * _LIKELY_GAIN[source]
+        return job.count * rough_us(job.kernel.cost(job.problem)) * _LIKELY_GAIN[source]
 
     def _stored(self, job: Job, count: int) -> list[Match]:
         matches = self._catalog.matches(job.kernel.facts, job.kernel.stored(job.problem), self._device.id)

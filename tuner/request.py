@@ -3,7 +3,7 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,8 @@ from tilefit.tuner.settings import Settings
 
 if TYPE_CHECKING:
     from tilefit.db.fallback import FallbackStore
+    from tilefit.kernels.core.device import Device
+    from tilefit.tuner.service.fleet import Fleet
     from tilefit.tuner.session import Session
     from tilefit.tuner.workloads import Job
 
@@ -49,23 +51,25 @@ class Request:
         with Crew() as crew:
             # Imported only now, while the workers' server imports much the same.
             from tilefit.db.fallback import FallbackStore
-            from tilefit.kernels.custom import load_user_kernels
             from tilefit.tuner.session import Session
-            from tilefit.tuner.stale import select_stale
 
-            load_user_kernels(self.imports)
-            op = getattr(self.op, "__name__", self.op)
-            jobs = self._selected(op)
+            jobs_for = self._selection()
             store = FallbackStore(location)
-            with Session(timeout=self.timeout, crew=crew) as session:
-                if self.stale or jobs is None:
-                    jobs = select_stale(location, session.device, op, jobs)
-                try:
-                    yield session, store, jobs
-                except BaseException:
-                    if store.advice:
-                        warnings.warn(f"tilefit: {store.advice}", stacklevel=3)
-                    raise
+            with Session(timeout=self.timeout, crew=crew) as session, _advising(store):
+                yield session, store, jobs_for(session.device)
+
+    @contextlib.contextmanager
+    def open_on_ray(
+        self, address: str, note: Callable[[str], None]
+    ) -> "Iterator[tuple[Fleet, FallbackStore, dict[Device, list[Job]]]]":
+        from tilefit.tuner.service.desk import Desk
+        from tilefit.tuner.service.fleet import open_fleet
+        from tilefit.tuner.session import distinct_races
+
+        jobs_for = self._selection()
+        desk = Desk(self.db)
+        with open_fleet(address, desk, self.imports, self.timeout, note) as fleet, _advising(desk.store):
+            yield fleet, desk.store, {device: distinct_races(jobs_for(device)) for device in fleet.devices}
 
     def _selected(self, op: str | None) -> "list[Job] | None":
         """None stands for whatever is stale."""
@@ -85,3 +89,24 @@ class Request:
         if settings.budget is None:
             return settings
         return replace(settings, budget=settings.budget - (time.monotonic() - self.made))
+
+    def _selection(self) -> "Callable[[Device], list[Job]]":
+        """Checks the selectors now. Only what is stale depends on the device."""
+        from tilefit.kernels.custom import load_user_kernels
+        from tilefit.tuner.stale import select_stale
+
+        load_user_kernels(self.imports)
+        op = getattr(self.op, "__name__", self.op)
+        jobs = self._selected(op)
+        return lambda device: select_stale(locate(self.db), device, op, jobs) if self.stale or jobs is None else jobs
+
+
+@contextlib.contextmanager
+def _advising(store: "FallbackStore") -> Iterator[None]:
+    """A run that is cut short still says where its results are."""
+    try:
+        yield
+    except BaseException:
+        if store.advice:
+            warnings.warn(f"tilefit: {store.advice}", stacklevel=5)
+        raise

@@ -20,13 +20,13 @@ _SMALLEST_TILE = 16  # Batches up to this size want much the same config.
 _GRACE_SECONDS = 3
 
 
-def _shape(job: Job) -> tuple[Any, ...]:
+def shape_of(job: Job) -> tuple[Any, ...]:
     return job.kernel, *(value for key, value in job.kernel.stored(job.problem).items() if key != job.kernel.batch)
 
 
 def are_neighbours(one: Job, other: Job) -> bool:
     """Whether one's winner would be a good start for the other, which is then worth waiting for."""
-    if one.kernel.batch is None or _shape(one) != _shape(other):
+    if one.kernel.batch is None or shape_of(one) != shape_of(other):
         return False
     small, large = sorted(max(getattr(job.problem, one.kernel.batch), _SMALLEST_TILE) for job in (one, other))
     return large < small * _FAR_APART

@@ -83,7 +83,7 @@ class Session:
             else:
                 wanted.append(demand)
         if settings.budget is not None:
-            wanted.sort(key=priors.value, reverse=True)
+            wanted.sort(key=lambda demand: priors.value(demand.job), reverse=True)
 
         def start(demand: Demand) -> Task[Tuned]:
             return Tuning(Berth(self._station, demand), settings, priors, ledger, deadline).run()

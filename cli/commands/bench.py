@@ -49,7 +49,7 @@ def bench(
 
         listed = [entry for entry in entries() if entry.job in jobs] if suite else []
         timed = session.bench(jobs, store, recorded_times(listed, session.device))
-        results = in_order_of(jobs, follow(session, "Benchmarking", timed, len(jobs), _line))
+        results = in_order_of(jobs, follow([session.device], "Benchmarking", timed, len(jobs), _line))
     if as_json:
         print_json([asdict(result) for result in results])
     else:

@@ -30,6 +30,12 @@ Budget = Annotated[
     str | None, typer.Option(metavar="TIME", help="Stop after 90s, 5m, 1h... The most valuable problems go first.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Tune again what your database already holds.")]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT|local", help="Use every GPU of this Ray cluster or, with `local`, of this machine."
+    ),
+]
 
 
 def tune(
@@ -50,6 +56,7 @@ def tune(
     budget: Budget = None,
     timeout: Timeout = None,
     force: Force = False,
+    ray: Ray = None,
     imports: Imports = None,
     db: Database = None,
     as_json: AsJson = False,
@@ -67,24 +74,36 @@ def tune(
         db=db,
         timeout=seconds("--timeout", timeout),
     )
-    with request.open() as (session, store, jobs):
-        from tilefit.tuner.session import distinct_races
+    if ray is None:
+        with request.open() as (session, store, jobs):
+            from tilefit.tuner.session import distinct_races
 
-        jobs = distinct_races(jobs)
-        results = follow(session, "Tuning", session.tune(jobs, store, request.remaining(settings)), len(jobs), _line)
+            devices, jobs = [session.device], distinct_races(jobs)
+            tuned = session.tune(jobs, store, request.remaining(settings))
+            results = follow(devices, "Tuning", tuned, len(jobs), _line)
+    else:
+        with request.open_on_ray(ray, note) as (fleet, store, wanted):
+            devices, jobs = fleet.devices, [job for each in wanted.values() for job in each]
+            results = follow(devices, "Tuning", fleet.tune(wanted, request.remaining(settings)), len(jobs), _line)
     ordered = results if budget else in_order_of(jobs, results)
     reached = [result for result in ordered if result.status != "unfinished"]
     if as_json:
         print_json([asdict(result) | {"saved_us": result.saved_us} for result in reached])
     elif reached:
-        _print_table(reached)
+        for device in dict.fromkeys(result.device for result in reached):
+            if len(devices) > 1:
+                print(f"\n{device}")
+            _print_table([result for result in reached if result.device == device])
     if not results:
-        note(f"Nothing is stale on {session.device.name}." if stale else "There is nothing to tune.")
+        note(
+            f"Nothing is stale on {', '.join(each.name for each in devices)}." if stale else "There is nothing to tune."
+        )
         return
     _summarize(results)
     if not store.advice and any(result.trials and result.config for result in results):
         note(f"Winners are stored in {store.location}.")
-    note_time(session, request.made)
+    if ray is None:
+        note_time(session, request.made)
     exit_on_trouble(results, store.advice)
 
 

@@ -5,9 +5,10 @@ import warnings
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from postgres import eventually
 from results import FACTS, H100, filled, problem, race
 
-from tilefit.db import location
+from tilefit.db import impatient, location
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import preferred
 from tilefit.db.records import INTERPRETER_NAME, DeviceId
@@ -143,3 +144,19 @@ def test_a_lookup_needs_no_sqlalchemy(where, python):
     output = python("-c", code, TILEFIT_DB=where)
     assert "h100" in output
     assert "sqlalchemy" not in output
+
+
+@pytest.mark.parametrize("head_start", [0, 3600])
+def test_a_large_database_answers_alike_while_it_loads_and_after(where, monkeypatch, head_start):
+    monkeypatch.setattr(impatient, "_MAX_READ_AT_ONCE", 2)
+    monkeypatch.setattr(impatient, "_HEAD_START_S", head_start)
+    races = [race(day=1), race(variants=("portable", "gluon")), race(32), race(fields={"n": 8})]
+    filled(where, *races)
+    catalog = Catalog(where)
+    assert catalog.devices() == [H100]
+    if not head_start:
+        eventually(lambda: not catalog._read()["user"]._is_loading)
+        monkeypatch.delattr(location.Location, "connect")
+    assert [match.race for match in catalog.matches(FACTS, problem(), H100)] == races
+    assert catalog.has_raced(FACTS, "gluon", H100)
+    assert not catalog.has_raced(dataclasses.replace(FACTS, triton="3.9.0"), "gluon", H100)

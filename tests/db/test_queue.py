@@ -58,9 +58,10 @@ def test_a_problem_stays_open_if_its_results_are_not_stored(queue):
 
 
 def test_a_problem_that_keeps_losing_workers_fails_until_reopened(queue):
-    for lost in [False] * MAX_ATTEMPTS + [True] * MAX_ATTEMPTS:
-        assert queue.claim(ITEMS[:1], "worker", LONG)
-        queue.release("worker", lost=lost)
+    for _ in range(MAX_ATTEMPTS):
+        assert queue.claim(ITEMS[:1], "stopped", LONG)
+        queue.release("stopped")
+        assert queue.claim(ITEMS[:1], "lost", EXPIRED)
     assert queue.claim(ITEMS[:1], "worker", LONG) == []
     assert [entry.item for entry in queue.entries(H100) if entry.state == "failed"] == ITEMS[:1]
     queue.reopen(ITEMS[:1])

@@ -74,7 +74,7 @@ DAMAGE = {
     "line 17: it is not JSON": lambda text: text[:-60],
     "finite number": lambda text: text.replace('"us": 2.5', '"us": NaN'),
     "lacks 'role'": lambda text: text.replace('"role"', '"part"'),
-    "does not hold": lambda text: text.replace('"run_id": "run", "op"', '"run_id": "gone", "op"'),
+    "does not hold": lambda text: text.replace('"run_id": "run", "op"', '"run_id": "gone", "id": "new", "op"'),
     "version 2": lambda text: text.replace('"version": 1', '"version": 2'),
     "neither": lambda text: "m,n,k\n1,2,3\n",
 }

@@ -33,7 +33,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"]),
         sa.ForeignKeyConstraint(["device_id"], ["devices.id"]),
     )
-    op.create_index("races_by_kernel", "races", ["kernel", "device_id"])
+    op.create_index("races_by_problem", "races", ["kernel", "device_id", "problem"])
     op.create_table(
         "searches",
         *_required(sa.Text, "id", "run_id", "kernel", "problem"),

@@ -1,0 +1,77 @@
+"""Ray is only ever started, or even imported, inside `isolated`."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from postgres import unavailable
+
+from tilefit.db.queue import Queue
+from tilefit.db.store import Store
+from tilefit.tuner.service import cluster
+from tilefit.tuner.service.actors import Seat, seats
+
+
+def isolated(scenario, folder):
+    """Runs a scenario with only loopback, and with process ids of its own, so that all it starts ends with it."""
+    unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    unshare += ["--map-root-user"] if os.geteuid() else []
+    if not (importlib.util.find_spec("ray") and shutil.which("ip") and shutil.which("unshare")):
+        unavailable("needs ray, ip and unshare")
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        unavailable("cannot make a network namespace")
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # Ray's socket paths must stay under 108 bytes.
+        settings = {"RAY_TMPDIR": short, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        command = [*unshare, sys.executable, "-m", "cluster", scenario, folder]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+@pytest.mark.server
+def test_two_nodes_finish_although_one_is_killed(database, tmp_path):
+    outcome, log = isolated("two_nodes", tmp_path)
+    assert outcome["code"] == 0, log
+    assert "2 × cpu-interpreter" in log and "a worker was lost" in log
+    wanted = [(m, k) for m in (1, 2, 3) for k in (8, 16)]
+    assert [(each["problem"]["m"], each["problem"]["k"]) for each in outcome["results"]] == wanted
+    assert {each["status"] for each in outcome["results"]} == {"tuned"}
+
+    store = Store(database)
+    races = store.races()
+    assert sorted((race.problem["m"], race.problem["k"]) for race in races) == wanted
+    assert [entry.state for entry in Queue(store).entries(races[0].device)] == ["done"] * 6
+    # A shape stays in one round, but for the problem that was lost.
+    assert len({race.run_id for race in races}) == 3
+
+
+@pytest.mark.server
+def test_a_local_cluster_keeps_to_itself_and_outlasts_the_database(database, tmp_path):
+    database.write_text("no database" * 100)
+    outcome, log = isolated("local", tmp_path)
+    assert set(outcome["listening"]) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert outcome["is_quiet"] and outcome["worker_home"] == str(Path.home())
+    assert outcome["code"] == 1 and "tilefit db merge" in log
+    (kept,) = tmp_path.glob("tilefit/*.sqlite")
+    assert sorted(race.problem["m"] for race in Store(kept).races()) == [1, 2]
+
+
+@pytest.mark.parametrize("address", ["auto", "", "head", ":6379", "head:port"])
+def test_a_cluster_must_be_named(address):
+    with pytest.raises(ValueError, match="HOST:PORT"):
+        cluster._require_listener(address)
+
+
+def test_one_seat_for_each_gpu():
+    def node(name, gpus, alive=True):
+        return {"NodeID": name, "Alive": alive, "Resources": {"GPU": float(gpus)} if gpus else {}}
+
+    nodes = [node("head", 0), node("a", 2), node("dead", 8, alive=False)]
+    assert seats(nodes) == [Seat("a", 1, 0, 2), Seat("a", 1, 1, 2)]
+    assert seats(nodes[:1]) == [Seat("head", 0, 0, 1)]

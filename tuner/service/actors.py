@@ -1,0 +1,123 @@
+"""The Ray actor that wraps a tuning session on one GPU, and the driver's handle on it."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilefit.db.lookup import Catalog
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.registry import KERNELS
+from tilefit.kernels.custom import load_user_kernels
+from tilefit.tuner.service.rounds import Finished, run_round
+from tilefit.tuner.session import Session
+from tilefit.tuner.settings import Settings
+from tilefit.tuner.workloads import Job
+
+_START_WAIT_S = 180
+
+Packed = tuple[str, str, tuple[Any, ...], float]
+"""A job, with its kernel by name."""
+
+
+class Seat(NamedTuple):
+    """Where one actor runs."""
+
+    node: str
+    gpus: int
+    position: int
+    among: int
+    """How many actors share the node's cores."""
+
+
+def seats(nodes: Sequence[Mapping[str, Any]]) -> list[Seat]:
+    """One for each GPU. A cluster that has none gets one for each node, which runs the interpreter."""
+    gpus = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"]}
+    on_gpus = [Seat(node, 1, position, count) for node, count in gpus.items() for position in range(count)]
+    return on_gpus or [Seat(node, 0, 0, 1) for node in gpus]
+
+
+def pack(jobs: Sequence[Job]) -> list[Packed]:
+    return [(job.op, job.kernel.name, tuple(job.problem), job.count) for job in jobs]
+
+
+class Actor:
+    """It needs no access to the database: the driver sends it the races to start from, and stores what it finds."""
+
+    _session: Session
+    _round: Iterator[Finished]
+
+    def open(self, seat: Seat, imports: Sequence[str], timeout: float | None, home: str | None) -> Device:
+        if home is not None:
+            os.environ["HOME"] = home  # Triton's cache is there.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[seat.position :: seat.among] or cores)  # This sizes its compile pool.
+        load_user_kernels(imports)
+        self._session = Session(timeout=timeout)
+        return self._session.device
+
+    def check(self, jobs: Sequence[Packed]) -> None:
+        for job in _unpack(jobs):
+            self._session.check(job)
+
+    def begin(self, jobs: Sequence[Packed], settings: Settings, catalog: Catalog) -> None:
+        self._round = run_round(self._session, _unpack(jobs), settings, catalog)
+
+    def advance(self) -> Finished | None:
+        return next(self._round, None)
+
+
+def _unpack(jobs: Sequence[Packed]) -> list[Job]:
+    for _, name, _, _ in jobs:
+        if name not in KERNELS:
+            raise ValueError(
+                f"{socket.gethostname()} has no kernel {name}; it needs the same tilefit and --import files"
+            )
+    return [Job(op, KERNELS[name], KERNELS[name].problem(*values), count) for op, name, values, count in jobs]
+
+
+class Lost(Exception):
+    """An actor, or its node, is gone."""
+
+
+class Lane:
+    """A seat and the actor in it."""
+
+    device: Device
+
+    def __init__(self, ray: Any, seat: Seat, arguments: Sequence[Any]) -> None:
+        self.seat = seat
+        self._ray = ray
+        self._arguments = arguments
+        self.hire()
+
+    def hire(self) -> None:
+        """Starts an actor without waiting for it."""
+        place = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(self.seat.node, soft=False)
+        actors = self._ray.remote(num_cpus=0, num_gpus=self.seat.gpus, scheduling_strategy=place)(Actor)
+        self._actor = actors.remote()
+        self._opening = self._actor.open.remote(self.seat, *self._arguments)
+        self._open_by = time.monotonic() + _START_WAIT_S
+
+    def wait_until_open(self) -> None:
+        self.device = self._get(self._opening, max(self._open_by - time.monotonic(), 1))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._get(getattr(self._actor, method).remote(*arguments))
+
+    def dismiss(self) -> None:
+        self._ray.kill(self._actor)
+
+    def _get(self, future: Any, timeout: float | None = None) -> Any:
+        errors = self._ray.exceptions
+        try:
+            return self._ray.get(future, timeout=timeout)
+        except errors.RayTaskError as error:
+            if isinstance(error.cause, ValueError | FileNotFoundError):
+                raise error.cause from None
+            raise Lost(error.cause) from None
+        except errors.GetTimeoutError:
+            raise Lost(f"it had not started after {_START_WAIT_S} s; another job may hold its GPU") from None
+        except errors.RayError as error:
+            raise Lost(str(error).strip().partition("\n")[0]) from None
