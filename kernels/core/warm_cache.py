@@ -69,10 +69,11 @@ def collecting(root: Path) -> Iterator[None]:
 
 
 def _releases(root: Path) -> list[str]:
-    match json.loads((root / _MANIFEST).read_bytes()):
-        case {"format": int(version), "triton": list(releases)} if version == _FORMAT:
-            return releases
-    raise ValueError(f"{root / _MANIFEST} is not of format {_FORMAT}, which this release of tilefit reads")
+    with contextlib.suppress(ValueError):
+        match json.loads((root / _MANIFEST).read_bytes()):
+            case {"format": int(version), "triton": list(releases)} if version == _FORMAT:
+                return releases
+    raise ValueError(f"{root / _MANIFEST} is damaged, or not of format {_FORMAT}, which this release of tilefit reads")
 
 
 def _over_current(layer: type["_Layer"], root: Path) -> Any:

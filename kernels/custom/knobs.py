@@ -1,5 +1,6 @@
 """A user's jitted function and the configs that they offer for it."""
 
+import inspect
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,9 +34,11 @@ class Tunable:
         if not knobs:
             raise ValueError("knobs must map names to their values, or list at least one triton.Config")
         self.function = function
+        parameters = inspect.signature(function.fn).parameters
+        self.required = [name for name, each in parameters.items() if each.default is each.empty]
         self.configs = _crossed(knobs) if isinstance(knobs, Mapping) else _listed(knobs)
         """The first that is valid serves an untuned problem."""
-        self.values = {name: list(dict.fromkeys(each[name] for each in self.configs)) for name in self.configs[0]}
+        self.values = {name: sorted({each[name] for each in self.configs}, key=_order) for name in self.configs[0]}
         allowed = [*function.arg_names, *LAUNCH_OPTIONS]
         for name in self.values:
             if name == "variant":
@@ -79,6 +82,10 @@ def _listed(configs: Sequence[triton.Config]) -> list[Fields]:
         _check_values(name, [row.get(name) for row in rows])
     distinct = dict.fromkeys(tuple(row.get(name) for name in names) for row in rows)
     return [dict(zip(names, values, strict=True)) for values in distinct]
+
+
+def _order(value: Any) -> tuple[int, Any]:
+    return (0, value) if isinstance(value, int | float) else (1, str(value))
 
 
 def _check_values(name: str, values: Sequence[Any]) -> None:

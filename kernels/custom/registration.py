@@ -108,7 +108,9 @@ def _operator(user: UserKernel) -> Operator:
     bind.__signature__ = inspect.signature(declaration.wrapper)  # type: ignore[attr-defined]
     # PyTorch cannot redefine an operator, so a kernel that is registered again gets a number.
     names = (f"user_{declaration.name}{number or ''}" for number in itertools.count())
-    return Operator(next(name for name in names if not hasattr(torch.ops.tilefit, name)), _schema(user), bind)
+    operator = Operator(next(name for name in names if not hasattr(torch.ops.tilefit, name)), _schema(user), bind)
+    operator.name = declaration.name
+    return operator
 
 
 def _schema(user: UserKernel) -> str:

@@ -15,6 +15,7 @@ from tilefit.kernels.custom.knobs import Tunable
 _EMPTY = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 _ZEROS = {torch.zeros: torch.empty, torch.zeros_like: torch.empty_like, torch.Tensor.new_zeros: torch.Tensor.new_empty}
 _WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
+_SCALARS = int | float | str | tl.dtype | tl.constexpr | None
 _ZERO_BLOCK = 4096
 
 
@@ -55,6 +56,8 @@ class Launcher:
             )
             for name, derive in self._tunable.derived.items():
                 arguments[name] = derive(arguments)
+            if missing := [name for name in self._tunable.required if name not in arguments]:
+                raise TypeError(f"{function.fn.__name__} was launched without {', '.join(missing)}")
             self.calls.append(_Call(grid(arguments) if callable(grid) else grid, arguments))
 
         return launch
@@ -98,7 +101,7 @@ class Trace:
     def __init__(self, wrapper: Callable[..., Any], launcher: Launcher, inputs: Sequence[Any]) -> None:
         self._launcher = launcher
         self._seen = _Watching(inputs)
-        # The dispatcher switches modes off before it calls an operator.
+        # The caller may have switched such modes off.
         with torch._C._EnableTorchFunction(), self._seen:
             self.result = wrapper(launcher, *inputs)
         self.outputs = as_outputs(self.result, "the wrapper")
@@ -121,9 +124,7 @@ class Trace:
 
         def moved(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
-                if not (
-                    value is None or isinstance(value, int | float | str | tl.dtype | tl.constexpr) or callable(value)
-                ):
+                if not (isinstance(value, _SCALARS) or callable(value)):
                     raise TypeError(f"a kernel's arguments must be tensors or scalars, got {type(value).__name__}")
                 return value
             if _storage(value) in self._seen.inputs:

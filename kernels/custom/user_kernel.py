@@ -46,9 +46,11 @@ class Declaration:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _ListedVariant(Variant):
+    """A list of `triton.Config` is a small part of all the combinations of its values."""
+
     configs: Sequence[Fields]
 
-    def combinations(self) -> Iterator[Config]:
+    def combinations(self, problem: Problem, device: Device) -> Iterator[Config]:
         return ({"variant": self.name, **config} for config in self.configs)
 
 

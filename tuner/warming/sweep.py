@@ -59,7 +59,7 @@ def warm(
         raise ValueError(
             f"every batch size up to the largest makes {problems:,} problems, above the limit of {MAX_LAUNCHES:,}"
         )
-    target = _target(device, Catalog(db, strict=True))
+    target = target_device(device, Catalog(db, strict=True))
     if INTERPRETING and (device or out):
         raise ValueError("nothing compiles while TRITON_INTERPRET is set; unset it")
     if target.interprets:
@@ -155,7 +155,7 @@ def _at_largest_batch(jobs: Sequence[Job]) -> list[Job]:
     return list({shape(job): job for job in sorted(jobs, key=_batch)}.values())
 
 
-def _target(name: str | None, catalog: Catalog) -> Device:
+def target_device(name: str | None, catalog: Catalog) -> Device:
     """This machine's device, one that the databases know, or an architecture such as `sm_90` or `sm_90:114`."""
     match = re.fullmatch(r"sm_?(\d{2,3})a?(?::([1-9]\d{0,3}))?", (name or "").strip().lower())
     if match is None:
