@@ -25,7 +25,9 @@ from tilefit.kernels.packed.gptq_kernels import (
     plan_unpack,
     shape_of,
 )
+from tilefit.kernels.packed.gptq_stream import gptq_stream_kernel, plan_stream, streams
 from tilefit.kernels.packed.shuffle import index_or_none
+from tilefit.kernels.packed.stream import stream
 
 # Each weight is rounded to the activations' dtype, and so is the output.
 _TOLERANCES = {"fp16": Close(rms=6e-4, worst=3e-3), "bf16": Close(rms=5e-3, worst=2e-2)}
@@ -110,6 +112,7 @@ GPTQ_GEMM = declare(
         choices={"bits": WIDTHS, "dtype": ("fp16", "bf16")},
         check_problem=_check_problem,
         variants=(
+            stream(shape_of, plan_stream, gptq_stream_kernel, streams),
             *variants.dense(shape_of, plan_unpack, gptq_unpack_kernel),
             variants.fused(shape_of, plan_fused, gptq_kernel),
         ),
@@ -121,11 +124,12 @@ GPTQ_GEMM = declare(
         peers={"torch.mm, unpacked": _dense_peer},
         examples=(
             GptqProblem(3, 136, 384),
+            GptqProblem(7, 64, 384, group=32, awq=True),
             GptqProblem(19, 80, 160, bits=2, group=32, act_order=True),
             GptqProblem(5, 96, 96, bits=3, group=96),
             GptqProblem(2, 32, 96, bits=3, group=32, shuffled=False, act_order=True),
             GptqProblem(70, 68, 96, bits=8, group=24, shuffled=False),
-            GptqProblem(11, 72, 192, group=64, dtype="bf16", awq=True),
+            GptqProblem(11, 128, 128, group=64, dtype="bf16", awq=True),
         ),
         usual=tuple(GptqProblem(*sizes) for sizes in _MEASURED_SHAPES),
     )

@@ -7,12 +7,11 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import cast, dot
-from tilefit.kernels.core.overlap import await_inputs, prefetch
-from tilefit.kernels.core.plan import Plan
+from tilefit.kernels.core.overlap import await_inputs, prefetch_runs
+from tilefit.kernels.core.plan import Plan, fits_tma
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.gptq_weights import in_channel_order, shifts_of, weight_tile
 from tilefit.kernels.packed.schedule import (
-    PREFETCH_WORDS,
     Schedule,
     Shape,
     await_writes,
@@ -82,15 +81,15 @@ def gptq_kernel(
     PDL: tl.constexpr,
 ) -> None:
     m0, n0, first, end = unit_of_work(M, N, tl.cdiv(K, BLOCK_K), splits, BLOCK_M, BLOCK_N)
-    if PDL:
-        if m0 == 0:
-            LINES: tl.constexpr = BLOCK_N // PREFETCH_WORDS
-            ROWS: tl.constexpr = 32 * WARPS // LINES
-            columns = tl.minimum(n0 + tl.arange(0, LINES) * PREFETCH_WORDS, N - 1).to(tl.int64)
-            stop = min(min(first + lead, end) * BLOCK_K, K) // 32 * BITS
-            for start in range(first * (BLOCK_K // 32 * BITS), stop, ROWS):
-                rows = tl.minimum(start + tl.arange(0, ROWS), stop - 1).to(tl.int64)
-                prefetch(weight_ptr + rows[:, None] * stride_wk + columns[None, :] * stride_wn, PDL)
+    if m0 == 0:
+        thread = tl.arange(0, 32 * WARPS)
+        stop = min(min(first + lead, end) * BLOCK_K, K) // 32 * BITS
+        for start in range(first * (BLOCK_K // 32 * BITS), stop, 32 * WARPS):
+            # A warp issues its prefetches one by one, so adjacent rows go to different warps.
+            rows = start + thread % 32 * WARPS + thread // 32
+            prefetch_runs(
+                weight_ptr + rows.to(tl.int64) * stride_wk + n0, (rows < stop) * min(BLOCK_N, N - n0) * 4, PDL
+            )
     await_writes(PDL)
 
     offs_m = m0 + tl.arange(0, BLOCK_M)
@@ -205,6 +204,8 @@ def _format(problem: Problem, config: Config) -> dict[str, Any]:
 
 def plan_fused(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> None:
     a = plan_activations(plan, problem, args)
+    if problem.n % 4 or not fits_tma(args.weight):
+        config = config | {"prefetch_mb": 0}  # A bulk prefetch takes aligned runs.
     programs, *schedule = Schedule.of(plan, shape_of(problem), config, torch.float32)
     plan.launch(
         gptq_kernel,

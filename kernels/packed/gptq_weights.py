@@ -65,7 +65,7 @@ def opaque(values: tl.tensor, int32_ptr: tl.tensor, size: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _by_row(tile: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
-    """`[any, channels]` to `[rows, any, 1]`, so that the rows of a wgmma that one thread holds are adjacent channels."""
+    """`[any, channels]` to `[rows, any, 1]`, so that the rows that a thread holds in a wgmma are adjacent channels."""
     COUNT: tl.constexpr = tile.shape[0]
     CHANNELS: tl.constexpr = tile.shape[1]
     if WARPS:

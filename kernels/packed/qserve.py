@@ -22,6 +22,8 @@ from tilefit.kernels.packed.qserve_kernels import (
     qserve_unpack_kernel,
     shape_of,
 )
+from tilefit.kernels.packed.qserve_stream import plan_stream, qserve_stream_kernel
+from tilefit.kernels.packed.stream import stream
 
 
 class QServeProblem(NamedTuple):
@@ -93,6 +95,7 @@ QSERVE_GEMM = declare(
         sizes=("n", "k"),
         check_problem=lambda problem: _check_sizes(problem.n, problem.k, problem.per_group),
         variants=(
+            stream(shape_of, plan_stream, qserve_stream_kernel),
             *variants.dense(shape_of, plan_unpack, qserve_unpack_kernel, lambda problem: problem.per_group),
             variants.fused(shape_of, plan_fused, qserve_kernel),
         ),
@@ -104,6 +107,7 @@ QSERVE_GEMM = declare(
         peers={"torch._int_mm, unpacked and unscaled": _int_mm_peer},
         examples=(
             QServeProblem(3, 96, 416),
+            QServeProblem(11, 64, 384),
             QServeProblem(37, 160, 160),
             QServeProblem(5, 96, 384, per_group=True),
             QServeProblem(70, 160, 128, per_group=True),

@@ -15,9 +15,6 @@ from tilefit.kernels.products.tiling import sum_partials, tile_origin
 _MOST_SPLITS = 16
 _BAND = tl.constexpr(8)
 
-PREFETCH_WORDS = tl.constexpr(16)
-"""One prefetch is issued for every 64 bytes, which is what L2 fetches at a time."""
-
 
 class Shape(NamedTuple):
     """All that the choice of a config depends on."""

@@ -191,7 +191,7 @@ _GPTQ_SHUFFLE = Operator("gptq_shuffle", "(Tensor(a!) q_weight, Tensor? q_perm, 
 def gptq_shuffle(q_weight: torch.Tensor, q_perm: torch.Tensor | None, bit: int) -> None:
     """Rewrites a GPTQ weight, int32 `[K·bit/32, N]`, in place for `gptq_gemm` with `use_shuffle`. Call it only once.
 
-    With `q_perm`, int32 `[K]`, row `k` first becomes row `q_perm[k]`; for an act-order checkpoint pass `argsort(g_idx)`.
+    With `q_perm`, int32 `[K]`, row `k` first becomes row `q_perm[k]`; for act-order pass `argsort(g_idx)`.
     None, an empty tensor or a `meta` one means no permutation. Then, at 2, 3 and 4 bits, even rows move to the low half
     of each word and odd rows to the high half.
 
