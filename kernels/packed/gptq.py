@@ -114,7 +114,7 @@ GPTQ_GEMM = declare(
         variants=(
             stream(shape_of, plan_stream, gptq_stream_kernel, streams),
             *variants.dense(shape_of, plan_unpack, gptq_unpack_kernel),
-            variants.fused(shape_of, plan_fused, gptq_kernel),
+            variants.fused(shape_of, plan_fused, gptq_kernel, num_warps=(4, 8)),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
         make_args=_make_args,

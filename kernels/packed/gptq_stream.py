@@ -209,9 +209,10 @@ def gptq_stream_kernel(
     activations = a_ptr + tokens * stride_am + (axis(WARPS_K, 0, TOKENS) * WARP_K + axis(_CHUNK, 1, TOKENS))
     word_rows = axis(WARPS_K, 0, WORDS) * (WARP_K // 8) + axis(4, 1, WORDS)
     words = weight_ptr + (word_rows * N + n0 + axis(BLOCK_N, 2, WORDS))
+    at_n0 = weight_ptr + n0, zeros_ptr + n0 // 8, scales_ptr + n0
     acc = accumulate(
         gl.zeros((WARPS_K, BLOCK_N, BLOCK_M), gl.float32, MMA),
-        _Context(activations, words, weight_ptr + n0, zeros_ptr + n0 // 8, scales_ptr + n0, N, K, AWQ, GROUP, SPAN, LINE),
+        _Context(activations, words, *at_n0, N, K, AWQ, GROUP, SPAN, LINE),
         (a_ptr, stride_am, M, K), first, end, lead, _prefetch, _load, _multiply, STAGES, PDL,
     )  # fmt: skip
     by_channel = acc.reshape(WARPS_K, 2, BLOCK_N // 32, 2, 8, BLOCK_M).permute(0, 5, 2, 4, 1, 3)

@@ -96,7 +96,7 @@ QSERVE_GEMM = declare(
         check_problem=lambda problem: _check_sizes(problem.n, problem.k, problem.per_group),
         variants=(
             stream(shape_of, plan_stream, qserve_stream_kernel),
-            *variants.dense(shape_of, plan_unpack, qserve_unpack_kernel, lambda problem: problem.per_group),
+            *variants.dense(shape_of, plan_unpack, qserve_unpack_kernel),
             variants.fused(shape_of, plan_fused, qserve_kernel),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
@@ -207,7 +207,8 @@ def qserve_w4a8_per_chn_gemm(
     channels by 32 inputs, so `N` and `K` are multiples of 32. The rest are fp16 in any shape: `w_szs` is each channel's
     zero times its scale, and `a_ssums` each row's sum before quantization. A given `out_feats` is filled and returned.
 
-    Workspace: at most 512 KiB an SM for partial sums.
+    Workspace: at most 512 KiB an SM for partial sums, and from a few hundred rows on `N · K` bytes for the unpacked
+    weights.
     """
     if out_feats is None:
         return _PER_CHN(in_feats, kernel, wscales, ascales, w_szs, a_ssums)
@@ -228,8 +229,6 @@ def qserve_w4a8_per_group_gemm(
 
     As `qserve_w4a8_per_chn_gemm`, with groups of 128 inputs. `zeros` and `scales_i8` are int8 `[K/128, N]`, and each
     run of 32 columns holds channels 0, 8, 16, 24, 1, 9 and so on. `zeros` is already negated and scaled.
-
-    Workspace: at most 512 KiB an SM for partial sums, and from a few hundred rows on `N · K` bytes for `w`.
     """
     if out_feats is None:
         return _PER_GROUP(in_feats, kernel, zeros, scales_i8, wscales, ascales)

@@ -20,6 +20,7 @@ from tilefit.kernels.packed.schedule import (
     release_next,
     unit_of_work,
 )
+from tilefit.kernels.packed.variants import warps_of
 from tilefit.kernels.products.operands import Operands
 
 
@@ -227,7 +228,8 @@ def plan_fused(plan: Plan, problem: Problem, args: QServeArgs, config: Config) -
         PER_GROUP=problem.per_group,
         EVEN_K=problem.k % config["BLOCK_K"] == 0,
         STAGES=config["num_stages"],
-        **{knob: config[knob] for knob in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps")},
+        **{knob: config[knob] for knob in ("BLOCK_M", "BLOCK_N", "BLOCK_K")},
+        num_warps=warps_of(config),
     )
 
 
@@ -239,4 +241,4 @@ def plan_unpack(plan: Plan, problem: Problem, args: QServeArgs, config: Config) 
         (triton.cdiv(problem.n, block_n) * triton.cdiv(problem.k, block_k),),
         *(*_weight_arguments(args), weights, problem.n, problem.k, problem.per_group, block_n, block_k),
     )
-    return Operands(args.in_feats, weights, args.out, args.ascales, args.wscales)
+    return Operands(args.in_feats, weights, args.out, args.ascales, args.wscales, args.w_szs, bias_rows=args.a_ssums)

@@ -84,16 +84,14 @@ def accumulate(
     ring = ()
     for j in gl.static_range(STAGES - 1):
         ring += (LOAD(context, first + j, end),)
-    # Unrolled, so that the ring turns by renaming registers.
-    for step in range(first, end, STAGES):
-        for j in gl.static_range(STAGES):
-            if step + j + lead < end:
-                PREFETCH(context, step + j + lead)
-            ring += (LOAD(context, step + j + STAGES - 1, end),)
-            release_next(end - step - j, lead + STAGES, PDL)
-            if step + j < end:
-                acc = MULTIPLY(context, ring[0], acc)
-            ring = ring[1:]
+    # A deeper ring would gain nothing: all these loads count on one scoreboard, so a wait for one is a wait for all.
+    for step in range(first, end):
+        ring += (LOAD(context, step + STAGES - 1, end),)
+        if step + lead < end:
+            PREFETCH(context, step + lead)
+        release_next(end - step, lead + STAGES, PDL)
+        acc = MULTIPLY(context, ring[0], acc)
+        ring = ring[1:]
     return acc
 
 
@@ -193,7 +191,7 @@ def stream(
             config["programs_per_sm"] > 0
             and not repeats
             and 6 < warps_per_sm < 32
-            and config["num_stages"] in ((1, 2) if warps_per_sm > 12 else (2, 3))
+            and (config["num_stages"] == 2 or warps_per_sm > 12)
             and (config["prefetch_bytes"] == 64 or (config["prefetch_mb"] == 8 and shape.activation_bytes == 2))
             and (config["BLOCK_N"] <= 64 or shape.m > 8 or splits == 1)
         )
@@ -204,7 +202,7 @@ def stream(
             "BLOCK_M": (8, 16),
             "BLOCK_N": (32, 64, 128),
             "num_warps": (4, 8, 16),
-            "num_stages": (1, 2, 3),
+            "num_stages": (1, 2),
             "programs_per_sm": (0, 1, 2),
             "prefetch_mb": (0, 4, 8, 16),
             "prefetch_bytes": (32, 64, 128),

@@ -17,6 +17,11 @@ _SHORTEST_SPAN = 16
 _UNPACK_FIRST_FROM = 768  # Rows. Below this, writing and reading the unpacked weights costs more than it saves.
 
 
+def warps_of(config: Config) -> int:
+    """QServe's layout gives each warp 32 channels, so it has no knob for this."""
+    return config.get("num_warps", config["BLOCK_N"] // 32)
+
+
 def scale_span(shape: Shape, config: Config) -> int:
     """For how many `k` of a GPTQ tile one row of scales is loaded."""
     # Triton pipelines a load only if each thread takes 4 bytes, so a step loads two scales a thread, if need be twice.
@@ -34,9 +39,10 @@ def _shared_bytes(shape: Shape, config: Config) -> int:
 
 
 def _fused_valid(shape: Shape, config: Config, device: Device) -> bool:
-    warp_channels = config["BLOCK_N"] // config["num_warps"]
+    warp_channels = config["BLOCK_N"] // warps_of(config)
     return (
-        warp_channels in ((32,) if shape.activation_bytes == 1 else (16, 32))
+        warp_channels in (16, 32)
+        and warps_of(config) >= 4
         and warp_channels * config["BLOCK_M"] <= 4096
         and (shape.group % _SHORTEST_SPAN == 0 or config["BLOCK_K"] == 32)
         and _shared_bytes(shape, config) <= device.shared_memory
@@ -70,7 +76,7 @@ def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
     )
     programs = shape.tiles(config) * shape.splits(config, device)
     fills = 3 * programs >= 2 * device.sm_count or shape.n * shape.k < 1 << 23
-    return fills and not repeats and (config["num_warps"] == 4 or shape.m > 32)
+    return fills and not repeats and (warps_of(config) == 4 or shape.m > 32)
 
 
 def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]) -> Config:
@@ -81,15 +87,19 @@ def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]
 
 
 def _fused_heuristic(shape: Shape, device: Device) -> Config:
-    config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": 128, "num_warps": 4, "prefetch_mb": 4}
+    config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": 128, "prefetch_mb": 4}
     config["BLOCK_K"] = min(_longest_step(shape), 128 if shape.m <= 64 else 128 // shape.activation_bytes)
     config["programs_per_sm"] = 2 if shape.m <= 64 else 1
-    if shape.tiles(config) >= 4 * device.sm_count and shape.m > 64:
-        config |= {"BLOCK_N": 256, "num_warps": 8}
-    return _deepest(shape, config, device, (5, 3) if shape.m <= 32 else (4, 3))
+    if shape.tiles(config) >= 4 * device.sm_count and shape.m > 64 and shape.group % _SHORTEST_SPAN == 0:
+        config["BLOCK_N"] = 256
+    if shape.activation_bytes == 2:
+        config["num_warps"] = config["BLOCK_N"] // 32
+    return _deepest(shape, config, device, (5, 3, 2) if shape.m <= 32 else (4, 3, 2))
 
 
-def fused(shape_of: ShapeOf, plan: Callable[[Plan, Problem, Args, Config], None], source: Any) -> Variant:
+def fused(
+    shape_of: ShapeOf, plan: Callable[[Plan, Problem, Args, Config], None], source: Any, **more_knobs: Sequence[int]
+) -> Variant:
     """The portable product, which unpacks weights in registers."""
     return Variant(
         name="fused",
@@ -97,7 +107,7 @@ def fused(shape_of: ShapeOf, plan: Callable[[Plan, Problem, Args, Config], None]
             "BLOCK_M": (16, 32, 64, 128, 256),
             "BLOCK_N": (64, 128, 256),
             "BLOCK_K": (32, 64, 128, 256),
-            "num_warps": (4, 8),
+            **more_knobs,
             "num_stages": (1, 2, 3, 4, 5, 6),
             "programs_per_sm": (0, 1, 2, 3, 4),
             "prefetch_mb": (0, 4, 8, 16),
@@ -127,13 +137,12 @@ def dense(
     shape_of: ShapeOf,
     unpack: Callable[[Plan, Problem, Args, Config], Operands],
     source: Any,
-    takes: Callable[[Problem], bool] = lambda problem: True,
 ) -> tuple[Variant, Variant]:
     """Variants that unpack the whole weight into a workspace and run a dense product: Gluon's, and the portable one."""
 
     def variant(name: str, gluon: bool) -> Variant:
         def heuristic(problem: Problem, device: Device) -> Config | None:
-            pays = takes(problem) and shape_of(problem).m >= _UNPACK_FIRST_FROM
+            pays = shape_of(problem).m >= _UNPACK_FIRST_FROM
             return {"BLOCK_N": 32, "BLOCK_K": 256} if pays else None
 
         def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
@@ -146,7 +155,6 @@ def dense(
             plan=plan_both,
             sources=(source, *(Hopper if gluon else Portable).sources),
             heuristic=heuristic,
-            valid=lambda problem, config, device: takes(problem),
             promising=lambda problem, config, device: shape_of(problem).m >= _UNPACK_FIRST_FROM // 3,
             architectures=(90,) if gluon else None,
             needs_proof=gluon,
