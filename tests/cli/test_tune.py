@@ -1,0 +1,112 @@
+"""`tune` and `bench`, in processes of their own."""
+
+import json
+import os
+import shlex
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+
+from tilefit.cli import main
+from tilefit.db.store import Store
+
+pytestmark = pytest.mark.kernel
+
+TILEFIT = [sys.executable, "-m", "tilefit.cli"]
+TOYS = ["--import", "toy_operators"]
+
+
+def tilefit(*arguments, code=0, **variables):
+    # With no GPU the commands turn to the interpreter by themselves.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    done = subprocess.run([*TILEFIT, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_tune_then_recheck_then_bench(database, device):
+    problem = "fp8_scaled_mm", "m=2", "n=32", "k=128"
+    done = tilefit("tune", *problem, "--trials", 2, "--json")
+    (tuned,) = json.loads(done.stdout)
+    assert (tuned["op"], tuned["problem"]["n"], tuned["status"]) == ("fp8_scaled_mm", 32, "tuned")
+    assert tuned["us"] == Store(database).races()[0].finalists[0].us
+    assert "Estimated saving" in done.stderr
+    assert ("times are the interpreter's" in done.stderr) == (device.type == "cpu")
+
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("UPDATE races SET triton = '3.0.0'")
+    table = tilefit("tune", "--stale", "--trials", 2, TILEFIT_SHIPPED="0").stdout
+    assert "fp8_scaled_mm m=2 n=32 k=128" in " ".join(table.split())
+    _, rechecked = Store(database).races()
+
+    (benched,) = json.loads(tilefit("bench", *problem, "--json").stdout)
+    assert (benched["source"], benched["config"]) == ("user", rechecked.finalists[0].config)
+    assert benched["us"] in [row.us for row in Store(database).benchmarks()]
+
+
+def test_results_that_the_database_cannot_take_are_kept_for_a_merge(tmp_path, database):
+    database.write_bytes(b"not a database" * 100)
+    done = tilefit("tune", "doubler", "m=3", *TOYS, code=1, XDG_DATA_HOME=str(tmp_path))
+    assert "tuned" in done.stdout
+    database.unlink()
+    with pytest.raises(SystemExit, match="0"):
+        main(shlex.split(done.stderr.splitlines()[-1])[1:])
+    assert [race.problem["m"] for race in Store(database).races()] == [3]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_being_stopped_loses_no_finished_problem_and_leaves_no_process(tmp_path, database, stop):
+    stalled = tmp_path / "stalled"
+    tuner = subprocess.Popen(
+        [*TILEFIT, "tune", "staller", "m=1,13", *TOYS],
+        env=os.environ | {"STALLED": str(stalled)},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        while not stalled.exists():
+            assert tuner.poll() is None, tuner.stderr.read()
+            time.sleep(0.05)
+        family = psutil.Process(tuner.pid).children(recursive=True)
+        os.killpg(tuner.pid, stop)
+        _, printed = tuner.communicate()
+    finally:
+        tuner.kill()
+    assert len(family) >= 2
+    psutil.wait_procs(family, timeout=10)
+    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    assert [race.problem["m"] for race in Store(database).races()] == [1]
+    assert "Traceback" not in printed
+    assert ("Interrupted after 1 of 2" in printed) == (stop == signal.SIGINT)
+    assert tuner.returncode != 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tune", "name an operator"),
+        ("tune fp8_scaled_m m=1", "did you mean fp8_scaled_mm?"),
+        ("tune fp8_scaled_mm m=1 n=32", "needs k"),
+        ("tune fp8_scaled_mm --trials 0", "trials must be at least 1"),
+        ("tune fp8_scaled_mm --budget soon", "--budget must be a positive time"),
+        ("tune fp8_scaled_mm --sampler best", "choose from tilefit, tpe"),
+        ("bench fp8_scaled_mm m=1 --suite", "only an operator's name narrows it"),
+        ("bench fp8_scaled_mm --import absent.py", "no such file"),
+        ("bench fp8_scaled_mm --db mysql://db/x", "must be a path"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(capsys, database, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert (printed.out, printed.err.count("\n"), database.exists()) == ("", 1, False)
