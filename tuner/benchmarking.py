@@ -11,16 +11,17 @@ from tilefit.tuner.finals import distinct
 from tilefit.tuner.ledger import Ledger
 from tilefit.tuner.measure.measurer import Standings
 from tilefit.tuner.measure.timers import Timing
+from tilefit.tuner.priors import Priors
 from tilefit.tuner.processes.worker import Task
 from tilefit.tuner.results import Benched
-from tilefit.tuner.station import Berth, ProblemFailed
+from tilefit.tuner.station import Berth, ProblemFailed, failing_alone
 
 
 class Benchmarking:
     def __init__(
         self,
         berth: Berth,
-        choices: list[Choice],
+        priors: Priors,
         recorded: Mapping[str, float],
         ledger: Ledger,
         fatal_peers: dict[tuple[str, str], str],
@@ -28,7 +29,7 @@ class Benchmarking:
         """`fatal_peers` holds, by kernel and name, why a peer cost a process. It is not given another."""
         self._berth = berth
         self._job = berth.job
-        self._choices = choices
+        self._priors = priors
         self._recorded = recorded
         self._ledger = ledger
         self._fatal_peers = fatal_peers
@@ -42,9 +43,11 @@ class Benchmarking:
         return result
 
     def _bench(self) -> Task[Benched]:
-        guesses = [choice for choice in self._choices if choice.source == "heuristic"]
+        with failing_alone("looking its config up"):
+            choices = self._priors.choices(self._job)
+        guesses = [choice for choice in choices if choice.source == "heuristic"]
         self._berth.build(guesses[0].config)  # So that both compile at once.
-        chosen = yield from self._first_that_builds(self._choices)
+        chosen = yield from self._first_that_builds(choices)
         heuristic = yield from self._first_that_builds(guesses)
         configs = distinct([chosen.config, heuristic.config])
         standings = yield from self._race(configs)

@@ -107,9 +107,8 @@ class Session:
                 wanted.append(demand)
 
         def start(demand: Demand) -> Task[Benched]:
-            job, berth = demand.job, Berth(self._station, demand)
-            others = (recorded or {}).get(job, {})
-            return Benchmarking(berth, priors.choices(job), others, ledger, self._fatal_peers).run()
+            others = (recorded or {}).get(demand.job, {})
+            return Benchmarking(Berth(self._station, demand), priors, others, ledger, self._fatal_peers).run()
 
         for _, result in run_all(self._station, wanted, start, keep_order=True):
             assert result is not None

@@ -1,7 +1,8 @@
 """What the parent does with one problem on a session's workers."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilefit.db.records import Cost, words
@@ -9,6 +10,7 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Config
 from tilefit.tuner.measure.inputs import copy_count, size_of
 from tilefit.tuner.measure.measurer import Host
+from tilefit.tuner.processes.child import reason_of
 from tilefit.tuner.processes.compiler import Build, Builds
 from tilefit.tuner.processes.crew import Crew
 from tilefit.tuner.processes.parcel import Parcels
@@ -25,6 +27,15 @@ _MEMORY_SHARE_OF_INPUTS = 1 / 2  # The rest is for the reference.
 
 class ProblemFailed(Exception):
     """Nothing more can be learnt about this problem. The others go on."""
+
+
+@contextlib.contextmanager
+def failing_alone(activity: str) -> Iterator[None]:
+    """For calls of a kernel's own functions, which may be a user's and may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise ProblemFailed(f"{activity} failed: {reason_of(error)}") from error
 
 
 class Demand(NamedTuple):

@@ -17,7 +17,7 @@ from tilefit.tuner.processes.worker import Task
 from tilefit.tuner.results import Tuned
 from tilefit.tuner.search import Search
 from tilefit.tuner.settings import Settings
-from tilefit.tuner.station import Berth, ProblemFailed
+from tilefit.tuner.station import Berth, ProblemFailed, failing_alone
 from tilefit.tuner.trials import Trials
 from tilefit.tuner.workloads import Job
 
@@ -33,16 +33,12 @@ def outcome(job: Job, device: str, **fields: Any) -> Tuned:
 class Tuning:
     def __init__(self, berth: Berth, settings: Settings, priors: Priors, ledger: Ledger, deadline: float) -> None:
         self._berth = berth
-        self._job = job = berth.job
+        self._job = berth.job
         self._settings = settings
         self._priors = priors
         self._ledger = ledger
         self._deadline = deadline
         self._trials = Trials(berth)
-        choices = priors.choices(job)
-        self._incumbent = choices[0].config
-        self._heuristic = next(choice.config for choice in choices if choice.source == "heuristic")
-        self._invited = [self._incumbent, self._heuristic, *job.kernel.heuristics(job.problem, berth.device)]
 
     def run(self) -> Task[Tuned]:
         try:
@@ -54,7 +50,13 @@ class Tuning:
         return result
 
     def _tune(self) -> Task[Tuned]:
-        own = self._priors.own(self._job)
+        job = self._job
+        with failing_alone("looking its config up"):
+            choices = self._priors.choices(job)
+            self._incumbent = choices[0].config
+            self._heuristic = next(choice.config for choice in choices if choice.source == "heuristic")
+            self._invited = [self._incumbent, self._heuristic, *job.kernel.heuristics(job.problem, self._berth.device)]
+        own = self._priors.own(job)
         if self._settings.recheck and own and not self._settings.force:
             if ranked := (yield from self._recheck(own.race)):
                 return self._win("rechecked", ranked)
@@ -62,8 +64,6 @@ class Tuning:
             return self._result(status="unfinished")
         if ranked := (yield from self._final_race()):
             return self._win("tuned", ranked)
-        if not self._trials.ended:
-            raise ProblemFailed("no config is valid")
         first = self._trials.ended[0]
         raise ProblemFailed(f"none of {len(self._trials.ended)} configs passed; first, {first.status}: {first.reason}")
 
@@ -82,10 +82,11 @@ class Tuning:
     def _search(self) -> Task[bool]:
         """Whether it got far enough that a later run may skip the problem."""
         job, settings, trials = self._job, self._settings, self._trials
-        space = job.kernel.space(job.problem, self._berth.device)
+        trials.start(self._invited)
+        with failing_alone("listing its configs"):
+            space = job.kernel.space(job.problem, self._berth.device)
         starts = self._priors.starts(job)
         search = Search(space, trials=settings.trials, starts=starts, sampler=settings.sampler, seed=settings.seed)
-        trials.start(self._invited)
         asked: list[Config] = []
         while time.monotonic() < self._deadline:
             progressed = trials.advance()

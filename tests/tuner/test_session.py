@@ -87,10 +87,12 @@ def test_a_candidate_that_is_right_only_once_loses_and_spoils_no_other(tune, dat
 
 def test_a_problem_that_fails_does_not_stop_the_others(tune, database):
     kernel, hopeless = toys.kernel(), toys.kernel(toys.variant(faults=("wrong", "idle")), name="hopeless")
-    results = tune(toys.job(kernel, note="no reference"), toys.job(hopeless), toys.job(kernel))
+    broken = toys.kernel(replace(toys.variant(), promising=lambda *_: 1 / 0), name="broken")
+    results = tune(toys.job(kernel, note="no reference"), toys.job(hopeless), toys.job(broken), toys.job(kernel))
     errors = {(each.op, each.problem["note"]): each.error for each in results}
     assert "ArithmeticError: cannot double" in errors["doubler", "no reference"]
     assert errors["hopeless", ""].startswith("none of 2 configs passed")
+    assert errors["broken", ""] == "listing its configs failed: ZeroDivisionError: division by zero"
     assert errors["doubler", ""] is None
     assert len(Store(database).races()) == 1
     assert len(Store(database).searches(kernel="hopeless")[0].trials) == 2
