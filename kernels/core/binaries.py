@@ -12,6 +12,7 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilefit.kernels.core import warm_cache
+from tilefit.kernels.core.fingerprint import helpers_first
 from tilefit.kernels.core.plan import Descriptor, Launch, misalignment
 
 _MAX_LOADED = 4096
@@ -52,6 +53,8 @@ class Binary:
 
     @classmethod
     def of(cls, launch: Launch, arch: int) -> "Binary":
+        if launch.function.hash is None:
+            _settle_cache_keys(launch.function)
         arguments = {name: _specializable(value) for name, value in launch.arguments.items()}
         bound, specialization, _ = _binder(launch.function, arch)(**arguments)
         return cls(launch.function, arch, tuple(specialization), tuple(sorted(launch.options.items())), bound)
@@ -83,6 +86,15 @@ def load(binary: Binary, device_index: int) -> Any:
 
 
 _resident: dict[tuple[str, int], Any] = {}
+
+
+def _settle_cache_keys(function: Any) -> None:
+    """Triton 3.6's key for a function depends on which of its helpers were hashed before it.
+
+    Processes with different histories would then miss each other's binaries in the cache on disk.
+    """
+    for each in helpers_first([function]):
+        hash(each)
 
 
 def _specializable(value: Any) -> Any:

@@ -17,6 +17,11 @@ from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
 _interpreter_lock = threading.Lock()  # Triton's interpreter keeps the running program's id in a global.
 _this_thread = threading.local()
 
+# On the current device. This is what Inductor's code calls, and it takes half the time of `torch.empty`.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+)
+
 
 class Program:
     """Runs a plan for any tensors that have the layouts of `inputs`, the stand-ins that it was planned on."""
@@ -35,22 +40,23 @@ class Program:
             self._steps = [Step(launch, plan.device.arch, self._index, self._locate) for launch in plan.launches]
 
     def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
-        """Launches on the current stream. What it allocates is appended to both lists."""
-        for shape, strides, dtype in self._allocations:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            tensors.append(tensor)
-            addresses.append(tensor.data_ptr())
+        """Launches on the current stream. What it allocates is appended to `tensors`."""
         if self._interprets:
+            tensors += (torch.empty(shape, dtype=dtype, device=self._device) for shape, _, dtype in self._allocations)
             self._interpret(tensors)
         elif torch._C._cuda_getDevice() == self._index == getattr(_this_thread, "context", None):
-            self._launch(addresses)
+            self._launch(tensors, addresses)
         else:
             with torch.cuda.device(self._index):
                 torch.cuda.set_device(self._index)  # A new thread has no CUDA context until this.
                 _this_thread.context = self._index
-                self._launch(addresses)
+                self._launch(tensors, addresses)
 
-    def _launch(self, addresses: list[int]) -> None:
+    def _launch(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
+        for allocation in self._allocations:
+            tensor = _allocate(*allocation)
+            tensors.append(tensor)
+            addresses.append(tensor.data_ptr())
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if self._counters is not None:
             addresses.append(self._counters.address(stream))

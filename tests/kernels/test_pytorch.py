@@ -60,7 +60,7 @@ def test_compiles_to_one_graph_for_all_batch_sizes(call, device):
     torch._dynamo.reset()
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function_of(call), backend=backend, fullgraph=True, dynamic=True)
-    with torch.fx.experimental._config.patch(use_duck_shape=False):
+    with torch.fx.experimental._config.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):
         for rows in (7, 10, 20):
             check(call, call.make(Draw(device, rows), rows), compiled)
     assert backend.frame_count == 1
