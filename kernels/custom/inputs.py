@@ -79,9 +79,11 @@ class InputMaker:
                 f"the problem key {key} must be of type {kind.__name__}, got {value!r}; "
                 "its type comes from its annotation or default in `inputs`"
             )
-        if kind is torch.dtype and value not in NAMES:
+        if not isinstance(value, torch.dtype):
+            return value
+        if value not in NAMES:
             raise TypeError(f"{key} must be one of {', '.join(map(str, NAMES))}; got {value}")
-        return NAMES[value] if kind is torch.dtype else value
+        return NAMES[value]
 
 
 def _kind(parameter: inspect.Parameter) -> type:

@@ -13,7 +13,11 @@ from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.custom.knobs import Tunable
 
 _EMPTY = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
-_ZEROS = {torch.zeros: torch.empty, torch.zeros_like: torch.empty_like, torch.Tensor.new_zeros: torch.Tensor.new_empty}
+_ZEROS: dict[Any, Any] = {
+    torch.zeros: torch.empty,
+    torch.zeros_like: torch.empty_like,
+    torch.Tensor.new_zeros: torch.Tensor.new_empty,
+}
 _WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 _SCALARS = int | float | str | tl.dtype | tl.constexpr | None
 _ZERO_BLOCK = 4096

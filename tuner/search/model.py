@@ -9,6 +9,8 @@ import numpy as np
 USUAL_DECAY = 0.3
 
 _NOISE = 0.003
+_SELECTION_BIAS = 0.7
+"""In standard deviations: measured configs were chosen to be fast, so an unknown one is likely to be slower."""
 _FITTING_ROUNDS = 3
 _MAX_LOG_STEP = 0.7
 _LOGISTIC_SLOPE = 1.7  # Brings the logistic function within 0.01 of the normal distribution's.
@@ -21,9 +23,9 @@ class Forecast:
     """
 
     def __init__(self, steps: np.ndarray, speeds: np.ndarray, decay: np.ndarray) -> None:
-        # Unlike times, squared speeds spread the good configs apart and keep a dreadful one from swamping the rest.
-        scores = np.square(speeds / speeds.max())
-        scores = (scores - scores.mean()) / (scores.std() or 1)
+        # Unlike times, speeds keep one dreadful config from swamping the differences among the good ones.
+        scores = speeds / speeds.max()
+        scores = (scores - scores.mean()) / (scores.std() or 1) + _SELECTION_BIAS
         measured = slice(len(scores))
         self.decay = _refit(decay, steps[:, :, measured], scores)
         correlation = self._correlation(steps)

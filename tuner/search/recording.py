@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import math
 import re
@@ -21,7 +22,8 @@ _COLUMN = re.compile(r"(problem|knob)\s*\.\s*(.+)", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 100
 _FAILED = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none", "inf"}
-_NOTE = re.compile(r"#|[-=:\s]+$")
+_NOTE = re.compile(r"#|([-=:\s]+|(grand |sub)?total:?|average)$", re.IGNORECASE)
+_NUMBER_AND_UNIT = re.compile(r"\d+\s+[^\W\d]+")
 _NUMBERS = {
     point: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{group}'’\s]\d{{3}})+|\d+|(?=.\d))([{point}]\d*)?(e[+-]?\d+)?", re.I)
     for point, group in (".,", ",.")
@@ -63,6 +65,8 @@ def _parse(text: str) -> dict[Frozen, Timings]:
         problem, config = (
             tuple((key, value) for of, key, value in filled if of == kind) for kind in ("problem", "knob")
         )
+        if united := next(filter(_NUMBER_AND_UNIT.fullmatch, itertools.compress(cells, header)), None):
+            raise ValueError(f"line {line}: write {united!r} as a plain number")
         if not config:
             raise ValueError(f"line {line} has no knob values")
         if not problem and any(column and column[0] == "problem" for column in header):
@@ -81,7 +85,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _holds_data(cells: list[str]) -> bool:
-    """A note is a comment, a rule, or words that are alone on their line."""
+    """A note is a comment, a rule, a total, or words that are alone on their line."""
     filled = list(filter(None, cells))
     return bool(filled) and not _NOTE.match(filled[0]) and (len(filled) > 1 or filled[0][0].isdigit())
 

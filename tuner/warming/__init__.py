@@ -1,16 +1,15 @@
 """Compiling before serving. Importing this is quick: PyTorch loads when it is needed."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilefit.tuner.api import Path
+from tilefit.tuner.request import Selectors
 from tilefit.tuner.warming.pool import Pool
 
 if TYPE_CHECKING:
     from tilefit.tuner.warming.sweep import Warmed
-
-Path = str | os.PathLike[str]
 
 
 def warmup(
@@ -41,17 +40,9 @@ def warmup(
         from tilefit.tuner.workloads import select
 
         load_user_kernels()
-        jobs = select(
-            op,
-            {**(problem or {}), **fields},
-            model=model and os.fspath(model),
-            tp=tp,
-            ep=ep,
-            dp=dp,
-            batch_sizes=batch_sizes,
-            quant=quant,
-            workload=workload and os.fspath(workload),
-        )
+        selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload)
+        name: Any = getattr(op, "__name__", op)
+        jobs = select(name, {**(problem or {}), **fields}, **selectors._asdict())
         warmed = warm(pool, jobs, out=out, device=device, db=db)
     for note in warmed.notes:
         warnings.warn(f"tilefit: {note}", stacklevel=2)
