@@ -6,7 +6,7 @@ import triton.language as tl
 
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.numerics import INTERPRETED, cast, dot, widen
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
+from tilefit.kernels.core.overlap import await_inputs
 from tilefit.kernels.core.plan import Descriptor, Plan, fits_tma
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.operands import Groups, Operands, Shape
@@ -102,9 +102,7 @@ def product_kernel(
         end = min(start + steps_per_split * BLOCK_K, K)
         weights = b_ptr + (tile // tiles).to(tl.int64) * stride_bb
         prefetch_weights(weights, stride_bn, tl.arange(0, THREADS), n0, N, start, end, prefetch_bytes, BLOCK_N, PDL)
-    await_kernel_ahead(PDL)
-    if prefetch_bytes == 0:
-        admit_kernel_behind(PDL)
+    await_inputs(PDL)
 
     for unit in tl.range(tl.program_id(0), batches * tiles * splits, tl.num_programs(0), disable_licm=True):
         tile = tl.cast(unit // splits, tl.int32)
@@ -154,7 +152,6 @@ def product_kernel(
             else:
                 acc = dot(left, right, acc)
 
-        admit_kernel_behind(PDL)
         live = _along_m(offs_m < M, SWAP) & _along_n(offs_n < N, SWAP)
         finishes = True
         if partials_ptr is not None:

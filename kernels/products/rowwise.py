@@ -4,11 +4,10 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.overlap import await_inputs, prefetch_runs
 from tilefit.kernels.core.plan import Plan, fits_tma
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.operands import Operands, Shape
-from tilefit.kernels.products.tiling import prefetch_weights
 
 
 @triton.jit(do_not_specialize=["M", "prefetch_bytes"])
@@ -34,7 +33,9 @@ def rowwise_kernel(
     m = (tl.program_id(0) % M).to(tl.int64)
     n0 = tl.program_id(0) // M * BLOCK_N
     if m == 0:
-        prefetch_weights(b_ptr, stride_bn, tl.arange(0, THREADS), n0, N, 0, K, prefetch_bytes, BLOCK_N, PDL)
+        rows = n0 + tl.arange(0, THREADS)
+        wanted = rows < min(n0 + BLOCK_N, N)
+        prefetch_runs(b_ptr + rows.to(tl.int64) * stride_bn, wanted.to(tl.int32) * prefetch_bytes, PDL)
     await_inputs(PDL)
     offs_n = (n0 + tl.arange(0, BLOCK_N)).to(tl.int64)
     b_rows = b_ptr + tl.minimum(offs_n, N - 1)[:, None] * stride_bn
@@ -54,7 +55,7 @@ def plan_rowwise(plan: Plan, args: Operands, config: Config) -> None:
         rowwise_kernel,
         (shape.m * triton.cdiv(shape.n, config["BLOCK_N"]),),
         *(args.a, args.b, args.out, shape.m, shape.n, shape.k, *args.a.stride(), *args.b.stride(), *args.out.stride()),
-        triton.cdiv(config["prefetch_mb"] << 20, shape.n * 128) * 128 if aligned else 0,
+        min(triton.cdiv(config["prefetch_mb"] << 20, shape.n * 128) * 128, 2 * shape.k) if aligned else 0,
         BLOCK_N=config["BLOCK_N"],
         BLOCK_K=config["BLOCK_K"],
         THREADS=32 * config["num_warps"],

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.overlap import prefetch_runs
+from tilefit.kernels.core.overlap import prefetch
 from tilefit.kernels.core.plan import ALIGNMENT, Plan, fits_tma
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.operands import Operands, Shape
@@ -62,9 +62,12 @@ def tile_origin(
     """Tiles run down bands of `band` tile rows, so that those in flight share their operands in L2."""
     tiles_in_band = band * ((N + BLOCK_N - 1) // BLOCK_N)
     top = tile // tiles_in_band * band
-    height = min((M + BLOCK_M - 1) // BLOCK_M - top, band)
     within = tile % tiles_in_band
-    return (top + within % height) * BLOCK_M, within // height * BLOCK_N
+    # Both divisors are the same for every tile, so the slow half of each division leaves a persistent loop.
+    last_height = ((M + BLOCK_M - 1) // BLOCK_M - 1) % band + 1
+    is_last = (top + band) * BLOCK_M >= M
+    column = tl.where(is_last, within // last_height, within // band)
+    return (top + within - column * tl.where(is_last, last_height, band)) * BLOCK_M, column * BLOCK_N
 
 
 @triton.jit
@@ -81,11 +84,14 @@ def prefetch_weights(
     PDL: tl.constexpr,
 ) -> None:
     """Starts a tile's weights on their way to L2 while the kernel ahead still runs. `thread` counts the threads."""
-    size = min(prefetch_bytes, (k_end - k0) * (b_ptr.dtype.element_ty.primitive_bitwidth // 8))
-    for first in tl.static_range(0, BLOCK_N, thread.shape[0]):
-        row = first + thread
-        wanted = (row < BLOCK_N) & (n0 + row < N)
-        prefetch_runs(b_ptr + (n0 + row).to(tl.int64) * stride_bn + k0, wanted.to(tl.int32) * size, PDL)
+    if PDL:
+        # A bulk prefetch would take fewer instructions, but it holds up the running kernel's own TMA loads.
+        ITEM_BYTES: tl.constexpr = b_ptr.dtype.element_ty.primitive_bitwidth // 8
+        k_end = min(k_end, k0 + prefetch_bytes // ITEM_BYTES)
+        for k in range(k0, k_end, 1024 // ITEM_BYTES):
+            columns = tl.minimum(k + thread % 16 * (64 // ITEM_BYTES), k_end - 1)
+            for first in range(n0, n0 + BLOCK_N, thread.shape[0] // 16):
+                prefetch(b_ptr + tl.minimum(first + thread // 16, N - 1).to(tl.int64) * stride_bn + columns, PDL)
 
 
 @triton.jit

@@ -11,8 +11,8 @@ from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.core.plan import MAX_COUNTERS, Plan
 from tilefit.kernels.core.spec import Config, Problem, Variant
 from tilefit.kernels.products.estimate import SPLITS, Tiling, ranked_tilings
-from tilefit.kernels.products.hopper import hopper_product_kernel
-from tilefit.kernels.products.hopper_plan import SHARED_BYTES, Budget, plan_hopper
+from tilefit.kernels.products.hopper.kernel import hopper_product_kernel
+from tilefit.kernels.products.hopper.plan import SHARED_BYTES, Budget, plan_hopper
 from tilefit.kernels.products.operands import SCALE_BLOCK, Operands, Shape
 from tilefit.kernels.products.portable import plan_portable, product_kernel, shared_bytes
 from tilefit.kernels.products.rowwise import plan_rowwise, rowwise_kernel
@@ -24,7 +24,7 @@ _SCHEDULE_KNOBS = {
     "split_k": SPLITS,
     "programs_per_sm": (0, 1, 2, 3),
     "band": (2, 4, 8, 16, 32),
-    "prefetch_mb": (0, 4, 8, 16),
+    "prefetch_mb": (0, 1, 4, 16),
 }
 
 
@@ -44,7 +44,7 @@ def _schedule_shortlist(shape: Shape, tilings: Sequence[Tiling], device: Device)
     }
     return narrowed | {
         "band": (4, 8, 16) if shape.m > 1024 else (8,),
-        "prefetch_mb": (0,) if shape.m > 512 or not device.has_pdl else (0, 4, 8, 16),
+        "prefetch_mb": (0,) if shape.m > 512 or not device.has_pdl else (0, 1, 4, 16),
     }
 
 
@@ -120,7 +120,7 @@ class Portable:
             "num_warps": cls._warps(shape, tiling),
             "programs_per_sm": 0,
             "band": 8,
-            "prefetch_mb": 8,
+            "prefetch_mb": 0,
         }
         depths = (
             (2, 1) if shape.k <= 2 * step else (6, 4, 3, 2) if shape.segment and tiling.BLOCK_M <= 64 else (4, 3, 2)
@@ -136,7 +136,7 @@ class Hopper:
         "BLOCK_M": (16, 32, 64, 128, 256),
         "BLOCK_N": (64, 128, 256),
         "num_stages": (2, 3, 4, 5, 6, 8, 10, 16),
-        "overlap": (0, 1, 2, 3),
+        "lead": (0, 1, 2),
         **_SCHEDULE_KNOBS,
     }
 
@@ -158,7 +158,7 @@ class Hopper:
         return (
             _tiling(config)[:2] in cls._tiles(shape, shape.promotes(config["split_k"]))
             and (config["split_k"] == 1 or config["BLOCK_M"] <= 128)
-            and config["overlap"] in cls._overlaps(shape, _tiling(config))
+            and (config["lead"] == 0 or cls._can_lead(shape, _tiling(config)))
             and Budget.of(shape, config).shared <= SHARED_BYTES
             and _counters_suffice(shape, config)
         )
@@ -168,10 +168,8 @@ class Hopper:
         return _schedule_shortlist(shape, cls.tilings(shape, device), device)
 
     @staticmethod
-    def _overlaps(shape: Shape, tiling: Tiling) -> tuple[int, ...]:
-        if not shape.promotes(tiling.split_k):
-            return (0,)
-        return {128: (0, 1, 2, 3), 256: (0, 1)}.get(tiling.BLOCK_M, (0, 2) if tiling[:2] != (64, 128) else (0,))
+    def _can_lead(shape: Shape, tiling: Tiling) -> bool:
+        return tiling.BLOCK_M == 128 and tiling.split_k == 1 and not shape.promotes(1)
 
     @classmethod
     def _depths(cls, shape: Shape, tiling: Tiling) -> list[int]:
@@ -188,6 +186,8 @@ class Hopper:
         tiling = _tiling(config)
         if tiling not in cls.tilings(shape, device) or config["num_stages"] not in cls._depths(shape, tiling):
             return False
+        if config["lead"] and shape.tiles(*tiling[:2]) <= device.sm_count:
+            return False
         units = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k
         resident = Budget.of(shape, config).programs_per_sm
         # A persistent grid either fills the SMs, or leaves half of each to the next launch.
@@ -200,8 +200,8 @@ class Hopper:
         tiling = cls.tilings(shape, device)[0]
         depths = cls._depths(shape, tiling)
         config = tiling._asdict() | {"num_stages": depths[-2 if tiling.BLOCK_M <= 64 and len(depths) > 1 else -1]}
-        config["overlap"] = cls._overlaps(shape, tiling)[-1]
-        return config | {"programs_per_sm": Budget.of(shape, config).programs_per_sm, "band": 8, "prefetch_mb": 8}
+        config["lead"] = int(cls._can_lead(shape, tiling) and shape.tiles(*tiling[:2]) > device.sm_count)
+        return config | {"programs_per_sm": Budget.of(shape, config).programs_per_sm, "band": 8, "prefetch_mb": 0}
 
 
 class Rowwise:
@@ -209,10 +209,10 @@ class Rowwise:
     sources = (rowwise_kernel,)
     plan = staticmethod(plan_rowwise)
     knobs: ClassVar[Shortlist] = {
-        "BLOCK_N": (1, 2, 4),
-        "BLOCK_K": (2048, 8192),
+        "BLOCK_N": (1, 2, 4, 8),
+        "BLOCK_K": (1024, 2048, 8192),
         "num_warps": (4, 8),
-        "prefetch_mb": (0, 8, 16),
+        "prefetch_mb": (0, 4, 8, 16),
     }
 
     @staticmethod
@@ -221,7 +221,7 @@ class Rowwise:
 
     @staticmethod
     def shortlist(shape: Shape, device: Device) -> Shortlist:
-        return {"prefetch_mb": (8, 16) if shape.n > 512 else (8,)}
+        return {"prefetch_mb": (4, 8, 16) if shape.n > 512 else (8,)}
 
     @staticmethod
     def promising(shape: Shape, config: Config, device: Device) -> bool:
