@@ -14,14 +14,14 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import DTYPES, FP8, HALF, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
 from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel, Variant
+from tilefit.kernels.core.spec import Kernel
 from tilefit.kernels.core.tolerance import Close
+from tilefit.kernels.grouped import variants
 from tilefit.kernels.grouped.loads import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
 from tilefit.kernels.grouped.matmul import SPEED_SHAPES
-from tilefit.kernels.grouped.product import Product, plan_rows
+from tilefit.kernels.grouped.product import Product
 from tilefit.kernels.grouped.reference import BLOCK, dequantized, runs
-from tilefit.kernels.grouped.rows import rows_kernel
-from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
+from tilefit.kernels.grouped.tiling import Work
 
 
 class Problem(NamedTuple):
@@ -103,18 +103,8 @@ GROUPED_BLOCKWISE = declare(
         incidental=("masked", "ue8m0", "out_dtype"),
         choices={"out_dtype": ("bf16", "fp16")},
         min_arch=lambda problem: 89,
-        variants=(
-            Variant(
-                name="triton",
-                knobs={**KNOBS, "BLOCK_N": (64, 128), "BLOCK_K": (128, 256)},
-                plan=lambda plan, problem, args, config: plan_rows(plan, args, Tiling.of(config), problem.m),
-                heuristic=lambda problem, device: guess(_work(problem), device)._asdict(),
-                sources=(rows_kernel,),
-                valid=lambda problem, config, device: Tiling.of(config).is_valid(_work(problem), device),
-                promising=lambda problem, config, device: Tiling.of(config).is_promising(_work(problem), device),
-            ),
-        ),
-        batch_invariant=lambda problem, device: {"variant": "triton", **invariant(_work(problem), device)._asdict()},
+        variants=(variants.hopper(_work), variants.portable(_work)),
+        batch_invariant=variants.batch_invariant(_work),
         make_args=_make_args,
         reference=_reference,
         outputs=lambda problem: {"out": Close(3e-3, 1e-2)},

@@ -7,19 +7,16 @@ from typing import NamedTuple
 import torch
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import DTYPES
-from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel, Variant
+from tilefit.kernels.core.spec import Kernel
 from tilefit.kernels.core.tolerance import Close
-from tilefit.kernels.grouped.depth import depth_kernel, plan_depth
+from tilefit.kernels.grouped import variants
 from tilefit.kernels.grouped.loads import draw_ends, draw_matrices, draw_values, touched_experts
-from tilefit.kernels.grouped.product import Product, plan_rows
+from tilefit.kernels.grouped.product import Product
 from tilefit.kernels.grouped.reference import ACTIVATIONS, runs
-from tilefit.kernels.grouped.rows import rows_kernel
-from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
+from tilefit.kernels.grouped.tiling import Work
 
 SPEED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))
 """`(m, n, k, experts)`: DeepSeek-V3's gate and up product at EP 8, in decode and prefill, and Qwen3-30B's."""
@@ -40,23 +37,7 @@ class Problem(NamedTuple):
 def _work(problem: Problem) -> Work:
     rows = problem.m if problem.split == "m" else problem.m * problem.experts
     k = -(-problem.k // max(problem.experts, 1)) if problem.split == "k" else problem.k
-    return Work(rows, problem.experts, problem.n, k, DTYPES[problem.dtype].itemsize)
-
-
-def _plan(plan: Plan, problem: Problem, args: Product, config: Config) -> None:
-    if problem.split == "k":
-        plan_depth(plan, args, Tiling.of(config))
-    else:
-        plan_rows(plan, args, Tiling.of(config), _work(problem).rows)
-
-
-def _heuristic(problem: Problem, device: Device) -> Config:
-    tiling = guess(_work(problem), device)
-    return (tiling if problem.split == "m" else tiling._replace(TAIL_M=0))._asdict()
-
-
-def _valid(problem: Problem, config: Config, device: Device) -> bool:
-    return Tiling.of(config).is_valid(_work(problem), device) and not (problem.split == "k" and config["TAIL_M"])
+    return Work(rows, problem.experts, problem.n, k, DTYPES[problem.dtype].itemsize, splits_k=problem.split == "k")
 
 
 def _check(problem: Problem) -> None:
@@ -141,18 +122,8 @@ GROUPED_MM = declare(
         incidental=("activation",),
         choices={"dtype": ("bf16", "fp16", "fp32", "int8"), "split": ("m", "k", "none"), "activation": (*ACTIVATIONS,)},
         check_problem=_check,
-        variants=(
-            Variant(
-                name="triton",
-                knobs=KNOBS,
-                plan=_plan,
-                heuristic=_heuristic,
-                sources=(rows_kernel, depth_kernel),
-                valid=_valid,
-                promising=lambda problem, config, device: Tiling.of(config).is_promising(_work(problem), device),
-            ),
-        ),
-        batch_invariant=lambda problem, device: {"variant": "triton", **invariant(_work(problem), device)._asdict()},
+        variants=(variants.hopper(_work), variants.portable(_work)),
+        batch_invariant=variants.batch_invariant(_work),
         make_args=_make_args,
         reference=_reference,
         outputs=lambda problem: {"out": Close(1e-4, 1e-3) if problem.dtype == "fp32" else Close(3e-3, 1e-2)},

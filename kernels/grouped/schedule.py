@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tilefit.kernels.products.tiling import tile_origin
+
 BAND = tl.constexpr(8)
 """A group's tiles run down bands of this many tile rows, so that those in flight share their operands in L2."""
 
@@ -72,7 +74,5 @@ def locate(
     group = tl.sum(earlier.to(tl.int32), 0)
     local = tile - tl.max(tl.where(earlier, running_tiles, 0), 0) * columns
     start, end = pick(starts, index, group), pick(ends, index, group)
-    top = local // (BAND * columns) * BAND
-    height = tl.minimum(tile_rows(end - start, BLOCK_M, TAIL_M) - top, BAND)
-    within = local % (BAND * columns)
-    return group, start + (top + within % height) * BLOCK_M, within // height, end
+    row, column = tile_origin(local, tile_rows(end - start, BLOCK_M, TAIL_M), columns, BAND, 1, 1)
+    return group, start + row * BLOCK_M, column, end

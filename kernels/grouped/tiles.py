@@ -43,14 +43,19 @@ def read(rows: tl.tuple, k0: tl.tensor, K: tl.tensor, STEP: tl.constexpr, HOW: t
 
 
 @triton.jit
-def row_scales(pointers: tl.tensor, stride: tl.tensor, block: tl.tensor, live: tl.tensor) -> tl.tensor:
+def unpack_scales(stored: tl.tensor, block: tl.tensor) -> tl.tensor:
     """The scales of one block of K, from fp32 or from UE8M0 bytes packed four to an int32."""
-    if pointers.dtype.element_ty == tl.int32:
-        words = tl.load(pointers + (block // 4).to(tl.int64) * stride, live, other=0)
-        scales = (((words >> (block % 4 * 8)) & 0xFF) << 23).to(tl.float32, bitcast=True)
+    if stored.dtype == tl.int32:
+        scales = (((stored >> (block % 4 * 8)) & 0xFF) << 23).to(tl.float32, bitcast=True)
     else:
-        scales = tl.load(pointers + block.to(tl.int64) * stride, live, other=0.0)
+        scales = stored
     return scales
+
+
+@triton.jit
+def row_scales(pointers: tl.tensor, stride: tl.tensor, block: tl.tensor, live: tl.tensor) -> tl.tensor:
+    column = block // 4 if pointers.dtype.element_ty == tl.int32 else block
+    return unpack_scales(tl.load(pointers + column.to(tl.int64) * stride, live, other=0), block)
 
 
 @triton.jit

@@ -36,6 +36,7 @@ class Work(NamedTuple):
     itemsize: int
     blockwise: bool = False
     gated: bool = False
+    splits_k: bool = False
 
     @property
     def rows_per_group(self) -> float:
@@ -43,8 +44,13 @@ class Work(NamedTuple):
 
     @property
     def block_m(self) -> int:
-        """The least that holds most groups whole, so that their weights are read once."""
-        return next((rows for rows, mean in ((16, 9), (32, 20), (64, 56)) if self.rows_per_group <= mean), 128)
+        """The least that holds most groups whole, so that their weights are read once.
+
+        Blockwise scales make a program wait for each step's product. Two programs of 64 rows fill each other's waits,
+        which was 17% faster on an H200 than one of 128.
+        """
+        tallest = 64 if self.blockwise or self.itemsize == 4 else 128
+        return next((rows for rows, mean in ((16, 9), (32, 20), (64, 56)) if self.rows_per_group <= mean), tallest)
 
 
 class Tiling(NamedTuple):
@@ -87,36 +93,37 @@ class Tiling(NamedTuple):
 
     def is_valid(self, work: Work, device: Device) -> bool:
         return (
-            self.TAIL_M < self.BLOCK_M
+            (1 if work.splits_k else self.BLOCK_M) > self.TAIL_M
             and self.shared_bytes(work) <= device.shared_memory
             and self.sums_per_thread(work) <= (32 if work.itemsize == 4 else 192)
             and (not work.blockwise or self.BLOCK_N <= 128 <= self.BLOCK_K)
         )
 
     def is_promising(self, work: Work, device: Device) -> bool:
-        row_bytes = self.BLOCK_K * work.itemsize
-        height = self.BLOCK_N if SWAP_BELOW.value > self.BLOCK_M else self.BLOCK_M
-        sums = self.sums_per_thread(work)
+        guessed = guess(work, device, self.BLOCK_M)
+        steps = _cdiv(work.k, self.BLOCK_K)
+        longer = self.BLOCK_K == 2 * guessed.BLOCK_K and SWAP_BELOW.value > self.BLOCK_M and steps > 1
+        narrower = self.BLOCK_N * 2 == guessed.BLOCK_N and self.BLOCK_M < 128 and _is_small(work, device, 8)
+        wider = self.BLOCK_N == 2 * guessed.BLOCK_N < 2 * work.n and (self.BLOCK_N <= 128 or self.BLOCK_M >= 64)
         return (
             self.BLOCK_M in _heights(work)
-            and (self.TAIL_M == 0 or self.BLOCK_M == 128)
-            and 2 * max(work.n, 64) > self.BLOCK_N
-            and (self.BLOCK_N <= 128 or self.BLOCK_M >= 64)
-            and (self.BLOCK_N * (1 + work.gated) >= 128 or self.BLOCK_M < 128 or work.n <= 64 or work.itemsize == 4)
-            and (row_bytes == 128 or (row_bytes == 256 and self.BLOCK_M < 128 and 2 * work.k > self.BLOCK_K))
-            and (self.num_warps == 4 or (height >= 128 and sums >= 64) or work.itemsize == 4)
-            and (self.num_warps == 8 or sums <= 160)
-            and min(3, _cdiv(work.k, self.BLOCK_K)) <= self.num_stages <= _cdiv(work.k, self.BLOCK_K) + 1
+            and (self.TAIL_M, self.num_warps) == (guessed.TAIL_M, guessed.num_warps)
+            and (self.BLOCK_N == guessed.BLOCK_N or narrower or wider)
+            and (self.BLOCK_K == guessed.BLOCK_K or longer)
+            and min(3, steps) <= self.num_stages <= steps + 1
             and self.programs_per_sm in (0, self.resident(work, device))
         )
 
 
+def _is_small(work: Work, device: Device, waves: int) -> bool:
+    """Whether tiles of 128 columns would be fewer than `waves` for each SM."""
+    return min(work.rows, work.groups) * _cdiv(work.n, 128) < waves * device.sm_count
+
+
 def _heights(work: Work) -> tuple[int, ...]:
     """The guess, and the neighbour that the load is nearer to."""
-    if work.rows_per_group <= 4:
-        return (16,)
-    if work.rows_per_group > 512 and work.itemsize < 4 and not work.blockwise:
-        return (128,)
+    if work.rows_per_group <= 4 or work.rows_per_group > 160:
+        return (work.block_m,)
     lower = work.block_m == 128 or (work.block_m > 16 and work.rows_per_group <= work.block_m / 2)
     return work.block_m, work.block_m // 2 if lower else work.block_m * 2
 
@@ -128,13 +135,13 @@ def guess(work: Work, device: Device, block_m: int | None = None) -> Tiling:
         tiling = Tiling(min(block_m, 64), 0, 64, block_k, 4, 3, 0)
     elif block_m == 128:
         block_n = (128 if work.blockwise or work.n <= 128 else 256) // (1 + work.gated)
-        tiling = Tiling(128, 32, block_n, block_k, 8, 4, 0)
+        tiling = Tiling(128, 0 if work.splits_k else 32, block_n, block_k, 8, 3, 0)
     else:
-        # Narrow tiles where wide ones would leave SMs idle.
-        few = min(work.rows, work.groups) * _cdiv(work.n, 128) < 2 * device.sm_count
-        tiling = Tiling(block_m, 0, 64 if few or work.gated else 128, block_k, 4, 6 if few else 4, 0)
+        few = _is_small(work, device, 2) and work.rows_per_group <= block_m
+        stages = 6 if few else 3 if block_m == 64 else 4
+        tiling = Tiling(block_m, 0, 64 if few or work.gated else 128, block_k, 4, stages, 0)
     tiling = tiling._replace(num_stages=min(tiling.num_stages, _cdiv(work.k, block_k) + 1))
-    while not tiling.is_valid(work, device):
+    while tiling.shared_bytes(work) > device.shared_memory:
         tiling = tiling._replace(num_stages=tiling.num_stages - 1)
     return tiling._replace(programs_per_sm=tiling.resident(work, device))
 
