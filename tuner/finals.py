@@ -10,6 +10,7 @@ from tilefit.tuner.measure.timers import Timing
 _LEADERS = 3
 _WITHIN_REACH = 1.1
 _STORED = 4
+_WIDEST_TIE = 0.01  # Wider spreads come from the card's clock, which moves all contenders alike.
 # Times of different occasions drift with a card's temperature, and the interpreter's with the machine's load.
 _DRIFT, _INTERPRETER_DRIFT = 1.1, 3
 _OVERTAKEN = 1.03
@@ -45,7 +46,8 @@ def ranking(field: Iterable[Placed], incumbent: Config | None) -> list[Placed]:
     best = ranked[0].timing
 
     def keeps_first_place(placed: Placed) -> bool:
-        return placed.config == incumbent and placed.timing.us - best.us <= placed.timing.spread + best.spread
+        noise = min(placed.timing.spread + best.spread, best.us * _WIDEST_TIE)
+        return placed.config == incumbent and placed.timing.us - best.us <= noise
 
     return sorted(ranked, key=lambda placed: not keeps_first_place(placed))
 

@@ -35,6 +35,9 @@ class Measurer(Service):
     def describe(self):
         return Host(Device("h100", 90, 132), 80 << 30, {}, frozenset())
 
+    def warm_up(self):
+        pass
+
     def prepare(self, subject):
         self.held.add(subject.values[0])
         with open(os.environ["HELD"], "a") as log:

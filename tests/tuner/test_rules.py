@@ -27,9 +27,9 @@ def placed(number, us, spread=0.0, variant="a"):
     return Placed(config(number, variant), Timing(us, spread))
 
 
-@pytest.mark.parametrize(("incumbent_us", "winner"), [(10.15, 2), (10.25, 1)])
-def test_the_incumbent_keeps_a_tie_within_the_noise(incumbent_us, winner):
-    field = [placed(1, 10, 0.1), placed(2, incumbent_us, 0.1), placed(3, 10.05, 0.1)]
+@pytest.mark.parametrize(("incumbent_us", "spread", "winner"), [(10.05, 0.03, 2), (10.07, 0.03, 1), (10.4, 0.5, 1)])
+def test_the_incumbent_keeps_a_tie_within_the_noise_and_one_percent(incumbent_us, spread, winner):
+    field = [placed(1, 10, spread), placed(2, incumbent_us, spread), placed(3, 10.02, spread)]
     assert finals.ranking(field, config(2))[0].config == config(winner)
 
 
@@ -88,7 +88,12 @@ def test_settings_know_every_sampler():
 
 
 def test_a_timing_is_the_median_and_half_the_interquartile_range():
-    assert Timing.of([900, 10, 12, 11, 13]) == (12, 1)
+    assert Timing.of_rounds([[900, 10, 12, 11, 13]]) == [pytest.approx((12, 1))]
+
+
+def test_a_card_that_slows_down_in_mid_round_does_not_change_the_order():
+    faster, slower = Timing.of_rounds([[100, 100, 120, 120, 120], [104, 104, 104, 124.8, 124.8]])
+    assert slower.us / faster.us == pytest.approx(1.04)
 
 
 def test_the_limit_is_the_slower_of_memory_and_arithmetic():

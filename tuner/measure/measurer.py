@@ -28,6 +28,7 @@ from tilefit.tuner.processes.parcel import Subject
 _SETUP_SECONDS = 120
 _TRIAL_US, _TRIAL_SAMPLES = 3_000, 3
 _HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
+_SWITCH_MATTERS_BELOW_US = 5_000  # On an idle H200, a graph starts up to 30 µs later if another ran last.
 _RACE_US, _MIN_ROUNDS, _MAX_ROUNDS = 25_000, 5, 15
 
 
@@ -75,14 +76,19 @@ class Measurer(Service):
             versions["cuda"] = str(torch.version.cuda)
         return Host(identify(self._device), self._memory, versions, self._built_in)
 
+    def warm_up(self) -> None:
+        """Starts CUDA, cuBLAS and Triton's driver, which runs gcc if its cache is empty, while the tuner imports."""
+        if self._on_gpu:
+            self._timer.wait()
+            matrix = torch.randn(64, 64, device=self._device)
+            torch.mm(matrix, matrix)
+            triton.runtime.driver.active.get_current_device()
+
     def ceilings(self, units: Collection[str]) -> dict[str, float]:
         return measure_ceilings(self._timer, self._device, units) if self._on_gpu else {}
 
     def prepare(self, subject: Subject) -> None:
         self._inputs_of(subject)
-        if self._on_gpu:
-            with self._spending("loading binaries"):
-                triton.runtime.driver.active.get_current_device()  # With an empty cache this runs gcc.
 
     def release(self, subject: Subject) -> Counter[str]:
         """Drops a problem's inputs, and says where the time went since it was last asked."""
@@ -107,8 +113,8 @@ class Measurer(Service):
     ) -> Standings:
         """Checks the configs, then times them and the peers in interleaved rounds.
 
-        Replays that are queued together are the least noisy. `one_by_one` starts each on an idle GPU, as other
-        people's benchmarks do, and knows which one crashed.
+        Replays that are queued together are the least noisy. `one_by_one` starts each on an idle GPU, as the
+        suite's peers were recorded, and knows which one crashed.
         """
         inputs = self._inputs_of(subject)
         runners = [self._load(inputs, number, config) for number, config in enumerate(configs)]
@@ -212,7 +218,7 @@ class Measurer(Service):
             samples = []
             for name in order:
                 self.announce(name, seconds)
-                samples += self._timer.sample([replays[name]])
+                samples.append(self._sample_alone(replays[name]))
             return samples
 
         names = list(replays)
@@ -226,7 +232,13 @@ class Measurer(Service):
         order = [names[(start + place) % len(names)] for start in range(rounds) for place in range(len(names))]
         for name, us in zip(order, sample(order), strict=True):
             samples[name].append(us)
-        return {name: Timing.of(each) for name, each in samples.items()}
+        return dict(zip(names, Timing.of_rounds(list(samples.values())), strict=True))
+
+    def _sample_alone(self, replay: Replay) -> float:
+        (us,) = self._timer.sample([replay])
+        if self._on_gpu and us * replay.calls < _SWITCH_MATTERS_BELOW_US:
+            (us,) = self._timer.sample([replay])
+        return us
 
     @contextlib.contextmanager
     def _spending(self, activity: str) -> Iterator[None]:

@@ -1,10 +1,10 @@
 """Two clocks with one interface: CUDA-graph replay on a GPU, and the wall clock for the interpreter."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tilefit.kernels.core.counters import counters_of
@@ -21,9 +21,16 @@ class Timing(NamedTuple):
     spread: float
 
     @classmethod
-    def of(cls, samples: Sequence[float]) -> "Timing":
-        low, middle, high = statistics.quantiles(samples, method="inclusive")
-        return cls(middle, (high - low) / 2)
+    def of_rounds(cls, samples: Sequence[Sequence[float]]) -> list["Timing"]:
+        """From each contender's sample in each round.
+
+        A card that reaches its power limit slows by up to a fifth in mid-race. So that this favours nobody, the
+        medians are taken after dividing out what all samples of a round have in common.
+        """
+        times = np.array(samples)
+        pace = np.median(times / np.median(times, axis=1, keepdims=True), axis=0)
+        low, high = np.quantile(times, [0.25, 0.75], axis=1)
+        return list(map(cls, np.median(times / pace, axis=1).tolist(), ((high - low) / 2).tolist()))
 
 
 class Replay(NamedTuple):

@@ -22,6 +22,7 @@ class Crew:
         self._spawner = Spawner(interpret_without_gpu=interpret_without_gpu)
         self.measurer = Worker(self._spawner, _MEASURER)
         self.host = self.measurer.ask("describe")
+        self.measurer.ask("warm_up")
         count = min(max(len(os.sched_getaffinity(0)) - 1, 1), _MAX_COMPILERS)
         self.compilers = [Worker(self._spawner, _COMPILER) for _ in range(count)]
         self._to_compile: deque[Ticket] = deque()
