@@ -19,9 +19,8 @@ from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load
 from tilefit.kernels.core.overlap import await_inputs
 from tilefit.kernels.grouped.schedule import group_bounds
 from tilefit.kernels.grouped.tiles import unpack_scales
-from tilefit.kernels.products.hopper import _advance as advance
-from tilefit.kernels.products.hopper import _promote as promote
-from tilefit.kernels.products.hopper import _release as release
+from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND, _promote
+from tilefit.kernels.products.hopper.ring import advance, release
 from tilefit.kernels.products.tiling import tile_origin
 
 PIECE = gl.constexpr(64)
@@ -30,7 +29,6 @@ WIDTH = gl.constexpr(128)
 _FIELDS = gl.constexpr(4)
 """A tile's place is its slab, first row, number of rows and first column. No rows means that no tiles are left."""
 
-_FIRST, _SECOND = gl.constexpr(0), gl.constexpr(1)
 
 
 @gluon.jit
@@ -136,8 +134,8 @@ def _add_scaled(
     scales *= ring[3].index(slot).slice(0, 1).load(ROWS)
     part = warpgroup_mma_wait(0, (pending,))
     if LAST:
-        release(ring[6], slot, True)
-    return promote(acc, part, scales[:, None]), part
+        release(ring[6], slot)
+    return _promote(acc, part, scales[:, None]), part
 
 
 @gluon.jit
@@ -195,7 +193,7 @@ def _consume(
                             acc, second = warpgroup_mma_wait(0, (first, other))
                         else:
                             acc = warpgroup_mma_wait(0, (first,))
-                        release(empty, slot, True)
+                        release(empty, slot)
                     slot, phase = advance(slot, phase, full.shape[0])
                 _store(acc, output, staging, place, CONSUMER)
                 if two:
@@ -263,8 +261,8 @@ def hopper_rows_kernel(
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_consume, (ring, output, staging, steps, _FIRST, BLOCKWISE)),
-            (_consume, (ring, output, other_staging, steps, _SECOND, BLOCKWISE)),
+            (_consume, (ring, output, staging, steps, FIRST, BLOCKWISE)),
+            (_consume, (ring, output, other_staging, steps, SECOND, BLOCKWISE)),
             (_produce, (a_tma, w_tma, ring, scales, work, SIZES, BLOCKWISE)),
         ],
         [4, 1],
