@@ -53,7 +53,7 @@ class Priors:
     def value(self, job: Job) -> float:
         """Count × time × likely gain."""
         match = next(iter(self._stored(job, 1)), None)
-        source = "heuristic" if match is None else match.source
+        source: str = "heuristic" if match is None else match.source
         if match and match.stale and source != "nearest":
             source = "stale"
         return job.count * rough_us(job.kernel.cost(job.problem)) * _LIKELY_GAIN[source]

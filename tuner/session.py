@@ -61,9 +61,8 @@ class Session:
     @property
     def seconds(self) -> dict[str, float]:
         """Where the measuring worker's time has gone, largest first."""
-        spent = self._station.seconds + self._crew.idle_seconds
-        spent["starting"] = self._startup_seconds  # type: ignore[assignment]
-        return dict(spent.most_common())
+        idle = {"starting": self._startup_seconds, "waiting for the compiler": self._crew.starved_seconds}
+        return dict(sorted((self._station.seconds | idle).items(), key=lambda each: -each[1]))
 
     def check(self, job: Job) -> None:
         """Raises ValueError if the problem is too large for this machine."""

@@ -1,7 +1,7 @@
 """What the parent does with one problem on a session's workers."""
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class Station:
         self.timeout = timeout
         self.parcels = Parcels(self.host.built_in)
         self.builds = Builds(crew, self.host.device, _COMPILE_OVER_LAUNCH * max(timeout or 0, _LAUNCH_SECONDS))
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
 
     def demand(self, job: Job) -> Demand:
         """Refuses a problem that this machine cannot hold."""
@@ -127,4 +127,5 @@ class Berth:
 
     def release(self) -> Task[None]:
         ticket = yield from self._measurer.ask("release", self._subject).settled()
-        self._station.seconds.update(ticket.value)
+        for activity, seconds in (ticket.value or {}).items():
+            self._station.seconds[activity] += seconds

@@ -144,7 +144,7 @@ def scores(suite: Sequence[Entry], results: Sequence[Benched]) -> list[Score]:
     ratios: dict[str, list[float]] = {}
     overall = []
     for entry, result in zip(suite, results, strict=True):
-        if entry.peer in result.recorded and result.us:
+        if entry.peer and entry.peer in result.recorded and result.us:
             ratio = result.recorded[entry.peer] / result.us
             ratios.setdefault(entry.family, []).append(ratio)
             overall += [ratio] if entry.counts else []

@@ -72,5 +72,5 @@ class Trials:
         self._ended[key] = self._ended[key]._replace(status=fault.status, us=None, reason=reason)
 
     def _end(self, key: str, us: float | None, fault: Fault | None) -> None:
-        status, reason = (fault.status, fault.reason) if fault else ("ok", None)
-        self._ended[key] = Trial(len(self._ended), self._open.pop(key).config, status, us, reason)  # type: ignore[arg-type]
+        trial = Trial(len(self._ended), self._open.pop(key).config, "ok", us)
+        self._ended[key] = trial._replace(status=fault.status, reason=fault.reason) if fault else trial

@@ -80,6 +80,7 @@ def load(binary: Binary, device_index: int) -> Any:
     compiled = binary.compile()
     with torch.cuda.device(device_index):
         compiled[1, 1, 1]  # Indexing loads it, and raises if the device lacks the registers or shared memory.
+    compiled.asm.clear()  # Half a megabyte of intermediate code, which a loaded binary never reads.
     # Later Tritons unload a collected kernel, which a captured CUDA graph may still launch.
     _resident.setdefault((compiled.hash, device_index), compiled)
     return _resident[compiled.hash, device_index]

@@ -5,7 +5,6 @@ import math
 import os
 import sys
 import time
-from collections import Counter
 
 import toys
 
@@ -17,6 +16,7 @@ from tilefit.tuner.measure.measurer import Host, Standings
 from tilefit.tuner.measure.timers import Timing
 from tilefit.tuner.processes import crew
 from tilefit.tuner.processes.child import Service
+from tilefit.tuner.processes.compiler import Compiler
 from tilefit.tuner.session import Session
 from tilefit.tuner.settings import Settings
 
@@ -45,13 +45,17 @@ class Measurer(Service):
 
     def release(self, subject):
         self.held.remove(subject.values[0])
-        return Counter()
+        return {}
 
     def trial(self, subject, config, best_us, seconds):
         return us_of(config)
 
     def race(self, subject, configs, *others):
         return Standings([Timing(us_of(config), 0) for config in configs], {}, {})
+
+
+class ShortLivedCompiler(Compiler):
+    lifetime = 3
 
 
 def plan_in_the_pool(plan, problem, args, config):
@@ -66,6 +70,7 @@ def plan_in_the_pool(plan, problem, args, config):
 def main(database):
     os.environ["TUNER"] = str(os.getpid())
     crew._MEASURER = "pretend_gpu:Measurer"
+    crew._COMPILER = "pretend_gpu:ShortLivedCompiler"
     store = FallbackStore(database)
     with Session(crew=crew.Crew(interpret_without_gpu=False)) as session:
         healthy = toys.kernel(toys.variant(blocks=(64, 128, 256, 512)))

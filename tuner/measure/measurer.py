@@ -6,7 +6,7 @@ import importlib.metadata
 import platform
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -55,7 +55,7 @@ class Measurer(Service):
         super().__init__(connection)
         self._built_in = frozenset(KERNELS)
         self._inputs: dict[Subject, Inputs] = {}
-        self._seconds: Counter[str] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         torch.set_grad_enabled(False)
         torch.set_float32_matmul_precision("highest")
         self._device = default_torch_device()
@@ -90,11 +90,11 @@ class Measurer(Service):
     def prepare(self, subject: Subject) -> None:
         self._inputs_of(subject)
 
-    def release(self, subject: Subject) -> Counter[str]:
+    def release(self, subject: Subject) -> dict[str, float]:
         """Drops a problem's inputs, and says where the time went since it was last asked."""
         self._inputs.pop(subject, None)
         self._timer.trim()
-        spent, self._seconds = self._seconds, Counter()
+        spent, self._seconds = self._seconds, defaultdict(float)
         return spent
 
     def trial(self, subject: Subject, config: Config, best_us: float, seconds: float) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -137,7 +137,7 @@ class GraphTimer(WallTimer):
         scratch = torch.zeros(1, device=self._device)
         return self._capture([scratch.zero_], 1, None)
 
-    def _capture(self, calls: Sequence[Call], repeats: int, pool: object) -> torch.cuda.CUDAGraph:
+    def _capture(self, calls: Sequence[Call], repeats: int, pool: Any) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` would collect garbage and empty the cache, which takes longer than a whole trial.
         graph = torch.cuda.CUDAGraph()
         self._capture_is_open = True

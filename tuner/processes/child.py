@@ -1,5 +1,7 @@
 """A worker's side: it answers requests in order, and says beforehand what it is about to risk."""
 
+import itertools
+import math
 import pkgutil
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -35,6 +37,9 @@ class WrongResult(Exception):
 class Service:
     """The methods that a worker offers."""
 
+    lifetime = math.inf
+    """How many requests one process answers."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.culprit: int | str | None = None
@@ -58,7 +63,7 @@ def reason_of(error: BaseException) -> str:
 
 def answer_requests(service_name: str, connection: Connection) -> None:
     service: Service = pkgutil.resolve_name(service_name)(connection)
-    while True:
+    for answered in itertools.count(1):
         method, arguments = connection.recv()
         service.culprit = None
         try:
@@ -69,6 +74,8 @@ def answer_requests(service_name: str, connection: Connection) -> None:
             survived = service.survived()
             fault = Fault("launch_error" if survived else "crash", reason_of(error), service.culprit)
             reply = Reply(None, fault, is_last=not survived)
+        if answered >= service.lifetime:
+            reply = reply._replace(is_last=True)
         connection.send(reply)
         if reply.is_last:
             return

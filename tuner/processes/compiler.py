@@ -5,7 +5,7 @@ from multiprocessing.connection import Connection
 
 import triton
 
-from tilefit.db.records import minor_version
+from tilefit.db.records import Status, minor_version
 from tilefit.kernels.core.binaries import Binary
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.program import binaries_of, plan_config
@@ -20,6 +20,8 @@ _NICENESS = 5  # The measuring worker must not queue for a core.
 
 class Compiler(Service):
     """Runs in each process of the pool."""
+
+    lifetime = 50  # Each compile leaves about a megabyte behind.
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -61,7 +63,7 @@ class Build:
     def fault(self) -> Fault | None:
         for ticket in self._tickets:
             if ticket.fault is not None:
-                status = "timeout" if ticket.fault.status == "timeout" else "compile_error"
+                status: Status = "timeout" if ticket.fault.status == "timeout" else "compile_error"
                 return Fault(status, f"compiling: {ticket.fault.reason}")
         return self._fault
 

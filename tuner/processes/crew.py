@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import Counter, deque
+from collections import deque
 from typing import Self
 
 from tilefit.tuner.processes.spawner import Spawner
@@ -17,8 +17,8 @@ _MAX_COMPILERS = 32
 class Crew:
     def __init__(self, *, interpret_without_gpu: bool = True) -> None:
         self.started = time.monotonic()
-        self.idle_seconds: Counter[str] = Counter()
-        """How long the measuring worker had nothing to do but wait, by what for."""
+        self.starved_seconds = 0.0
+        """How long the measuring worker had nothing to do but wait for the compilers."""
         self._spawner = Spawner(interpret_without_gpu=interpret_without_gpu)
         self.measurer = Worker(self._spawner, _MEASURER)
         self.host = self.measurer.ask("describe")
@@ -46,7 +46,7 @@ class Crew:
         began = time.monotonic()
         exchange([self.measurer, *self.compilers], wait=wait)
         if starved:
-            self.idle_seconds["waiting for the compiler"] += time.monotonic() - began
+            self.starved_seconds += time.monotonic() - began
         self._hand_out()
 
     def finish(self, task: Task[Result]) -> Result:

@@ -1,7 +1,7 @@
 """How a problem reaches a worker. Users' kernels travel by value, so a script or a notebook is never run twice."""
 
 import functools
-import importlib.machinery
+import importlib
 import linecache
 import pickle
 import sys
@@ -65,8 +65,7 @@ def _loaded_by_path(module: ModuleType) -> bool:
     package = module.__name__.partition(".")[0]
     if package == "tilefit" or not str(getattr(module, "__file__", "")).endswith(".py"):
         return False
-    found = importlib.machinery.PathFinder.find_spec(package)
-    return found is None or (found.origin is None and "site-packages" not in str(module.__file__))
+    return not any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 def _jit_recipe(jitted: Any) -> tuple[Any, ...]:
