@@ -39,8 +39,10 @@ class Reporter(Chore):
         if not taken:
             return
         calls: Counter[Item] = Counter()
-        for (kernel, problem, _, device), count in taken.items():
-            calls[Item(identify(device).id, kernel.name, canonical(kernel.stored(problem)))] += count
+        for each, count in taken.items():
+            calls[Item(identify(each.device).id, each.kernel.name, canonical(each.kernel.stored(each.problem)))] += (
+                count
+            )
         report(locate(), calls)
         for each, count in taken.items():
             with self._counting:

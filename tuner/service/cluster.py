@@ -20,7 +20,6 @@ def connected(address: str) -> Iterator[Any]:
     """The `ray` module, connected to the named cluster or, for `local`, to a new one on this machine."""
     if address != "local":
         _require_listener(address)
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilefit-", ignore_cleanup_errors=True))
         with _environment(_private_settings(Path(folder)) if address == "local" else {}):
@@ -29,10 +28,11 @@ def connected(address: str) -> Iterator[Any]:
             except ImportError:
                 raise RuntimeError("--ray needs Ray; run `pip install ray`") from None
             stack.callback(ray.shutdown)
-            if address == "local":
-                ray.init("local", include_dashboard=False, object_store_memory=_LOCAL_STORE_BYTES, **quiet)
-            else:
-                ray.init(address, **quiet)
+            own = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES} if address == "local" else {}
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+            except Exception as error:  # Ray has no one type for a refused token, another version or a failed start.
+                raise RuntimeError(f"cannot use the Ray cluster {address}: {error}") from None
         yield ray
 
 
