@@ -26,6 +26,7 @@ Imports = Annotated[
 ]
 
 _UNWRAPPED_WIDTH = 10_000
+_GAP = 2
 
 
 def print_json(document: Any) -> None:
@@ -35,12 +36,18 @@ def print_json(document: Any) -> None:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, numeric: Iterable[str] = ()) -> None:
     """Cells are plain text, None is a dash, and the `numeric` columns are aligned right. Piped rows never wrap."""
     right = set(numeric)
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        table.add_column(Text(header), justify="right" if header in right else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("-" if cell is None else str(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH).print(table)
+    least_width = 0
+    for header, *column in zip(headers, *cells, strict=True):
+        # On a narrow terminal, lines break between words and never inside a name or a number.
+        longest = max(map(len, " ".join([header, *column]).split()), default=1)
+        table.add_column(Text(header), justify="right" if header in right else "left", min_width=longest)
+        least_width += longest + _GAP
+    for row in cells:
+        table.add_row(*map(Text, row))
+    width = max(Console().width, least_width) if sys.stdout.isatty() else _UNWRAPPED_WIDTH
+    Console(width=width).print(table, crop=False)
 
 
 def note(message: str) -> None:

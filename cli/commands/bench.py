@@ -53,7 +53,7 @@ def bench(
     if as_json:
         print_json([asdict(result) for result in results])
     else:
-        _print_table(results)
+        _print_tables(results)
         if suite and (found := scores(listed, results)):
             _print_scores(found)
     if suite and session.device.name != RECORDED_ON:
@@ -69,28 +69,42 @@ def _line(result: Benched) -> str:
     return f"{microseconds(result.us)} µs" if result.us else "failed"
 
 
-def _print_table(results: Sequence[Benched]) -> None:
+def _print_tables(results: Sequence[Benched]) -> None:
+    for number, op in enumerate(dict.fromkeys(result.op for result in results)):
+        if number:
+            print()
+        _print_table(op, [result for result in results if result.op == op])
+
+
+def _print_table(op: str, results: Sequence[Benched]) -> None:
+    """Peers are named below the table, so that it fits a terminal."""
+    marks: dict[str, str] = {}
+
+    def best(peers: Mapping[str, float], occasion: str, us: float | None) -> tuple[str | None, ...]:
+        if not peers:
+            return None, None
+        name = min(peers, key=peers.__getitem__)
+        mark = marks.setdefault(f"{name}, {occasion}", f"[{len(marks) + 1}]")
+        return f"{microseconds(peers[name])}{mark}", speed_up(peers[name], us)
+
     has_recorded = any(result.recorded for result in results)
-    headers = ["operator", "problem", "config from", "µs", "heuristic", "gain", "TB/s", "TFLOP/s", "of limit"]
-    headers += ["best peer in this run", "its µs", "vs peer"]
-    headers += ["recorded peer", "its µs", "vs recorded"] * has_recorded
-    rows = (
+    headers = ["problem", "source", "µs", "heuristic", "gain", "peer", "vs peer"]
+    headers += ["recorded", "vs recorded"] * has_recorded + ["TB/s", "TFLOP/s", "of limit"]
+    rows = [
         (
-            *(result.op, result.label, result.source, microseconds(result.us)),
+            *(result.label, result.source, microseconds(result.us)),
             *(microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
+            *best(result.peers, "in this run", result.us),
+            *(best(result.recorded, "recorded earlier", result.us) if has_recorded else ()),
             *(_rate(result.tb_per_s), _rate(result.tflop_per_s)),
             f"{result.share_of_limit:.0%}" if result.share_of_limit else None,
-            *_best(result.peers, result.us),
-            *(_best(result.recorded, result.us) if has_recorded else ()),
         )
         for result in results
-    )
-    print_table(headers, rows, numeric=set(headers[3:]) - {"best peer in this run", "recorded peer"})
-
-
-def _best(peers: Mapping[str, float], us: float | None) -> tuple[str | None, ...]:
-    name, peer_us = min(peers.items(), key=lambda peer: peer[1], default=(None, None))
-    return name, microseconds(peer_us), speed_up(peer_us, us)
+    ]
+    print(op)
+    print_table(headers, rows, numeric=headers[2:])
+    for peer, mark in marks.items():
+        print(mark, peer)
 
 
 def _print_scores(found: "Sequence[Score]") -> None:

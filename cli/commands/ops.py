@@ -94,7 +94,7 @@ def _print_one(described: dict[str, Any]) -> None:
         print(f"\nvariant={name} ({where})")
         print_table(("knob", "values"), ((knob, _listed(values)) for knob, values in variant["knobs"].items()))
     if described["peers"]:
-        print(f"\nPeers: {_listed(described['peers'])}")
+        print(f"\nPeers: {'; '.join(described['peers'])}")
     if described["usual"]:
         print(f"\nFor example: tilefit tune {described['op']} {words(described['usual'][0])}")
 

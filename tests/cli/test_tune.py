@@ -14,7 +14,9 @@ import psutil
 import pytest
 
 from tilefit.cli import main
+from tilefit.cli.commands.bench import _print_tables
 from tilefit.db.store import Store
+from tilefit.tuner.results import Benched
 
 pytestmark = pytest.mark.kernel
 
@@ -49,6 +51,31 @@ def test_tune_then_recheck_then_bench(database, device):
     (benched,) = json.loads(tilefit("bench", *problem, "--json").stdout)
     assert (benched["source"], benched["config"]) == ("user", rechecked.finalists[0].config)
     assert benched["us"] in [row.us for row in Store(database).benchmarks()]
+
+
+def test_the_bench_table_tells_peers_of_this_run_from_recorded_ones(capsys):
+    result = Benched(
+        op="product",
+        problem={},
+        label="m=1",
+        device="h100",
+        run_id="run",
+        source="user",
+        us=4,
+        heuristic_us=5,
+        tb_per_s=2.5,
+        tflop_per_s=1234.4,
+        share_of_limit=0.83,
+        peers={"slow": 9, "fast": 6},
+        recorded={"elsewhere": 3},
+    )
+    _print_tables([result])
+    title, _, _, row, *legend = capsys.readouterr().out.splitlines()
+    assert (title, " ".join(row.split())) == (
+        "product",
+        "m=1 user 4.00 5.00 1.25× 6.00[1] 1.50× 3.00[2] 0.75× 2.5 1,234 83%",
+    )
+    assert legend == ["[1] fast, in this run", "[2] elsewhere, recorded earlier"]
 
 
 def test_results_that_the_database_cannot_take_are_kept_for_a_merge(tmp_path, database):
