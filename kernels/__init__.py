@@ -1,16 +1,89 @@
 """Triton operators for quantized LLM inference, each of which looks its tuned config up at launch."""
 
-from tilefit.kernels import custom, grouped, movement, packed, products, quantization, traffic
 from tilefit.kernels.core.choice import override
 from tilefit.kernels.core.operator import reload
-from tilefit.kernels.custom import *  # noqa: F403
-from tilefit.kernels.grouped import *  # noqa: F403
-from tilefit.kernels.movement import *  # noqa: F403
-from tilefit.kernels.packed import *  # noqa: F403
-from tilefit.kernels.products import *  # noqa: F403
-from tilefit.kernels.quantization import *  # noqa: F403
-from tilefit.kernels.traffic import *  # noqa: F403
+from tilefit.kernels.custom import register
+from tilefit.kernels.grouped import (
+    fused_experts,
+    grouped_fp8_blockwise_mm,
+    grouped_mm,
+    inductor_options,
+    npu_grouped_matmul,
+)
+from tilefit.kernels.movement import concat_and_cache_mla, shuffle_rows
+from tilefit.kernels.packed import (
+    awq_dequantize,
+    awq_gemm,
+    awq_pack,
+    awq_repack,
+    gptq_gemm,
+    gptq_pack,
+    gptq_shuffle,
+    qserve_pack_per_chn,
+    qserve_pack_per_group,
+    qserve_w4a8_per_chn_gemm,
+    qserve_w4a8_per_group_gemm,
+)
+from tilefit.kernels.products import (
+    bmm_fp8,
+    cutlass_scaled_mm,
+    cutlass_scaled_mm_vacc,
+    dsv3_fused_a_gemm,
+    dsv3_router_gemm,
+    fp8_blockwise_scaled_mm,
+    fp8_scaled_mm,
+    int8_scaled_mm,
+)
+from tilefit.kernels.quantization import (
+    per_token_quant_fp8_ue8m0,
+    per_token_quant_fp8_ue8m0_scatter,
+    sgl_per_token_group_quant_8bit,
+    sgl_per_token_group_quant_fp8,
+    sgl_per_token_group_quant_int8,
+    sgl_per_token_quant_fp8,
+    swiglu_quant,
+)
+from tilefit.kernels.service import start_if_asked as _start_if_asked
+from tilefit.kernels.traffic import record
 
-__all__ = ["override", "reload"]
-for _family in (custom, grouped, movement, packed, products, quantization, traffic):
-    __all__ += _family.__all__
+__all__ = [
+    "awq_dequantize",
+    "awq_gemm",
+    "awq_pack",
+    "awq_repack",
+    "bmm_fp8",
+    "concat_and_cache_mla",
+    "cutlass_scaled_mm",
+    "cutlass_scaled_mm_vacc",
+    "dsv3_fused_a_gemm",
+    "dsv3_router_gemm",
+    "fp8_blockwise_scaled_mm",
+    "fp8_scaled_mm",
+    "fused_experts",
+    "gptq_gemm",
+    "gptq_pack",
+    "gptq_shuffle",
+    "grouped_fp8_blockwise_mm",
+    "grouped_mm",
+    "inductor_options",
+    "int8_scaled_mm",
+    "npu_grouped_matmul",
+    "override",
+    "per_token_quant_fp8_ue8m0",
+    "per_token_quant_fp8_ue8m0_scatter",
+    "qserve_pack_per_chn",
+    "qserve_pack_per_group",
+    "qserve_w4a8_per_chn_gemm",
+    "qserve_w4a8_per_group_gemm",
+    "record",
+    "register",
+    "reload",
+    "sgl_per_token_group_quant_8bit",
+    "sgl_per_token_group_quant_fp8",
+    "sgl_per_token_group_quant_int8",
+    "sgl_per_token_quant_fp8",
+    "shuffle_rows",
+    "swiglu_quant",
+]
+
+_start_if_asked()

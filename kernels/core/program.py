@@ -42,7 +42,8 @@ class Program:
     def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
         """Launches on the current stream. What it allocates is appended to `tensors`."""
         if self._interprets:
-            tensors += (torch.empty(shape, dtype=dtype, device=self._device) for shape, _, dtype in self._allocations)
+            for shape, strides, dtype in self._allocations:
+                tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
             self._interpret(tensors)
         elif torch._C._cuda_getDevice() == self._index == getattr(_this_thread, "context", None):
             self._launch(tensors, addresses)

@@ -19,7 +19,7 @@ from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load
 from tilefit.kernels.core.overlap import await_inputs
 from tilefit.kernels.grouped.schedule import group_bounds
 from tilefit.kernels.grouped.tiles import unpack_scales
-from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND, _promote
+from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND, promote
 from tilefit.kernels.products.hopper.ring import advance, release
 from tilefit.kernels.products.tiling import tile_origin
 
@@ -135,7 +135,7 @@ def _add_scaled(
     part = warpgroup_mma_wait(0, (pending,))
     if LAST:
         release(ring[6], slot)
-    return _promote(acc, part, scales[:, None]), part
+    return promote(acc, part, scales[:, None]), part
 
 
 @gluon.jit

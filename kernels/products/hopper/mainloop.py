@@ -89,7 +89,7 @@ def _step_scale(
 
 
 @gluon.jit
-def _promote(acc: gl.tensor, part: gl.tensor, scale: gl.tensor) -> gl.tensor:
+def promote(acc: gl.tensor, part: gl.tensor, scale: gl.tensor) -> gl.tensor:
     # Being impure keeps the multiply-add ahead of the next wgmma. Otherwise one more part stays live, and spills.
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], gl.float32, is_pure=False, pack=1
@@ -116,7 +116,7 @@ def promoted_step(
     part = warpgroup_mma_wait(0, (pending,))
     if LAST:
         release(ring[5], slot)
-    return _promote(acc, part, scale), part
+    return promote(acc, part, scale), part
 
 
 @gluon.jit
@@ -146,8 +146,8 @@ def promoted_pair(
     next_scale = _step_scale(acc, ring, next_slot, ROW, BLOCKWISE)
     part = warpgroup_mma_wait(1, (pending,))
     release(empty, slot)
-    acc = _promote(acc, part, scale)
+    acc = promote(acc, part, scale)
     next_part = warpgroup_mma_wait(0, (next_pending,))
     release(empty, next_slot)
     slot, phase = advance(next_slot, next_phase, full.shape[0])
-    return _promote(acc, next_part, next_scale), part, next_part, slot, phase
+    return promote(acc, next_part, next_scale), part, next_part, slot, phase

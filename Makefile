@@ -1,0 +1,60 @@
+# Every target makes its own environment in .venv. To reuse one, name its interpreter: make test PYTHON=python
+export PYTHONSAFEPATH := 1
+
+ifeq ($(origin PYTHON),command line)
+SETUP := reuse
+else
+PYTHON := .venv/bin/python
+SETUP := .venv/installed
+endif
+
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU '),0)
+TESTED := torch==2.13.0 triton
+else
+TESTED := 'torch==2.11.*' 'triton==3.6.*'
+endif
+
+PACKAGES := cli dashboards db kernels tuner
+OLDEST := build/triton-3.6
+PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
+
+.PHONY: demo test test-oldest test-engines lint docs shipped setup reuse
+
+demo: setup
+	$(PYTHON) examples/demo.py
+
+test: setup
+	$(PYTEST) $(ARGS)
+
+# The kernel tests again, on the oldest supported Triton. Its interpreter needs an older NumPy.
+test-oldest: setup
+	test -d $(OLDEST) || $(PYTHON) -m pip install --quiet --no-deps --target $(OLDEST) triton==3.6.0 'numpy<2.4'
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m kernel $(ARGS)
+
+test-engines:
+	tests/engines/run
+
+# mypy needs the folders laid out as they are imported.
+lint: setup
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	mkdir -p build/tree/tilefit
+	for folder in $(PACKAGES) kernels/engines; do ln -sfn ../../../$$folder build/tree/tilefit/$${folder##*/}; done
+	MYPYPATH=build/tree $(PYTHON) -m mypy $(addprefix -p tilefit.,$(PACKAGES) engines)
+	MYPYPATH=build/tree $(PYTHON) -m mypy benchmarks examples scripts
+
+docs: setup
+	$(PYTHON) scripts/document_operators.py
+
+shipped: setup
+	$(PYTHON) scripts/ship.py $(ARGS)
+
+setup: $(SETUP)
+
+reuse:
+	@$(PYTHON) -c 'import tilefit.db' 2>/dev/null || $(PYTHON) -m pip install -e '.[test]'
+
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet $(TESTED) -e '.[test,lint,postgres,ray]'
+	touch $@

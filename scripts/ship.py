@@ -1,0 +1,87 @@
+"""Rebuilds this GPU's rows of the shipped database. Run it again after an interruption, and it goes on from there."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tilefit.db.distill import distill
+from tilefit.db.fallback import FallbackStore
+from tilefit.db.location import SHIPPED, locate
+from tilefit.db.records import Benchmark, Race, canonical
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.registry import KERNELS
+from tilefit.tuner import suite
+from tilefit.tuner.results import Result
+from tilefit.tuner.session import Session, race_key
+from tilefit.tuner.settings import Settings
+from tilefit.tuner.workloads import Job, select
+
+MODELS = (
+    ("deepseek-v3", 8, None),
+    ("deepseek-v3", 16, None),
+    ("qwen3-30b-a3b", 1, "fp8-block"),
+    ("llama-3.1-8b", 1, "fp8"),
+    ("llama-3.1-8b", 1, "int8"),
+    ("llama-3.1-8b", 1, "gptq"),
+)
+
+
+def wanted() -> list[Job]:
+    usual = [Job(kernel.name, kernel, problem) for kernel in KERNELS.values() for problem in kernel.usual]
+    models = [job for model, tp, quant in MODELS for job in select(model=model, tp=tp, quant=quant)]
+    return [*(entry.job for entry in suite.entries()), *usual, *models]
+
+
+def measure(working: Path, trials: int) -> list[Result]:
+    """Returns the problems that failed."""
+    store = FallbackStore(locate(working))
+    entries = suite.entries()
+    jobs = [entry.job for entry in entries]
+    with Session() as session:
+        if session.device.interprets:
+            sys.exit("The shipped database holds GPU times, and there is no GPU here.")
+        results: list[Result] = list(session.tune(jobs, store, Settings(trials=2 * trials)))
+        results += session.bench(jobs, store, suite.recorded_times(entries, session.device))
+        for done, result in enumerate(session.tune(wanted(), store, Settings(trials=trials)), 1):
+            results.append(result)
+            if done % 100 == 0:
+                print(f"{done} problems", file=sys.stderr)
+    return [result for result in results if result.error]
+
+
+def is_current(record: Race | Benchmark) -> bool:
+    """Whether today's kernels take every finalist as it is stored."""
+    kernel = KERNELS.get(record.kernel)
+    if kernel is None or isinstance(record, Benchmark):
+        return kernel is not None
+    problem, device = kernel.problem(**record.problem), Device(*record.device)
+    return all(kernel.validated(problem, finalist.config, device) for finalist in record.finalists)
+
+
+def publish(working: list[Path]) -> None:
+    with_trials = {race_key(entry.job) for entry in suite.entries() if getattr(entry.job.problem, "m", 0) == 16}
+    races = distill(
+        [*([SHIPPED] if SHIPPED.exists() else []), *working],
+        SHIPPED,
+        kernels={name: kernel.facts for name, kernel in KERNELS.items()},
+        keep=is_current,
+        benchmarks=True,
+        trials_of=lambda race: (race.kernel, canonical(race.problem)) in with_trials,
+    )
+    print(f"{SHIPPED} holds {len(races)} races in {SHIPPED.stat().st_size / 1e6:.1f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("working", nargs="*", type=Path, default=[Path("build/shipping.sqlite")], help="databases")
+    parser.add_argument("--trials", type=int, default=Settings.trials)
+    parser.add_argument("--no-tuning", action="store_true", help="only publish what the working databases hold")
+    options = parser.parse_args()
+    failed = [] if options.no_tuning else measure(options.working[0], options.trials)
+    publish(options.working)
+    if failed:
+        sys.exit("\n".join(result.failure for result in failed))
+
+
+if __name__ == "__main__":
+    main()

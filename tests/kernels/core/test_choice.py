@@ -1,0 +1,138 @@
+import threading
+
+import pytest
+import torch
+
+from tilefit import kernels
+from tilefit.db.lookup import Catalog
+from tilefit.db.records import Cost, Finalist, Race, Run
+from tilefit.db.store import Store
+from tilefit.kernels.core import operator
+from tilefit.kernels.core.choice import Chooser
+from tilefit.kernels.core.device import Device, identify
+from tilefit.kernels.core.program import Program
+from tilefit.kernels.products import variants
+from tilefit.kernels.products.scaled import SCALED_MM, ScaledProblem
+
+H100 = Device("h100", 90, 132)
+PROBLEM = ScaledProblem(16, 64, 256, "int8")
+
+
+def race(device, *configs, problem=PROBLEM, triton=SCALED_MM.facts.triton, run_id="run"):
+    finalists = [Finalist(each, 1.0, 0.0, SCALED_MM.facts.fingerprints[each["variant"]]) for each in configs]
+    return Race(
+        run_id=run_id, kernel="scaled_mm", problem=SCALED_MM.stored(problem), device=device.id,
+        triton=triton, finalists=tuple(finalists), heuristic_us=2.0, cost=Cost(1),
+    )
+
+
+def portable(device, **knobs):
+    return SCALED_MM.heuristics(PROBLEM, device)[-1] | knobs
+
+
+def first_choice(races, problem=PROBLEM):
+    return Chooser(Catalog.of(races, shipped=False)).choices(SCALED_MM, problem, H100)[0]
+
+
+@pytest.fixture
+def launch(device, monkeypatch):
+    """Calls the operator, checks the result, and gives the pipeline depth that ran and where it came from."""
+    monkeypatch.setenv("TILEFIT_SHIPPED", "0")
+    run = Program.run
+    seen = []
+    monkeypatch.setattr(Program, "run", lambda self, *args: (seen.append(self._launches[0]), run(self, *args)))
+    monkeypatch.setattr(operator, "observers", [lambda launched: seen.append(launched[0].source)])
+    a, b = (torch.ones(rows, 256, dtype=torch.int8, device=device) for rows in (16, 64))
+
+    def call():
+        out = kernels.int8_scaled_mm(a, b.T, torch.ones(16, device=device), torch.ones(64, device=device), torch.half)
+        assert (out == 256).all()
+        return seen[-2].arguments["STAGES"], seen[-1]
+
+    return call
+
+
+def store(database, device, *configs):
+    run = Run(kind="tune", device=identify(device).id, versions={})
+    with Store(database) as opened:
+        opened.add([run, race(identify(device), *configs, run_id=run.id)])
+
+
+def test_a_stored_winner_is_launched_after_reload(launch, database, device):
+    assert launch()[1] == "heuristic"
+    store(database, device, portable(identify(device), num_stages=3))
+    assert launch()[1] == "heuristic"
+    kernels.reload()
+    assert launch() == (3, "user")
+
+
+def test_an_override_nests_and_belongs_to_its_thread_and_operator(launch):
+    before, elsewhere = launch(), []
+    with kernels.override(kernels.int8_scaled_mm, {"num_stages": 3}), kernels.override("fp8_scaled_mm", num_stages=6):
+        assert launch() == (3, "override")
+        with kernels.override("scaled_mm", num_stages=1):
+            assert launch() == (1, "override")
+        thread = threading.Thread(target=lambda: elsewhere.append(launch()))
+        thread.start()
+        thread.join()
+    assert [launch()] == elsewhere == [before]
+
+
+@pytest.mark.parametrize(
+    ("op", "knobs", "message"),
+    [
+        ("int8_scaled_m", {}, "did you mean int8_scaled_mm"),
+        ("int8_scaled_mm", {"BLOCK_Q": 1}, "no knob 'BLOCK_Q'"),
+        ("int8_scaled_mm", {"BLOCK_M": 17}, "BLOCK_M must be one of"),
+        ("int8_scaled_mm", {"variant": "cuda"}, "no variant 'cuda'"),
+        ("int8_scaled_mm", {"BLOCK_M": 256, "BLOCK_N": 256}, "not a valid config"),
+    ],
+)
+def test_a_bad_override_says_why(op, knobs, message, launch):
+    with pytest.raises(ValueError, match=message), kernels.override(op, knobs):
+        launch()
+
+
+def test_a_winner_that_fails_to_build_falls_through_with_a_warning(launch, database, device, monkeypatch):
+    card, plan = identify(device), variants.Portable.plan
+    store(database, device, portable(card, num_stages=6), portable(card, num_stages=3))
+
+    def fails_at_depth_six(target, args, config):
+        plan(target, args, config)
+        if config["num_stages"] == 6:
+            raise RuntimeError("out of registers")
+
+    monkeypatch.setattr(variants.Portable, "plan", fails_at_depth_six)
+    with pytest.warns(UserWarning, match="out of registers"):
+        assert launch() == (3, "user")
+
+
+@pytest.mark.parametrize("damage", [{"BLOCK_M": 17}, {"BLOCK_M": 16.0}, {"extra": 1}, {"BLOCK_M": 256, "BLOCK_N": 256}])
+def test_an_invalid_finalist_is_passed_over(damage):
+    runner_up = portable(H100, num_stages=3)
+    assert first_choice([race(H100, portable(H100, **damage), runner_up)]).config == runner_up
+
+
+def test_the_nearest_race_never_crosses_an_exact_field():
+    races = [race(H100, portable(H100))]
+    assert first_choice(races, PROBLEM._replace(out="fp16", bias=True)).source == "user"
+    assert first_choice(races, PROBLEM._replace(m=24)).source == "nearest"
+    assert first_choice(races, PROBLEM._replace(dtype="fp8")).source == "heuristic"
+
+
+def test_gluon_waits_for_a_race_under_this_triton():
+    gluon, plain = SCALED_MM.heuristics(PROBLEM, H100)
+    earlier = race(H100, gluon, plain, triton="3.1.0")
+    proof = race(H100, gluon, problem=PROBLEM._replace(n=4096))
+    assert first_choice([]).config == plain
+    assert first_choice([earlier])[:2] == (plain, "user")
+    assert first_choice([earlier, proof])[:2] == (gluon, "user")
+
+
+def test_cpu_tensors_run_the_reference_without_the_interpreter(python):
+    script = """
+import torch, tilefit.kernels as kernels
+a = torch.full((2, 3), 2, dtype=torch.int8)
+print(kernels.int8_scaled_mm(a, a.T, torch.ones(2), torch.tensor([1.0, -0.5]), torch.half).tolist())
+"""
+    assert python("-c", script, TRITON_INTERPRET=None).strip() == "[[12.0, -6.0], [12.0, -6.0]]"

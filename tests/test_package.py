@@ -1,0 +1,101 @@
+"""The shape of the package: who imports whom, what is public, and what an installed copy can do."""
+
+import ast
+import importlib
+import json
+import runpy
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "db": set(),
+    "kernels": {"db", "engines"},
+    "tuner": {"kernels", "db"},
+    "dashboards": {"db"},
+    "cli": {"db", "kernels", "tuner", "dashboards"},
+}
+# A released name is a promise: add to these lists, and never take from them.
+PUBLIC = {
+    "db": "",
+    "kernels": """
+        awq_dequantize awq_gemm awq_pack awq_repack bmm_fp8 concat_and_cache_mla cutlass_scaled_mm
+        cutlass_scaled_mm_vacc dsv3_fused_a_gemm dsv3_router_gemm fp8_blockwise_scaled_mm fp8_scaled_mm fused_experts
+        gptq_gemm gptq_pack gptq_shuffle grouped_fp8_blockwise_mm grouped_mm inductor_options int8_scaled_mm
+        npu_grouped_matmul override per_token_quant_fp8_ue8m0 per_token_quant_fp8_ue8m0_scatter qserve_pack_per_chn
+        qserve_pack_per_group qserve_w4a8_per_chn_gemm qserve_w4a8_per_group_gemm record register reload
+        sgl_per_token_group_quant_8bit sgl_per_token_group_quant_fp8 sgl_per_token_group_quant_int8
+        sgl_per_token_quant_fp8 shuffle_rows swiglu_quant
+    """,
+    "tuner": "bench tune warmup",
+    "dashboards": "benchmarks coverage trials winners",
+}
+
+
+def imported_packages(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_packages_import_only_those_below_them(package):
+    names = {name for path in (ROOT / package).rglob("*.py") for name in imported_packages(path)}
+    assert {name.split(".")[1] for name in names if name.startswith("tilefit.")} <= {package, *MAY_IMPORT[package]}
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_public_names(package):
+    module = importlib.import_module(f"tilefit.{package}")
+    assert sorted(module.__all__) == PUBLIC[package].split()
+    assert all(callable(getattr(module, name)) for name in module.__all__)
+
+
+def test_importing_the_operators_is_light(python):
+    script = """
+import sys, torch, tilefit.kernels
+print({"optuna", "pandas", "typer", "ray", "sqlalchemy"} & set(sys.modules), torch.cuda.is_initialized())
+"""
+    assert python("-c", script, TRITON_INTERPRET=None).strip() == "set() False"
+
+
+def test_the_operator_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "document_operators.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run `make docs`"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_tunes_and_finds_its_winner(source, python, tmp_path, monkeypatch):
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    for package in MAY_IMPORT:
+        shutil.copytree(ROOT / package, checkout / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, checkout)
+    offline = "--quiet", "--no-deps", "--no-build-isolation", "--no-index"
+    if source == "wheel":
+        python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, checkout)
+        (requirement,) = tmp_path.glob("*.whl")
+        names = zipfile.ZipFile(requirement).namelist()
+        assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"tilefit"}
+        assert "tilefit/db/shipped.sqlite" in names
+    else:
+        for command in ("init -q", "add -A", "-c user.name=test -c user.email=test@localhost commit -qm copy"):
+            subprocess.run(["git", *command.split()], cwd=checkout, check=True)
+        requirement = f"git+{checkout.as_uri()}"
+    python("-m", "pip", "install", *offline, "--no-compile", "--target", site, requirement)
+    shutil.rmtree(checkout)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+
+    assert python("-c", "import tilefit.db; print(tilefit.db.__file__)").startswith(str(site))
+    problem = "int8_scaled_mm", "m=4", "n=64", "k=128", "--json"
+    (tuned,) = json.loads(python(site / "bin" / "tilefit", "tune", *problem, "--trials", "2"))
+    explained = json.loads(python(site / "bin" / "tilefit", "explain", *problem))
+    assert (explained["source"], explained["config"]) == ("user", tuned["config"])
