@@ -33,7 +33,7 @@ def start_node(folder, *options):
 def two_nodes(folder):
     """Each node takes one shape and stops at its last batch size. Then the second node is killed."""
     (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    os.environ.update(HOME=str(folder), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.update(HOME=str(folder), RAY_USAGE_STATS_ENABLED="0")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.update(RAY_health_check_period_ms="500", RAY_health_check_initial_delay_ms="0")
     gates = []

@@ -5,6 +5,7 @@ import logging
 import os
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ def connected(address: str) -> Iterator[Any]:
     if address != "local":
         _require_listener(address)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its news, which would spoil --json.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilefit-", ignore_cleanup_errors=True))
         with _environment(_private_settings(Path(folder)) if address == "local" else {}):
             try:
