@@ -1,0 +1,90 @@
+"""`tilefit compare`."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
+from tilefit.cli.progress import microseconds
+
+if TYPE_CHECKING:
+    from tilefit.dashboards.comparison import Change, Comparison
+
+_SIDE = "A database, an export, or a run of --db: its id or the start of it, `latest` or `previous`."
+
+
+def compare(
+    before: Annotated[str, typer.Argument(metavar="A", help=f"The baseline. {_SIDE}")],
+    after: Annotated[str, typer.Argument(metavar="B", help="What is held to it, named in the same ways.")],
+    threshold: Annotated[
+        str, typer.Option(metavar="SHARE", help="How much slower a problem may get, as in 5% or 0.05.")
+    ] = "5%",
+    op: Annotated[str | None, typer.Option("--op", metavar="OP", help="Only this operator or kernel.")] = None,
+    imports: Imports = None,
+    db: Database = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what got faster or slower from A to B beyond the noise, and exit 1 on a regression past the threshold."""
+    allowed = _share(threshold)
+
+    from tilefit.cli.today import loaded_kernels
+    from tilefit.dashboards import comparison
+
+    kernels = loaded_kernels(imports)
+    found = comparison.compare(*(comparison.timings_named(name, db, kernels, op) for name in (before, after)))
+    if as_json:
+        print_json([_described(change, allowed) for change in found.changes])
+    elif moved := [change for change in found.changes if change.verdict != "same"]:
+        _print_table(moved, allowed)
+    (note if as_json else print)(_summary(found))
+    if regressions := sum(change.regresses(allowed) for change in found.changes):
+        raise RuntimeError(f"{regressions} of {len(found.changes)} got slower by more than {allowed * 100:g}%")
+
+
+def _share(text: str) -> float:
+    typed = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(%?)", text.strip())
+    if typed is None:
+        raise ValueError(f"--threshold must be a share such as 5% or 0.05, got {text!r}")
+    number = float(typed[1])
+    return number / 100 if typed[2] or number >= 1 else number
+
+
+def _described(change: "Change", allowed: float) -> dict[str, Any]:
+    sides = {
+        name: {"device": each.device.name, "triton": each.triton, "run_id": each.run_id, "config": each.config}
+        | {"us": each.us, "noise": each.noise}
+        for name, each in change._asdict().items()
+    }
+    subject = change.after.subject
+    outcome = {"change": change.share, "verdict": change.verdict, "regression": change.regresses(allowed)}
+    return {"op": subject.op, "problem": subject.fields, **outcome, **sides}
+
+
+def _print_table(changes: "Sequence[Change]", allowed: float) -> None:
+    numeric = "A µs", "B µs", "change"
+    rows = (
+        (
+            " → ".join(dict.fromkeys(side.device.name for side in change)),
+            *(change.after.subject.op, change.after.subject.label),
+            *(microseconds(change.before.us), microseconds(change.after.us), f"{change.share:+.1%}"),
+            "regression" if change.regresses(allowed) else change.verdict,
+            "same" if change.before.config == change.after.config else "changed",
+        )
+        for change in changes
+    )
+    print_table(("device", "operator", "problem", *numeric, "verdict", "config"), rows, numeric=numeric)
+
+
+def _summary(found: "Comparison") -> str:
+    verdicts = Counter(change.verdict for change in found.changes)
+    counts = [f"{verdicts['faster']} faster", f"{verdicts['slower']} slower", f"{verdicts['same']} within the noise"]
+    counts += [
+        f"{count} only in {side}" for side, count in (("A", found.only_before), ("B", found.only_after)) if count
+    ]
+    return f"{', '.join(counts)}."
+
+
+COMMANDS = [compare]

@@ -1,0 +1,158 @@
+"""Results as tidy tables. After the fixed columns come `problem.*` and `knob.*`, as in a recording for `replay`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from tilefit.dashboards.gaps import Need
+from tilefit.dashboards.results import Results, Winner
+from tilefit.dashboards.subjects import Subject
+from tilefit.dashboards.timings import contests, in_role
+from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, words
+
+Row = dict[str, Any]
+
+_TIME = "datetime64[us, UTC]"
+_SUBJECT = dict.fromkeys(("device", "op", "kernel", "problem"), "string")
+_RATES = dict.fromkeys(("tb_per_s", "tflop_per_s", "share_of_limit"), "float64")
+_OCCASION = {"source": "string", "triton": "string", "created": _TIME, "run_id": "string"}
+_WINNERS = {
+    **_SUBJECT,
+    "config": "string",
+    **dict.fromkeys(("us", "spread", "heuristic_us", "speedup"), "float64"),
+    **_RATES,
+    "stale": "bool",
+    **_OCCASION,
+    "race_id": "string",
+}
+_TRIALS = {
+    **_SUBJECT,
+    "number": "int64",
+    "config": "string",
+    "status": "string",
+    "us": "float64",
+    "reason": "string",
+    **_OCCASION,
+    "search_id": "string",
+}
+_BENCHMARKS = {
+    **_SUBJECT,
+    **dict.fromkeys(("role", "name", "config"), "string"),
+    **dict.fromkeys(("us", "spread", "speedup"), "float64"),
+    **_RATES,
+    **_OCCASION,
+}
+_COVERAGE = {**_SUBJECT, **dict.fromkeys(("status", "detail", "command"), "string")}
+
+
+def winners(results: Results) -> pd.DataFrame:
+    return _frame((_winner_row(results, winner) for winner in results.winners), _WINNERS)
+
+
+def trials(results: Results) -> pd.DataFrame:
+    return _frame(_trial_rows(results), _TRIALS)
+
+
+def benchmarks(results: Results) -> pd.DataFrame:
+    rows = (_benchmark_row(results, each, contest) for contest in contests(results.benchmarks) for each in contest)
+    return _frame(sorted(rows, key=lambda row: (row["device"], row["created"], row["order"])), _BENCHMARKS)
+
+
+def coverage(results: Results, needs: Iterable[Need]) -> pd.DataFrame:
+    rows = (
+        {
+            **_subject(results, need.device, need.subject),
+            "status": need.status,
+            "detail": need.detail,
+            "command": need.command(),
+        }
+        for need in needs
+    )
+    return _frame(rows, _COVERAGE)
+
+
+def _winner_row(results: Results, winner: Winner) -> Row:
+    race = winner.race
+    best = race.finalists[0]
+    return {
+        **_subject(results, race.device, winner.subject),
+        **_config(best.config),
+        **_rates(results, race.device, race.cost, best.us),
+        "us": best.us,
+        "spread": best.spread,
+        "heuristic_us": race.heuristic_us,
+        "speedup": _ratio(race.heuristic_us, best.us),
+        "stale": winner.staleness is not None,
+        "source": winner.source,
+        "triton": race.triton,
+        "created": race.created,
+        "run_id": race.run_id,
+        "race_id": race.id,
+    }
+
+
+def _trial_rows(results: Results) -> Iterator[Row]:
+    for search in sorted(results.searches, key=lambda search: results.runs[search.run_id].created):
+        device = results.runs[search.run_id].device
+        shared = _subject(results, device, results.subject_of(search)) | _occasion(results, search.run_id, search.id)
+        for trial in search.trials:
+            yield {**shared, **trial._asdict(), **_config(trial.config), "search_id": search.id}
+
+
+def _benchmark_row(results: Results, each: Benchmark, contest: list[Benchmark]) -> Row:
+    device = results.runs[each.run_id].device
+    subject = results.subjects.of(each.kernel, each.problem, each.op)
+    ours = in_role(contest, "tuned")
+    return {
+        **_subject(results, device, subject),
+        **(_config(each.config) if each.config else {}),
+        **_rates(results, device, each.cost, each.us),
+        **_occasion(results, each.run_id, each.id),
+        "role": each.role,
+        "name": each.name,
+        "us": each.us,
+        "spread": each.spread,
+        "speedup": _ratio(each.us, ours and ours.us),
+        "order": subject.order,
+    }
+
+
+def _subject(results: Results, device: DeviceId, subject: Subject) -> Row:
+    fields = {f"problem.{name}": value for name, value in subject.fields.items()}
+    name = results.device_name(device)
+    return {"device": name, "op": subject.op, "kernel": subject.kernel, "problem": subject.label, **fields}
+
+
+def _config(config: Fields) -> Row:
+    return {"config": words(variant_first(config)), **{f"knob.{name}": value for name, value in config.items()}}
+
+
+def variant_first(config: Fields) -> Fields:
+    return {"variant": config["variant"], **config} if "variant" in config else config
+
+
+def _rates(results: Results, device: DeviceId, cost: Cost, us: float) -> Row:
+    return {
+        "tb_per_s": _ratio(cost.bytes / 1e6, us),
+        "tflop_per_s": _ratio(cost.flops / 1e6, us),
+        "share_of_limit": _ratio(results.limit_us(cost, device), us),
+    }
+
+
+def _occasion(results: Results, run_id: str, record_id: str) -> Row:
+    run = results.runs[run_id]
+    source = results.sources[record_id]
+    return {"source": source, "triton": run.versions.get("triton"), "created": run.created, "run_id": run_id}
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None
+
+
+def _frame(rows: Iterable[Row], dtypes: Mapping[str, str]) -> pd.DataFrame:
+    """An empty frame has its fixed columns too. Whole numbers stay whole where other kernels leave gaps."""
+    table = pd.DataFrame(list(rows), dtype=object)
+    fixed = table.reindex(columns=list(dtypes)).astype(dict(dtypes))
+    spread = [name for prefix in ("problem.", "knob.") for name in table.columns if name.startswith(prefix)]
+    return pd.concat([fixed, table[spread].convert_dtypes()], axis="columns")

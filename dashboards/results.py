@@ -1,0 +1,173 @@
+"""One reading of the databases, narrowed to a device and an operator."""
+
+import importlib.metadata
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from tilefit.dashboards.subjects import KernelInfo, Subject, Subjects
+from tilefit.dashboards.timings import Timing, of_benchmarks, of_race
+from tilefit.db import location as locations
+from tilefit.db.location import Where, locate
+from tilefit.db.preference import preferred
+from tilefit.db.records import Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version
+from tilefit.db.store import Store
+
+_Record = TypeVar("_Record", Run, Race, Benchmark, SearchLog)
+
+
+class Winner(NamedTuple):
+    race: Race
+    subject: Subject
+    source: str
+    staleness: str | None
+    """Why the race is stale, if it is known to be."""
+
+
+class Results:
+    """`kernels` adds what the database does not hold: operators' names, defaults and today's fingerprints.
+
+    `here` is a device that counts even if it has no results yet.
+    """
+
+    def __init__(
+        self,
+        db: Where,
+        *,
+        shipped: bool,
+        device: str | None = None,
+        op: str | None = None,
+        kernels: Mapping[str, KernelInfo] | None = None,
+        here: DeviceId | None = None,
+    ) -> None:
+        self.location = locate(db)
+        self.kernels = kernels or {}
+        self.op = op
+        self.subjects = Subjects(self.kernels, op)
+        self._stores = {} if self.location.is_missing else {"user": Store(self.location, read_only=True)}
+        if db and self.location.is_missing:
+            warnings.warn(f"tilefit: the database {self.location} does not exist, so it counts as empty", stacklevel=4)
+        if shipped and locations.SHIPPED.exists():
+            self._stores["shipped"] = Store(locations.SHIPPED, read_only=True)
+
+        self.sources: dict[str, str] = {}
+        """`user` or `shipped`, by a record's id."""
+        # Runs are read last, so that a tuner which is writing cannot leave a record without its run.
+        self.all_races = self._read(Store.races)
+        self.all_benchmarks = self._read(Store.benchmarks)
+        self.runs = {run.id: run for run in sorted(self._read(Store.runs), key=lambda run: run.created)}
+        known = {record.device for record in self.runs.values()} | {race.device for race in self.all_races}
+        self._known_devices = sorted(known | ({here} if here else set()))
+        self.devices = self._devices_named(device)
+        self._require_known_op()
+
+    def device_name(self, device: DeviceId) -> str:
+        """With its SM count where that alone tells it from another, as it does for slices of one card."""
+        is_shared = sum(each.name == device.name for each in self._known_devices) > 1
+        return f"{device.name} ({device.sm_count} SMs)" if is_shared else device.name
+
+    def keeps(self, subject: Subject) -> bool:
+        return self.op is None or self.op in subject.names
+
+    def subject_of(self, record: Race | SearchLog) -> Subject:
+        return self.subjects.of(record.kernel, record.problem)
+
+    @cached_property
+    def races(self) -> list[Race]:
+        return [race for race in self.all_races if self._ran_here(race) and self.keeps(self.subject_of(race))]
+
+    @cached_property
+    def benchmarks(self) -> list[Benchmark]:
+        return [
+            each for each in self.all_benchmarks if self._ran_here(each) and self.op in (None, each.op, each.kernel)
+        ]
+
+    @cached_property
+    def searches(self) -> list[SearchLog]:
+        found = self._read(Store.searches)
+        return [search for search in found if self._ran_here(search) and self.keeps(self.subject_of(search))]
+
+    @cached_property
+    def winners(self) -> list[Winner]:
+        user, shipped = ([race for race in self.races if self.sources[race.id] == s] for s in ("user", "shipped"))
+        matches = preferred(user, shipped, {name: kernel.facts for name, kernel in self.kernels.items()})
+        found = [
+            Winner(race, self.subject_of(race), source, self._staleness(race, stale)) for race, source, stale in matches
+        ]
+        return sorted(found, key=lambda winner: (winner.race.device, winner.subject.order))
+
+    @cached_property
+    def timings(self) -> list[Timing]:
+        """Of every race and benchmark, oldest first."""
+        found = [of_race(race, self.subject_of(race)) for race in self.races]
+        found += of_benchmarks(self.benchmarks, self.runs, self.subjects)
+        return sorted((timing for timing in found if timing.us), key=lambda timing: timing.created)
+
+    @cached_property
+    def ceilings(self) -> dict[DeviceId, dict[str, float]]:
+        """The latest measurement of each limit. A run takes only those that its problems need."""
+        found: dict[DeviceId, dict[str, float]] = {device: {} for device in self._known_devices}
+        for run in self.runs.values():
+            found[run.device] |= {name: limit for name, limit in run.ceilings.items() if limit}
+        return found
+
+    def limit_us(self, cost: Cost, device: DeviceId) -> float | None:
+        ceilings = self.ceilings[device]
+        if "memory" not in ceilings:
+            return None
+        return 1e6 * max(cost.bytes / ceilings["memory"], cost.flops / ceilings.get(cost.unit, float("inf")))
+
+    def raced_on_gpus(self) -> list[Subject]:
+        """On any of them, whichever device was asked for."""
+        return [self.subject_of(race) for race in self.all_races if race.device.arch]
+
+    def _read(self, reader: Callable[[Store], Sequence[_Record]]) -> list[_Record]:
+        found: dict[str, _Record] = {}
+        for source, store in self._stores.items():
+            for record in reader(store):
+                found.setdefault(record.id, record)
+                self.sources.setdefault(record.id, source)
+        return list(found.values())
+
+    def _ran_here(self, record: Race | Benchmark | SearchLog) -> bool:
+        return record.run_id in self.runs and self.runs[record.run_id].device in self.devices
+
+    @cached_property
+    def triton(self) -> str:
+        """The installed release."""
+        loaded = next((kernel.facts.triton for kernel in self.kernels.values()), None)
+        return loaded or importlib.metadata.version("triton")
+
+    def _staleness(self, race: Race, is_stale: bool) -> str | None:
+        then, today = minor_version(race.triton), minor_version(self.triton)
+        if then != today:
+            return f"tuned under Triton {then}, not {today}"
+        return "the kernel's source has changed" if is_stale else None
+
+    def _devices_named(self, name: str | None) -> list[DeviceId]:
+        if name is None:
+            return self._known_devices
+        wanted = _name_words(name)
+        exact = [device for device in self._known_devices if _name_words(device.name) == wanted]
+        found = exact or [device for device in self._known_devices if wanted and wanted <= _name_words(device.name)]
+        if not found:
+            raise ValueError(f"no device is named {name!r}; {_listing(each.name for each in self._known_devices)}")
+        return found
+
+    def _require_known_op(self) -> None:
+        stored = {race.kernel for race in self.all_races}
+        stored |= {name for each in self.all_benchmarks for name in (each.op, each.kernel)}
+        loaded = {name for kernel in self.kernels.values() for name in (kernel.facts.name, *kernel.operators)}
+        if self.op not in {None, *stored, *loaded} and not self.searches:
+            raise ValueError(f"no operator or kernel is named {self.op!r}; {_listing(stored)}")
+
+
+def _name_words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower())) - {"nvidia"}
+
+
+def _listing(names: Iterable[str]) -> str:
+    listed = ", ".join(sorted(set(names)))
+    return f"there are results for {listed}" if listed else "there are no results yet"
