@@ -111,7 +111,7 @@ GROUPED_BLOCKWISE = declare(
         cost=_cost,
         peers={"torch-bf16": _torch_bf16},
         examples=(
-            Problem(37, 136, 272, 5),
+            Problem(37, 264, 272, 3),
             Problem(290, 72, 144, 2, masked=True, out_dtype="fp16"),
             Problem(7, 64, 640, 4, masked=True, ue8m0=True),
             Problem(50, 40, 200, 2, ue8m0=True),

@@ -22,8 +22,8 @@ _KNOBS = {
     "UP_BLOCK_N": (64, 128),
     "DOWN_BLOCK_N": (64, 128, 256),
     "BLOCK_K": (64, 128, 256),
-    "num_stages": (1, 2, 3, 4, 6),
-    "down_stages": (1, 2, 3, 4, 6),
+    "num_stages": KNOBS["num_stages"],
+    "down_stages": (1, 2, 3, 4),
     # The most: a product whose tiles are too large for that many runs as many as fit.
     "programs_per_sm": (0, 1, 4),
 }
@@ -46,10 +46,7 @@ def _tiling(work: Work, config: Config, device: Device) -> Tiling:
 
 
 def _knobs(up: Tiling, down: Tiling) -> Config:
-    def offered(stages: int) -> int:
-        return max(each for each in _KNOBS["num_stages"] if each <= stages)
-
-    values = up.BLOCK_M, up.BLOCK_N, down.BLOCK_N, up.BLOCK_K, offered(up.num_stages), offered(down.num_stages), 4
+    values = up.BLOCK_M, up.BLOCK_N, down.BLOCK_N, up.BLOCK_K, up.num_stages, min(down.num_stages, 4), 4
     return dict(zip(_KNOBS, values, strict=True))
 
 
@@ -86,9 +83,7 @@ def _valid(problem: Problem, config: Config, device: Device) -> bool:
 
 
 def _promising(problem: Problem, config: Config, device: Device) -> bool:
-    return config["programs_per_sm"] != 1 and all(
-        _tiling(work, config, device).is_promising(work, device) for work in _works(problem)
-    )
+    return all(_tiling(work, config, device).is_promising(work, device) for work in _works(problem))
 
 
 FUSED_EXPERTS = declare(
@@ -112,6 +107,7 @@ FUSED_EXPERTS = declare(
                 sources=(routing.route_kernel, rows_kernel, routing.quantize_kernel, routing.combine_kernel),
                 valid=_valid,
                 promising=_promising,
+                shortlist=lambda problem, device: {"num_stages": (1, 2, 3, 4, 6), "programs_per_sm": (0, 4)},
             ),
         ),
         batch_invariant=lambda problem, device: {

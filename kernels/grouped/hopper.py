@@ -30,7 +30,6 @@ _FIELDS = gl.constexpr(4)
 """A tile's place is its slab, first row, number of rows and first column. No rows means that no tiles are left."""
 
 
-
 @gluon.jit
 def _post(places: gl.shared_memory_descriptor, slot: gl.tensor, place: gl.tuple) -> None:
     """Tells the consumers of a tile, beside its first step."""

@@ -137,9 +137,6 @@ def fused_experts(
             raise ValueError("block_shape needs use_fp8_w8a8=True and per_channel_quant=False")
         quant = "fp8-block"
     factor = 1.0 if routed_scaling_factor is None else float(routed_scaling_factor)
-    if torch.compiler.is_dynamo_compiling():
-        # Left symbolic, a float makes Dynamo compile the graph, find that it cannot stay so, and start again.
-        factor = torch.fx.experimental.symbolic_shapes.guard_scalar(factor)
     inputs = w1, w2, topk_weights, topk_ids, w1_scale, w2_scale, expert_map, quant, global_num_experts, factor
     if out is None:
         return _NEW(hidden_states, *inputs)

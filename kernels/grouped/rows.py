@@ -16,6 +16,7 @@ from tilefit.kernels.grouped.tiles import (
     quantize,
     read,
     row_scales,
+    scale_blocks,
 )
 from tilefit.kernels.products.tiling import SWAP_BELOW
 
@@ -64,9 +65,9 @@ def _add_step(
     SWAP: tl.constexpr = a.shape[0] < SWAP_BELOW
     if BLOCKWISE:
         scales = row_scales(tokens[1], stride_sak, tl.minimum(k0, K - 1) // SCALE_BLOCK, tokens[0][3])
-        acc = add_scaled_product(acc, a, w, scales * scale, SWAP)
+        acc = add_scaled_product(acc, a, w, scales, scale, SWAP)
         if GATED:
-            up = add_scaled_product(up, a, w_up, scales * scale_up, SWAP)
+            up = add_scaled_product(up, a, w_up, scales, scale_up, SWAP)
     else:
         acc = add_product(acc, a, w, SWAP)
         if GATED:
@@ -220,9 +221,9 @@ def rows_kernel(
                         if BLOCKWISE:
                             block = tl.minimum(k0, K - 1) // SCALE_BLOCK
                             blocks = scale_w_ptr + expert.to(tl.int64) * stride_swe + block * stride_swk
-                            scale = tl.load(blocks + n0 // SCALE_BLOCK * stride_swn)
+                            scale = tl.load(blocks + scale_blocks(n0, N, BLOCK_N) * stride_swn)
                             if GATED:
-                                scale_up = tl.load(blocks + (N + n0) // SCALE_BLOCK * stride_swn)
+                                scale_up = tl.load(blocks + scale_blocks(N + n0, 2 * N, BLOCK_N) * stride_swn)
                         w_tile = read(w_rows, k0, K, STEP, READ_W)
                         weights = w_tile, scale, read(up_rows, k0, K, STEP, READ_W) if GATED else w_tile, scale_up
                         sums = _add_step(sums, tokens, weights, k0, K, stride_sak, READ_A, BLOCKWISE, GATED)

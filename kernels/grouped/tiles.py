@@ -71,9 +71,22 @@ def add_product(acc: tl.tensor, a: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) 
 
 
 @triton.jit
-def add_scaled_product(acc: tl.tensor, a: tl.tensor, w: tl.tensor, scales: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    """The same, with a scale for each row of `a`."""
-    return acc + add_product(tl.zeros_like(acc), a, w, SWAP) * tl.expand_dims(scales, 0 if SWAP else 1)
+def add_scaled_product(
+    acc: tl.tensor, a: tl.tensor, w: tl.tensor, scale_a: tl.tensor, scale_w: tl.tensor, SWAP: tl.constexpr
+) -> tl.tensor:
+    """The same, with a scale for each row of `a`, and one for `w` or for each of its rows."""
+    part = add_product(tl.zeros_like(acc), a, w, SWAP)
+    if len(scale_w.shape) == 0:
+        scale_a *= scale_w
+    else:
+        part *= tl.expand_dims(scale_w, 1 if SWAP else 0)
+    return acc + part * tl.expand_dims(scale_a, 0 if SWAP else 1)
+
+
+@triton.jit
+def scale_blocks(first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The block of 128 that a tile of weights lies in, or each row's if it spans several."""
+    return (first if ROWS <= SCALE_BLOCK else tl.minimum(first + tl.arange(0, ROWS), end - 1)) // SCALE_BLOCK
 
 
 @triton.jit

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.tiling import SWAP_BELOW
 
 KNOBS = {
     "BLOCK_M": (16, 32, 64, 128),
@@ -74,7 +73,11 @@ class Tiling(NamedTuple):
         return (rows + min(rows, groups) * (self.BLOCK_M - 1)) // self.BLOCK_M * _cdiv(n, self.BLOCK_N)
 
     def stage_bytes(self, work: Work) -> int:
-        scales = (self.BLOCK_M + self.TAIL_M + 32) * 4 * (self.BLOCK_K // 128) if work.blockwise else 0
+        scales = (
+            (self.BLOCK_M + self.TAIL_M + max(32, self.BLOCK_N // 256 * 256)) * 4 * (self.BLOCK_K // 128)
+            if work.blockwise
+            else 0
+        )
         return (self.BLOCK_M + self.TAIL_M + self.BLOCK_N * (1 + work.gated)) * self.BLOCK_K * work.itemsize + scales
 
     def shared_bytes(self, work: Work) -> int:
@@ -93,23 +96,29 @@ class Tiling(NamedTuple):
 
     def is_valid(self, work: Work, device: Device) -> bool:
         return (
-            (1 if work.splits_k else self.BLOCK_M) > self.TAIL_M
+            self.BLOCK_M > self.TAIL_M
+            and not (work.splits_k and self.TAIL_M)
             and self.shared_bytes(work) <= device.shared_memory
             and self.sums_per_thread(work) <= (32 if work.itemsize == 4 else 192)
-            and (not work.blockwise or self.BLOCK_N <= 128 <= self.BLOCK_K)
+            and (not work.blockwise or self.BLOCK_K >= 128)
         )
 
     def is_promising(self, work: Work, device: Device) -> bool:
         guessed = guess(work, device, self.BLOCK_M)
         steps = _cdiv(work.k, self.BLOCK_K)
-        longer = self.BLOCK_K == 2 * guessed.BLOCK_K and SWAP_BELOW.value > self.BLOCK_M and steps > 1
+        short_tile = self.BLOCK_M in (16, 32)
+        longer = self.BLOCK_K == 2 * guessed.BLOCK_K and short_tile and steps > 1
         narrower = self.BLOCK_N * 2 == guessed.BLOCK_N and self.BLOCK_M < 128 and _is_small(work, device, 8)
-        wider = self.BLOCK_N == 2 * guessed.BLOCK_N < 2 * work.n and (self.BLOCK_N <= 128 or self.BLOCK_M >= 64)
+        # With few steps, finding a tile and filling the pipeline are much of its time.
+        wider = self.BLOCK_N == 2 * guessed.BLOCK_N < 2 * work.n and (
+            self.BLOCK_N <= 128 or not short_tile or steps <= 8
+        )
         return (
             self.BLOCK_M in _heights(work)
             and (self.TAIL_M, self.num_warps) == (guessed.TAIL_M, guessed.num_warps)
             and (self.BLOCK_N == guessed.BLOCK_N or narrower or wider)
             and (self.BLOCK_K == guessed.BLOCK_K or longer)
+            and self.sums_per_thread(work) <= 160
             and min(3, steps) <= self.num_stages <= steps + 1
             and self.programs_per_sm in (0, self.resident(work, device))
         )
@@ -143,7 +152,9 @@ def guess(work: Work, device: Device, block_m: int | None = None) -> Tiling:
     tiling = tiling._replace(num_stages=min(tiling.num_stages, _cdiv(work.k, block_k) + 1))
     while tiling.shared_bytes(work) > device.shared_memory:
         tiling = tiling._replace(num_stages=tiling.num_stages - 1)
-    return tiling._replace(programs_per_sm=tiling.resident(work, device))
+    # Long tiles that stream weights end more evenly if the hardware hands them out: by 5% on an H200.
+    streams = block_m < 64 and work.k >= 32 * block_k
+    return tiling._replace(programs_per_sm=0 if streams else tiling.resident(work, device))
 
 
 def invariant(work: Work, device: Device) -> Tiling:

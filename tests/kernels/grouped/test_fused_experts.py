@@ -3,10 +3,14 @@ import torch
 import torch.nn.functional as F
 
 from tilefit.kernels import fused_experts, override, reload
+from tilefit.kernels.core.device import identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8
+from tilefit.kernels.core.plan import Plan, stand_in
+from tilefit.kernels.core.program import Program
 from tilefit.kernels.core.tolerance import Close
 from tilefit.kernels.grouped.layer import TOLERANCES, Problem, make_args, reference
+from tilefit.kernels.grouped.routing import plan_route
 
 pytestmark = pytest.mark.kernel
 
@@ -79,17 +83,30 @@ def test_one_scale_for_each_expert(device):
 @pytest.mark.parametrize(
     ("problem", "knobs"),
     [
-        (Problem(150, 128, 32, 2, 2), {"BLOCK_M": 128, "UP_BLOCK_N": 64}),
-        (Problem(20, 256, 32, 2, 1), {"UP_BLOCK_N": 128}),
-        (Problem(60, 32, 16, 2, 40, "none", ep=20), {}),
+        (Problem(140, 128, 32, 1, 1), {"BLOCK_M": 128, "UP_BLOCK_N": 64}),
+        (Problem(5, 256, 272, 2, 1), {"UP_BLOCK_N": 128, "DOWN_BLOCK_N": 256}),
     ],
-    ids=["tails", "quantizing-in-the-product", "several-sorting-steps"],
+    ids=["tails", "quantizing-in-the-product"],
 )
 def test_paths_that_small_batches_miss(problem, knobs, device):
     args = make_args(problem, Draw(device))
     reference(problem, args)
     with override("fused_experts", **knobs):
         assert TOLERANCES[problem.quant](run(args, problem.quant), args.out) is None
+
+
+def test_sorting_more_pairs_than_one_step_holds(device):
+    ids = Draw(device).integers((700, 8), torch.int64, -1, 4)
+    plan, planned = Plan(identify(device)), stand_in(ids)
+    plan_route(plan, planned, planned, None, 3, None)
+    tensors = [ids]
+    Program(plan, [planned], device).run(tensors, [ids.data_ptr()])
+    _, ends, sources, places = tensors
+    local = ((ids >= 0) & (ids < 3)).flatten()
+    order = ids.flatten().where(local, 3).argsort(stable=True)
+    assert ends.tolist() == ids.flatten()[local].bincount().cumsum(0).tolist()
+    assert places.tolist() == order.argsort().where(local, -1).tolist()
+    assert sources[: ends[-1]].tolist() == (order[: ends[-1]] // 8).tolist()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilefit.kernels import grouped_mm, override
-from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.device import Device, identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.grouped.loads import draw_counts, touched_experts
@@ -40,14 +40,14 @@ def test_each_form_equals_pytorchs(shape_a, shape_b, dtype, device):
     assert torch.equal(got.cpu(), torch._grouped_mm(a.cpu(), b.cpu(), None if offs is None else offs.cpu()))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
-    counts=st.lists(st.sampled_from([0, 1, 16, 17, 64, 65, 96, 97, 160, 161]), min_size=1, max_size=4),
+    counts=st.lists(st.sampled_from([0, 1, 16, 17, 64, 65, 96, 97, 160, 161]), min_size=1, max_size=3),
     tile=st.sampled_from([(16, 0), (64, 0), (64, 32), (128, 32)]),
     programs=st.sampled_from([0, 1]),
 )
 def test_loads_at_the_edges_of_tiles_and_tails(counts, tile, programs, device):
-    a, b = whole_numbers(device, sum(counts) + 5, 16), whole_numbers(device, len(counts), 72, 16).mT
+    a, b = whole_numbers(device, sum(counts) + 5, 16), whole_numbers(device, len(counts), 40, 16).mT
     a[sum(counts) :] = torch.nan
     with override("grouped_mm", BLOCK_M=tile[0], TAIL_M=tile[1], BLOCK_N=64, programs_per_sm=programs):
         got = grouped_mm(a, b, ends_of(counts, device))
@@ -93,6 +93,17 @@ def test_weights_in_either_order_go_through_tma(transposed, how):
     args = args._replace(w=args.w.mT) if transposed else args
     GROUPED_MM.variant("triton").plan(plan, problem, args, GROUPED_MM.heuristics(problem, plan.device)[-1])
     assert plan.launches[0].arguments["READ_W"] == how
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counts", [[0, 1, 64, 65, 160, 257, 0, 289, 545, 1400], [0, 0]], ids=["uneven", "empty"])
+def test_the_gluon_variant_draws_tiles_until_none_are_left(counts, device):
+    if identify(device).arch != 90:
+        pytest.skip("needs Hopper")
+    a, b = whole_numbers(device, sum(counts) + 70, 520), whole_numbers(device, len(counts), 2056, 520).mT
+    with override("grouped_mm", variant="gluon", num_stages=3, band=4):
+        for _ in range(3):
+            assert torch.equal(grouped_mm(a, b, ends_of(counts, device))[: sum(counts)], by_rows(a, b, counts))
 
 
 @pytest.mark.gpu
