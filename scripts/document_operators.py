@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tilefit.kernels
 from tilefit.db.records import words
@@ -23,11 +22,16 @@ def function_entry(name: str) -> Iterator[str]:
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     yield f"```python\n{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}\n```"
-    yield inspect.getdoc(function) or ""
+    yield as_markdown(inspect.getdoc(function) or "")
 
 
-def values_of(values: Any) -> str:
-    return " ".join(words({"": value})[1:] for value in values)
+def as_markdown(docstring: str) -> str:
+    """Turns the indented `Args:` and `Returns:` sections into a list and a paragraph."""
+    text = re.sub(
+        r"(?m)^Returns:\n +(.)", lambda match: f"Returns {match[1].lower()}", docstring.replace("Args:\n", "")
+    )
+    text = re.sub(r"(?m)^    (\w+): ", r"- `\1`: ", text)
+    return re.sub(r"(?m)^ {4,}", "  ", text)
 
 
 def kernel_section(kernel: Kernel) -> Iterator[str]:
@@ -36,13 +40,11 @@ def kernel_section(kernel: Kernel) -> Iterator[str]:
         yield from function_entry(op)
     defaults = kernel.problem._field_defaults
     keys = [words({key: defaults[key]}) if key in defaults else key for key in kernel.problem._fields]
-    yield f"Tuned as `{kernel.name}`, with the keys `{' '.join(keys)}`."
-    rows = ["| Variant | Runs on | Knobs |", "| --- | --- | --- |"]
-    for variant in kernel.variants:
-        cards = ", ".join(f"sm_{arch}" for arch in variant.architectures or ()) or "any card"
-        knobs = "; ".join(f"`{knob}` {values_of(values)}" for knob, values in variant.knobs.items())
-        rows.append(f"| `{variant.name}` | {cards} | {knobs} |")
-    yield "\n".join(rows)
+    variants = [
+        f"`{variant.name}`" + "".join(f" (sm_{arch})" for arch in variant.architectures or ())
+        for variant in kernel.variants
+    ]
+    yield f"Tuned as `{kernel.name} {' '.join(keys)}`. Variants: {', '.join(variants)}."
 
 
 def reference() -> str:

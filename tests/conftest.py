@@ -30,6 +30,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # Some take gigabytes, and other test processes share the card.
+
+
 @pytest.fixture
 def device():
     return torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
