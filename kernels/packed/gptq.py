@@ -18,6 +18,7 @@ from tilefit.kernels.packed.awq import group_size
 from tilefit.kernels.packed.formats import WIDTHS, draw_words, unpack_awq, unpack_columns, unpack_rows
 from tilefit.kernels.packed.gptq_kernels import (
     GptqArgs,
+    gptq_join_kernel,
     gptq_kernel,
     gptq_unpack_kernel,
     maps_groups,
@@ -25,7 +26,9 @@ from tilefit.kernels.packed.gptq_kernels import (
     plan_unpack,
     shape_of,
 )
-from tilefit.kernels.packed.gptq_stream import gptq_stream_kernel, plan_stream, streams
+from tilefit.kernels.packed.gptq_ring import gptq_ring_kernel, plan_ring
+from tilefit.kernels.packed.gptq_stream import gptq_stream_kernel, plan_stream
+from tilefit.kernels.packed.ring import ring
 from tilefit.kernels.packed.shuffle import index_or_none
 from tilefit.kernels.packed.stream import stream
 
@@ -55,6 +58,10 @@ def _check_problem(problem: GptqProblem) -> None:
         raise ValueError("AWQ weights have bits=4 shuffled=true act_order=false")
     if problem.dtype == "bf16" and not problem.awq:
         raise ValueError("gptq_gemm takes dtype=fp16; bf16 is for awq_gemm")
+
+
+def _suits_gluon(problem: GptqProblem) -> bool:
+    return problem.bits == 4 and problem.shuffled and problem.group % 32 == 0 and problem.k % 64 == 0
 
 
 def _make_args(problem: GptqProblem, draw: Draw) -> GptqArgs:
@@ -112,9 +119,10 @@ GPTQ_GEMM = declare(
         choices={"bits": WIDTHS, "dtype": ("fp16", "bf16")},
         check_problem=_check_problem,
         variants=(
-            stream(shape_of, plan_stream, gptq_stream_kernel, streams),
+            stream(shape_of, plan_stream, gptq_stream_kernel, _suits_gluon),
             *variants.dense(shape_of, plan_unpack, gptq_unpack_kernel),
-            variants.fused(shape_of, plan_fused, gptq_kernel, num_warps=(4, 8)),
+            ring(shape_of, plan_ring, (gptq_ring_kernel, gptq_join_kernel), _suits_gluon, num_warps=(4, 8)),
+            variants.fused(shape_of, plan_fused, (gptq_kernel, gptq_join_kernel), num_warps=(4, 8)),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
         make_args=_make_args,
@@ -124,7 +132,7 @@ GPTQ_GEMM = declare(
         peers={"torch.mm, unpacked": _dense_peer},
         examples=(
             GptqProblem(3, 136, 384),
-            GptqProblem(7, 64, 384, group=32, awq=True),
+            GptqProblem(7, 64, 640, group=32, awq=True),
             GptqProblem(19, 80, 160, bits=2, group=32, act_order=True),
             GptqProblem(5, 96, 96, bits=3, group=96),
             GptqProblem(2, 32, 96, bits=3, group=32, shuffled=False, act_order=True),

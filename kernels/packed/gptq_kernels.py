@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import cast, dot
-from tilefit.kernels.core.overlap import await_inputs, prefetch_runs
+from tilefit.kernels.core.overlap import await_inputs, await_kernel_ahead, prefetch_runs
 from tilefit.kernels.core.plan import Plan, fits_tma
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.gptq_weights import in_channel_order, shifts_of, weight_tile
 from tilefit.kernels.packed.schedule import (
     Schedule,
     Shape,
-    await_writes,
+    join_apart,
     join_splits,
     release_next,
     unit_of_work,
@@ -41,6 +41,13 @@ def maps_groups(problem: Problem) -> bool:
 
 def shape_of(problem: Problem) -> Shape:
     return Shape(problem.m, problem.n, problem.k, problem.bits, 2, 1 if maps_groups(problem) else problem.group)
+
+
+@triton.jit
+def finish(
+    total: tl.tensor, out_ptr: tl.tensor, N: tl.tensor, offs_m: tl.tensor, offs_n: tl.tensor, live: tl.tensor
+) -> None:
+    tl.store(out_ptr + offs_m.to(tl.int64) * N + offs_n, cast(total, out_ptr.dtype.element_ty), live)
 
 
 @triton.jit(do_not_specialize=["M", "splits", "lead"])
@@ -90,7 +97,7 @@ def gptq_kernel(
             prefetch_runs(
                 weight_ptr + rows.to(tl.int64) * stride_wk + n0, (rows < stop) * min(BLOCK_N, N - n0) * 4, PDL
             )
-    await_writes(PDL)
+    await_kernel_ahead(PDL)
 
     offs_m = m0 + tl.arange(0, BLOCK_M)
     offs_n = n0 + tl.arange(0, BLOCK_N)
@@ -113,10 +120,23 @@ def gptq_kernel(
 
     live = (offs_m < M)[:, None] & (offs_n < N)[None, :]
     within = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    total, finishes = join_splits(in_channel_order(acc, WARPS), within, live, partials_ptr, counters_ptr, splits)
-    if finishes:
-        at = offs_m.to(tl.int64)[:, None] * N + offs_n[None, :]
-        tl.store(out_ptr + at, cast(total, out_ptr.dtype.element_ty), live)
+    destination = (out_ptr, N, offs_m[:, None], offs_n[None, :])
+    join_splits(in_channel_order(acc, WARPS), within, live, partials_ptr, counters_ptr, splits, finish, destination)
+
+
+@triton.jit(do_not_specialize=["M", "splits"])
+def gptq_join_kernel(
+    partials_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    total, offs_m, offs_n, live = join_apart(partials_ptr, M, N, splits, BLOCK_M, BLOCK_N, PDL)
+    finish(total, out_ptr, N, offs_m, offs_n, live)
 
 
 @triton.jit
@@ -202,21 +222,30 @@ def _format(problem: Problem, config: Config) -> dict[str, Any]:
     return {"BITS": problem.bits, "SHUFFLED": problem.shuffled, "AWQ": problem.awq, "GROUP": shape.group, "SPAN": span}
 
 
+def plan_join(plan: Plan, problem: Problem, args: GptqArgs, config: Config, schedule: Schedule) -> None:
+    plan.launch(
+        gptq_join_kernel,
+        (schedule.join_programs(),),
+        *(schedule.partials, args.out, problem.m, problem.n, schedule.splits, config["BLOCK_M"], config["BLOCK_N"]),
+    )
+
+
 def plan_fused(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> None:
     a = plan_activations(plan, problem, args)
     if problem.n % 4 or not fits_tma(args.weight):
         config = config | {"prefetch_mb": 0}  # A bulk prefetch takes aligned runs.
-    programs, *schedule = Schedule.of(plan, shape_of(problem), config, torch.float32)
+    schedule = Schedule.of(plan, shape_of(problem), config, torch.float32)
     plan.launch(
         gptq_kernel,
-        (programs,),
-        *(a, *a.stride(), *_weight_arguments(problem, args), args.out, problem.m, problem.n, problem.k, *schedule),
+        (schedule.programs,),
+        *(a, *a.stride(), *_weight_arguments(problem, args), args.out, problem.m, problem.n, problem.k, *schedule[1:]),
         **_format(problem, config),
         **{knob: config[knob] for knob in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps")},
         EVEN_K=problem.k % config["BLOCK_K"] == 0,
         STAGES=config["num_stages"],
         WARPS=config["num_warps"],
     )
+    plan_join(plan, problem, args, config, schedule)
 
 
 def plan_unpack(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> Operands:

@@ -14,9 +14,9 @@ from triton.experimental.gluon import language as gl
 from tilefit.kernels.core.overlap import prefetch
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed.gptq_kernels import GptqArgs, plan_activations, shape_of
+from tilefit.kernels.packed.gptq_kernels import GptqArgs, finish, plan_activations, shape_of
 from tilefit.kernels.packed.gptq_weights import zero_position
-from tilefit.kernels.packed.schedule import join_splits, unit_of_work
+from tilefit.kernels.packed.schedule import join_splits, require_aligned, unit_of_work
 from tilefit.kernels.packed.stream import (
     WARP_K,
     accumulate,
@@ -25,7 +25,6 @@ from tilefit.kernels.packed.stream import (
     mma_layout,
     multiply,
     output_indices,
-    require_aligned,
     sum_warps,
     tile_layout,
 )
@@ -219,13 +218,8 @@ def gptq_stream_kernel(
     total = sum_warps(by_channel.reshape(WARPS_K, BLOCK_M, BLOCK_N))
     rows, columns = output_indices(WARPS_K, BLOCK_M, BLOCK_N)
     live = m0 + rows < M
-    total, finishes = join_splits(total, rows * BLOCK_N + columns, live, partials_ptr, counters_ptr, splits)
-    if finishes:
-        gl.store(out_ptr + (m0 + rows).to(gl.int64) * N + n0 + columns, total.to(out_ptr.dtype.element_ty), live)
-
-
-def streams(problem: Problem) -> bool:
-    return problem.bits == 4 and problem.shuffled and problem.group % _CHUNK.value == 0
+    destination = (out_ptr, N, m0 + rows, n0 + columns)
+    join_splits(total, rows * BLOCK_N + columns, live, partials_ptr, counters_ptr, splits, finish, destination)
 
 
 def plan_stream(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> None:

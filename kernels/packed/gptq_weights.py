@@ -64,7 +64,7 @@ def opaque(values: tl.tensor, int32_ptr: tl.tensor, size: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _by_row(tile: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+def by_row(tile: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
     """`[any, channels]` to `[rows, any, 1]`, so that the rows that a thread holds in a wgmma are adjacent channels."""
     COUNT: tl.constexpr = tile.shape[0]
     CHANNELS: tl.constexpr = tile.shape[1]
@@ -77,7 +77,7 @@ def _by_row(tile: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def in_channel_order(acc: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
-    """`[rows, tokens]` to `[tokens, channels]`, undoing `_by_row`."""
+    """`[rows, tokens]` to `[tokens, channels]`, undoing `by_row`."""
     CHANNELS: tl.constexpr = acc.shape[0]
     TOKENS: tl.constexpr = acc.shape[1]
     return acc.reshape(CHANNELS // (16 * WARPS), WARPS, 2, 8, TOKENS).permute(4, 1, 3, 0, 2).reshape(TOKENS, CHANNELS)
@@ -117,7 +117,7 @@ def shifts_of(
     """What `weight_tile` needs at every step: the pairs of a word, counted, and where in its word each zero starts."""
     pair = opaque(tl.arange(0, 16 if BITS == 3 else 16 // BITS), int32_ptr, N)
     zero_shift = opaque(zero_position(offs_n, BITS, AWQ) % 32, int32_ptr, N)
-    return pair[None, None, :], _by_row(zero_shift[None, :], WARPS)
+    return pair[None, None, :], by_row(zero_shift[None, :], WARPS)
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def _load_rows(
     matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, live: tl.tensor, WARPS: tl.constexpr
 ) -> tl.tensor:
     at = rows.to(tl.int64)[:, None] * matrix[1] + columns.to(tl.int64)[None, :] * matrix[2]
-    return _by_row(tl.load(matrix[0] + at, live, other=0), WARPS)
+    return by_row(tl.load(matrix[0] + at, live, other=0), WARPS)
 
 
 @triton.jit
@@ -157,7 +157,7 @@ def weight_tile(
     BLOCK_K: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> tl.tensor:
-    """Half `[channels, BLOCK_K]`, in the order of `_by_row` unless `WARPS` is 0. A matrix is a pointer and two strides.
+    """Half `[channels, BLOCK_K]`, in the order of `by_row` unless `WARPS` is 0. A matrix is a pointer and two strides.
 
     One row of scales is loaded for each `SPAN` values of `k`.
     """

@@ -18,11 +18,14 @@ from tilefit.kernels.packed.qserve_kernels import (
     QServeArgs,
     plan_fused,
     plan_unpack,
+    qserve_join_kernel,
     qserve_kernel,
     qserve_unpack_kernel,
     shape_of,
 )
+from tilefit.kernels.packed.qserve_ring import plan_ring, qserve_ring_kernel
 from tilefit.kernels.packed.qserve_stream import plan_stream, qserve_stream_kernel
+from tilefit.kernels.packed.ring import ring
 from tilefit.kernels.packed.stream import stream
 
 
@@ -97,7 +100,8 @@ QSERVE_GEMM = declare(
         variants=(
             stream(shape_of, plan_stream, qserve_stream_kernel),
             *variants.dense(shape_of, plan_unpack, qserve_unpack_kernel),
-            variants.fused(shape_of, plan_fused, qserve_kernel),
+            ring(shape_of, plan_ring, (qserve_ring_kernel, qserve_join_kernel)),
+            variants.fused(shape_of, plan_fused, (qserve_kernel, qserve_join_kernel)),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
         make_args=_make_args,

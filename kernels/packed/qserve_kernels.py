@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import dot
-from tilefit.kernels.core.overlap import await_inputs, prefetch_runs
+from tilefit.kernels.core.overlap import await_inputs, await_kernel_ahead, prefetch_runs
 from tilefit.kernels.core.plan import Plan, misalignment
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.formats import QSERVE_GROUP
@@ -15,13 +15,18 @@ from tilefit.kernels.packed.qserve_weights import in_channel_order, weight_tile
 from tilefit.kernels.packed.schedule import (
     Schedule,
     Shape,
-    await_writes,
+    join_apart,
     join_splits,
     release_next,
     unit_of_work,
 )
 from tilefit.kernels.packed.variants import warps_of
 from tilefit.kernels.products.operands import Operands
+
+UNSPECIALIZED = {
+    "do_not_specialize": ["M", "splits", "lead", "stride_wscales", "stride_ascales", "stride_szs", "stride_ssums"],
+    "do_not_specialize_on_alignment": ["wscales_ptr", "ascales_ptr", "szs_ptr", "ssums_ptr"],
+}
 
 
 class QServeArgs(NamedTuple):
@@ -88,10 +93,7 @@ def finish(
     tl.store(out_ptr + offs_m.to(tl.int64) * stride_om + offs_n.to(tl.int64) * stride_on, out.to(tl.float16), live)
 
 
-@triton.jit(
-    do_not_specialize=["M", "splits", "lead", "stride_wscales", "stride_ascales", "stride_szs", "stride_ssums"],
-    do_not_specialize_on_alignment=["wscales_ptr", "ascales_ptr", "szs_ptr", "ssums_ptr"],
-)
+@triton.jit(**UNSPECIALIZED)
 def qserve_kernel(
     a_ptr: tl.tensor,  # [M, K]
     stride_am: tl.tensor,
@@ -139,7 +141,7 @@ def qserve_kernel(
             size = (min(min(first + lead, end) * BLOCK_K, K) - first * BLOCK_K) * 16
             wanted = (thread % 32 == 0) & (run < N // 32)
             prefetch_runs(kernel_ptr + (run.to(tl.int64) * K + first * BLOCK_K) * 4, wanted * size, PDL)
-    await_writes(PDL)
+    await_kernel_ahead(PDL)
 
     offs_m = m0 + tl.arange(0, BLOCK_M)
     a_rows = a_ptr + offs_m.to(tl.int64)[:, None] * stride_am
@@ -164,9 +166,37 @@ def qserve_kernel(
     )  # fmt: skip
     live = (m0 + rows < M) & (n0 + columns < N)
     total = in_channel_order(acc).T
-    total, finishes = join_splits(total, rows * BLOCK_N + columns, live, partials_ptr, counters_ptr, splits)
-    if finishes:
-        finish(total, epilogue, out_ptr, stride_om, stride_on, m0 + rows, n0 + columns, live)
+    destination = (epilogue, out_ptr, stride_om, stride_on, m0 + rows, n0 + columns)
+    join_splits(total, rows * BLOCK_N + columns, live, partials_ptr, counters_ptr, splits, finish, destination)
+
+
+@triton.jit(**UNSPECIALIZED)
+def qserve_join_kernel(
+    partials_ptr: tl.tensor,
+    wscales_ptr: tl.tensor,
+    stride_wscales: tl.tensor,
+    ascales_ptr: tl.tensor,
+    stride_ascales: tl.tensor,
+    szs_ptr: tl.tensor,
+    stride_szs: tl.tensor,
+    ssums_ptr: tl.tensor,
+    stride_ssums: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_om: tl.tensor,
+    stride_on: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    total, offs_m, offs_n, live = join_apart(partials_ptr, M, N, splits, BLOCK_M, BLOCK_N, PDL)
+    epilogue = load_scales(
+        wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums,
+        offs_m, offs_n, M, N,
+    )  # fmt: skip
+    finish(total, epilogue, out_ptr, stride_om, stride_on, offs_m, offs_n, live)
 
 
 @triton.jit
@@ -218,19 +248,29 @@ def vector_arguments(args: QServeArgs) -> list[torch.Tensor | int | None]:
     return [each for vector in vectors for each in (vector, 0 if vector is None else vector.stride(0))]
 
 
+def plan_join(plan: Plan, problem: Problem, args: QServeArgs, config: Config, schedule: Schedule) -> None:
+    plan.launch(
+        qserve_join_kernel,
+        (schedule.join_programs(),),
+        *(schedule.partials, *vector_arguments(args), args.out, *args.out.stride(), problem.m, problem.n),
+        *(schedule.splits, config["BLOCK_M"], config["BLOCK_N"]),
+    )
+
+
 def plan_fused(plan: Plan, problem: Problem, args: QServeArgs, config: Config) -> None:
-    programs, *schedule = Schedule.of(plan, shape_of(problem), config, torch.int32)
+    schedule = Schedule.of(plan, shape_of(problem), config, torch.int32)
     plan.launch(
         qserve_kernel,
-        (programs,),
+        (schedule.programs,),
         *(args.in_feats, *args.in_feats.stride(), *_weight_arguments(args)),
-        *(*vector_arguments(args), args.out, *args.out.stride(), problem.m, problem.n, problem.k, *schedule),
+        *(*vector_arguments(args), args.out, *args.out.stride(), problem.m, problem.n, problem.k, *schedule[1:]),
         PER_GROUP=problem.per_group,
         EVEN_K=problem.k % config["BLOCK_K"] == 0,
         STAGES=config["num_stages"],
         **{knob: config[knob] for knob in ("BLOCK_M", "BLOCK_N", "BLOCK_K")},
         num_warps=warps_of(config),
     )
+    plan_join(plan, problem, args, config, schedule)
 
 
 def plan_unpack(plan: Plan, problem: Problem, args: QServeArgs, config: Config) -> Operands:

@@ -9,9 +9,16 @@ from triton.experimental.gluon import language as gl
 from tilefit.kernels.core.overlap import prefetch, prefetch_runs
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed.qserve_kernels import QServeArgs, finish, load_scales, shape_of, vector_arguments
+from tilefit.kernels.packed.qserve_kernels import (
+    UNSPECIALIZED,
+    QServeArgs,
+    finish,
+    load_scales,
+    shape_of,
+    vector_arguments,
+)
 from tilefit.kernels.packed.qserve_weights import as_int8, bytes_by_row, low_nibbles, nibbles_by_row, scale_bytes
-from tilefit.kernels.packed.schedule import join_splits, unit_of_work
+from tilefit.kernels.packed.schedule import join_splits, require_aligned, unit_of_work
 from tilefit.kernels.packed.stream import (
     WARP_K,
     accumulate,
@@ -20,7 +27,6 @@ from tilefit.kernels.packed.stream import (
     mma_layout,
     multiply,
     output_indices,
-    require_aligned,
     sum_warps,
     tile_layout,
 )
@@ -78,7 +84,7 @@ def _load(context: gl.tuple, step: gl.tensor, end: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _per_row(words: gl.tensor, like: gl.tensor) -> gl.tensor:
+def per_row(words: gl.tensor, like: gl.tensor) -> gl.tensor:
     rows = bytes_by_row(words.reshape(1, words.numel)).reshape(like.shape[0])
     return gl.convert_layout(rows, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
@@ -89,7 +95,7 @@ def _multiply(context: gl.tuple, loaded: gl.tuple, acc: gl.tensor) -> gl.tensor:
     BLOCK_N: gl.constexpr = acc.shape[1]
     codes = nibbles_by_row(loaded[0].reshape(WARPS_K * BLOCK_N // 32, _STEP_WORDS))
     if context.PER_GROUP:
-        words = scale_bytes(codes, _per_row(loaded[2], codes), _per_row(loaded[3], codes))
+        words = scale_bytes(codes, per_row(loaded[2], codes), per_row(loaded[3], codes))
     else:
         words = low_nibbles(codes)
     weights = as_int8(words).reshape(2, WARPS_K, BLOCK_N // 2, WARP_K).permute(1, 0, 2, 3)
@@ -97,10 +103,7 @@ def _multiply(context: gl.tuple, loaded: gl.tuple, acc: gl.tensor) -> gl.tensor:
     return multiply(weights.reshape(WARPS_K, BLOCK_N, WARP_K), a, acc)
 
 
-@gluon.jit(
-    do_not_specialize=["M", "splits", "lead", "stride_wscales", "stride_ascales", "stride_szs", "stride_ssums"],
-    do_not_specialize_on_alignment=["wscales_ptr", "ascales_ptr", "szs_ptr", "ssums_ptr"],
-)
+@gluon.jit(**UNSPECIALIZED)
 def qserve_stream_kernel(
     a_ptr: gl.tensor,  # [M, K]
     stride_am: gl.tensor,
@@ -160,9 +163,8 @@ def qserve_stream_kernel(
     by_channel = acc.reshape(WARPS_K, 2, WARPS_N, 16, BLOCK_M).permute(0, 4, 2, 1, 3)
     total = sum_warps(by_channel.reshape(WARPS_K, BLOCK_M, BLOCK_N))
     live = m0 + rows < M
-    total, finishes = join_splits(total, rows * BLOCK_N + columns, live, partials_ptr, counters_ptr, splits)
-    if finishes:
-        finish(total, epilogue, out_ptr, stride_om, stride_on, m0 + rows, n0 + columns, live)
+    destination = (epilogue, out_ptr, stride_om, stride_on, m0 + rows, n0 + columns)
+    join_splits(total, rows * BLOCK_N + columns, live, partials_ptr, counters_ptr, splits, finish, destination)
 
 
 def plan_stream(plan: Plan, problem: Problem, args: QServeArgs, config: Config) -> None:

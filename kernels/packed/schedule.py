@@ -5,15 +5,16 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.plan import Plan
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
+from tilefit.kernels.core.plan import Plan, Unsupported, fits_tma
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.tiling import sum_partials, tile_origin
 
 _MOST_SPLITS = 16
 _BAND = tl.constexpr(8)
+_JOINED = tl.constexpr(1024)  # Outputs for each program of a join apart.
 
 
 class Shape(NamedTuple):
@@ -38,11 +39,21 @@ class Shape(NamedTuple):
         wanted = config["programs_per_sm"] * device.sm_count // max(self.tiles(config), 1)
         return max(1, min(wanted, self.steps(config), _MOST_SPLITS))
 
+    def worth_splitting(self, config: Config, device: Device) -> bool:
+        """Whether the grid about fills the card, and is not one that simpler knob values give too."""
+        splits, per_sm = self.splits(config, device), config["programs_per_sm"]
+        if per_sm and splits == self.splits(config | {"programs_per_sm": per_sm - 1}, device):
+            return False
+        if splits == 1 and config["join"] != "apart":
+            return False
+        return 3 * self.tiles(config) * splits >= 2 * device.sm_count or self.n * self.k < 1 << 23
+
 
 class Schedule(NamedTuple):
     programs: int
     partials: torch.Tensor | None
     counters: torch.Tensor | None
+    """None if a second launch joins the partial sums."""
     splits: int
     lead: int
     """By how many steps prefetching runs ahead."""
@@ -53,10 +64,20 @@ class Schedule(NamedTuple):
         partials = counters = None
         if splits > 1 and tiles:
             partials = plan.empty((tiles, splits, config["BLOCK_M"] * config["BLOCK_N"]), dtype)
-            counters = plan.counters(tiles)
+            counters = plan.counters(tiles) if config["join"] == "last" else None
         step_bytes = shape.n * splits * config["BLOCK_K"] * shape.bits // 8
         lead = triton.cdiv(config["prefetch_mb"] << 20, max(step_bytes, 1))
         return cls(tiles * splits, partials, counters, splits, lead)
+
+    def join_programs(self) -> int:
+        if self.partials is None or self.counters is not None:
+            return 0
+        return self.partials.numel() // self.splits // _JOINED.value
+
+
+def require_aligned(a: torch.Tensor, *weights: torch.Tensor | None) -> None:
+    if not fits_tma(a) or not all(each is None or (each.is_contiguous() and fits_tma(each)) for each in weights):
+        raise Unsupported("the weights must be contiguous and, like the rows of the activations, aligned")
 
 
 @triton.jit
@@ -67,13 +88,6 @@ def unit_of_work(
     m0, n0 = tile_origin(tl.program_id(0) // splits, M, N, _BAND, BLOCK_M, BLOCK_N)
     split = tl.program_id(0) % splits
     return m0, n0, split * steps // splits, (split + 1) * steps // splits
-
-
-@triton.jit
-def await_writes(PDL: tl.constexpr) -> None:
-    """The first half of `await_inputs`, for kernels that call `release_next` later."""
-    if PDL:
-        gdc_wait()
 
 
 @triton.jit
@@ -98,16 +112,44 @@ def join_splits(
     partials_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     splits: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's sum over all of K, and whether this program has it. `within` numbers the tile's elements."""
-    finishes = True
-    if partials_ptr is not None:
+    FINISH: tl.constexpr,
+    destination: tl.tuple,
+) -> None:
+    """Calls `FINISH(total, *destination, live)` in the program that gets the tile's sum over all of K, if any does.
+
+    `within` numbers the tile's elements.
+    """
+    if partials_ptr is None:
+        FINISH(acc, *destination, live)
+    else:
         tile = tl.program_id(0) // splits
         partials = partials_ptr + tile * splits * acc.numel + within
         tl.store(partials + tl.program_id(0) % splits * acc.numel, acc, live)
-        tl.debug_barrier()
-        finishes = tl.atomic_add(counters_ptr + tile, 1) == splits - 1
-        if finishes:
-            tl.store(counters_ptr + tile, 0)
-            acc = sum_partials(partials, live, splits, acc.numel)
-    return acc, finishes
+        if counters_ptr is not None:
+            tl.debug_barrier()
+            if tl.atomic_add(counters_ptr + tile, 1) == splits - 1:
+                tl.store(counters_ptr + tile, 0)
+                FINISH(sum_partials(partials, live, splits, acc.numel), *destination, live)
+
+
+@triton.jit
+def join_apart(
+    partials_ptr: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """In a launch of its own, so that every SM takes a share: a few rows' sums, their indices and their mask."""
+    ROWS: tl.constexpr = _JOINED // BLOCK_N
+    tile = tl.program_id(0) // (BLOCK_M // ROWS)
+    m0, n0 = tile_origin(tile, M, N, _BAND, BLOCK_M, BLOCK_N)
+    rows = (tl.program_id(0) % (BLOCK_M // ROWS) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.arange(0, BLOCK_N)[None, :]
+    live = (m0 + rows < M) & (n0 + columns < N)
+    partials = partials_ptr + tile * splits * (BLOCK_M * BLOCK_N) + rows * BLOCK_N + columns
+    admit_kernel_behind(PDL)
+    await_kernel_ahead(PDL)
+    return sum_partials(partials, live, splits, BLOCK_M * BLOCK_N), m0 + rows, n0 + columns, live

@@ -13,10 +13,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.overlap import prefetch
-from tilefit.kernels.core.plan import Plan, Unsupported, fits_tma
+from tilefit.kernels.core.overlap import await_kernel_ahead, prefetch
+from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Args, Config, Problem, Variant
-from tilefit.kernels.packed.schedule import Schedule, Shape, await_writes, release_next
+from tilefit.kernels.packed.schedule import Schedule, Shape, release_next
 from tilefit.kernels.packed.variants import ShapeOf
 
 WARP_K = gl.constexpr(128)
@@ -80,7 +80,7 @@ def accumulate(
     for step in range(first, min(first + lead, end)):
         PREFETCH(context, step)
     _prefetch_activations(*activations)
-    await_writes(PDL)
+    await_kernel_ahead(PDL)
     ring = ()
     for j in gl.static_range(STAGES - 1):
         ring += (LOAD(context, first + j, end),)
@@ -126,7 +126,8 @@ def sum_warps(sums: gl.tensor) -> gl.tensor:
 
 
 def _tiling(config: Config) -> Config:
-    return config | {"BLOCK_K": WARP_K.value * config["num_warps"] * _WARP_CHANNELS // config["BLOCK_N"]}
+    warps_k = config["num_warps"] * _WARP_CHANNELS // config["BLOCK_N"]
+    return config | {"BLOCK_K": WARP_K.value * warps_k, "join": "last"}
 
 
 def _registers(shape: Shape, config: Config) -> int:
@@ -150,11 +151,6 @@ def launch_stream(
         LINE=config["prefetch_bytes"] // 4,
         maxnreg=_registers(shape, config),
     )
-
-
-def require_aligned(a: torch.Tensor, *weights: torch.Tensor | None) -> None:
-    if not fits_tma(a) or not all(each is None or (each.is_contiguous() and fits_tma(each)) for each in weights):
-        raise Unsupported("the weights must be contiguous and, like the rows of the activations, aligned")
 
 
 def _token_block(shape: Shape) -> int:

@@ -13,6 +13,9 @@ from tilefit.kernels.products.variants import Hopper, Portable, plan_product
 
 ShapeOf = Callable[[Problem], Shape]
 
+JOINS = ("last", "apart")
+"""Who adds up a tile's partial sums: the last of its programs to finish, or a second launch."""
+
 _SHORTEST_SPAN = 16
 _UNPACK_FIRST_FROM = 768  # Rows. Below this, writing and reading the unpacked weights costs more than it saves.
 
@@ -49,34 +52,29 @@ def _fused_valid(shape: Shape, config: Config, device: Device) -> bool:
     )
 
 
-def _token_block(m: int) -> int:
-    return next((block for block in (16, 32, 64) if m <= block), 128)
+def token_blocks(m: int) -> tuple[int, ...]:
+    """The values of BLOCK_M that suit a batch."""
+    return next(((block,) for block in (16, 32, 64) if m <= block), (64, 128) if m <= 128 else (64, 128, 256))
 
 
-def _longest_step(shape: Shape) -> int:
-    return 32 if shape.group % _SHORTEST_SPAN else 256 // shape.activation_bytes
+def _step(shape: Shape) -> int:
+    return 32 if shape.group % _SHORTEST_SPAN else 128 if shape.m <= 32 else 128 // shape.activation_bytes
 
 
 def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
-    block_m, step = _token_block(shape.m), _longest_step(shape)
     decodes = shape.m <= 32
     return {
-        "BLOCK_M": (block_m,) if shape.m <= 64 else (64, 128) if shape.m <= 128 else (64, 128, 256),
-        "BLOCK_K": sorted({max(32, step // 2), step}),
+        "BLOCK_M": token_blocks(shape.m),
+        "BLOCK_K": (_step(shape),),
         "num_stages": (3, 5) if decodes else (3, 4),
-        "programs_per_sm": (1, 2, 3, 4) if decodes else (0, 1, 2),
-        "prefetch_mb": (4,) if shape.m > 128 or not device.has_pdl else (0, 4, 8) if decodes else (4, 8),
+        "programs_per_sm": (0, 1, 2, 3, 4) if decodes else (0, 1, 2),
+        "prefetch_mb": (0, 4) if decodes and device.has_pdl else (0,),
+        "join": JOINS if shape.m <= 64 else ("apart",),
     }
 
 
 def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
-    fewer = config | {"programs_per_sm": config["programs_per_sm"] - 1}
-    repeats = config["programs_per_sm"] > (shape.m <= 32) and shape.splits(fewer, device) == shape.splits(
-        config, device
-    )
-    programs = shape.tiles(config) * shape.splits(config, device)
-    fills = 3 * programs >= 2 * device.sm_count or shape.n * shape.k < 1 << 23
-    return fills and not repeats and (warps_of(config) == 4 or shape.m > 32)
+    return shape.worth_splitting(config, device) and (warps_of(config) == 4 or shape.m > 32)
 
 
 def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]) -> Config:
@@ -87,18 +85,18 @@ def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]
 
 
 def _fused_heuristic(shape: Shape, device: Device) -> Config:
-    config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": 128, "prefetch_mb": 4}
-    config["BLOCK_K"] = min(_longest_step(shape), 128 if shape.m <= 64 else 128 // shape.activation_bytes)
-    config["programs_per_sm"] = 2 if shape.m <= 64 else 1
-    if shape.tiles(config) >= 4 * device.sm_count and shape.m > 64 and shape.group % _SHORTEST_SPAN == 0:
-        config["BLOCK_N"] = 256
+    config: Config = {"BLOCK_M": min(token_blocks(shape.m)[-1], 128), "BLOCK_N": 128, "BLOCK_K": _step(shape)}
+    config |= {"programs_per_sm": 2, "prefetch_mb": 0, "join": "last" if shape.m <= 16 else "apart"}
     if shape.activation_bytes == 2:
-        config["num_warps"] = config["BLOCK_N"] // 32
-    return _deepest(shape, config, device, (5, 3, 2) if shape.m <= 32 else (4, 3, 2))
+        config["num_warps"] = 4
+    return _deepest(shape, config, device, (5, 3, 2, 1) if shape.m <= 32 else (4, 3, 2, 1))
 
 
 def fused(
-    shape_of: ShapeOf, plan: Callable[[Plan, Problem, Args, Config], None], source: Any, **more_knobs: Sequence[int]
+    shape_of: ShapeOf,
+    plan: Callable[[Plan, Problem, Args, Config], None],
+    sources: Sequence[Any],
+    **more_knobs: Sequence[int],
 ) -> Variant:
     """The portable product, which unpacks weights in registers."""
     return Variant(
@@ -111,9 +109,10 @@ def fused(
             "num_stages": (1, 2, 3, 4, 5, 6),
             "programs_per_sm": (0, 1, 2, 3, 4),
             "prefetch_mb": (0, 4, 8, 16),
+            "join": JOINS,
         },
         plan=plan,
-        sources=(source,),
+        sources=sources,
         heuristic=lambda problem, device: _fused_heuristic(shape_of(problem), device),
         valid=lambda problem, config, device: _fused_valid(shape_of(problem), config, device),
         promising=lambda problem, config, device: _fused_promising(shape_of(problem), config, device),
