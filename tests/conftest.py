@@ -45,8 +45,8 @@ def database(tmp_path, monkeypatch):
     """The path of this test's own database, which does not exist yet."""
     path = tmp_path / "tilefit.sqlite"
     monkeypatch.setenv("TILEFIT_DB", str(path))
-    if kernels := sys.modules.get("tilefit.kernels"):
-        kernels.reload()
+    if operator := sys.modules.get("tilefit.kernels.core.operator"):
+        operator.forget()
     return path
 
 

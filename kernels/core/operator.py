@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 from tilefit.kernels.core.binaries import Binary, load
 from tilefit.kernels.core.choice import Choice, Chooser, current_chooser, overrides, replace_chooser
@@ -210,14 +211,22 @@ _operators: list[Operator] = []
 
 
 def reload() -> None:
-    """Reads the database again at the next call. Captured CUDA graphs keep their configs until they are recaptured."""
+    """Reads the database again, and compiles the new winners for the calls made so far before it switches to them.
+
+    Captured CUDA graphs keep their configs until they are recaptured.
+    """
+    switch_to(Chooser(Catalog.from_environment()))
+
+
+def forget() -> None:
+    """Drops every choice, as in a new process."""
     replace_chooser(None)
     for operator in _operators:
         operator._prepared = {}
 
 
 def switch_to(chooser: Chooser) -> None:
-    """Like `reload`, but first compiles what `chooser` picks for the layouts in use, so that no call waits for it."""
+    """Compiles what `chooser` picks for the layouts in use, then switches, so that no call waits for the compiler."""
     ready = [
         {
             key: operator._prepare(old.stand_ins, old.device, chooser)
