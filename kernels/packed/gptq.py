@@ -105,7 +105,10 @@ def _dense_peer(problem: GptqProblem, args: GptqArgs) -> Callable[[], object]:
     return lambda: torch.mm(args.a, weights)
 
 
-_MEASURED_SHAPES = (*((m, 4096, 14336) for m in (1, 16, 128, 4096)), *((m, 28672, 4096) for m in (1, 16, 128)))
+_MEASURED_SHAPES = (
+    *((m, 4096, 14336) for m in (1, 8, 16, 32, 64, 128, 512, 1024, 4096)),
+    *((m, 28672, 4096) for m in (1, 16, 128)),
+)
 
 GPTQ_GEMM = declare(
     Kernel(

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import cast, dot
-from tilefit.kernels.core.overlap import await_inputs, await_kernel_ahead, prefetch_runs
+from tilefit.kernels.core.numerics import INTERPRETED, cast, dot
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_inputs, await_kernel_ahead, prefetch_runs
 from tilefit.kernels.core.plan import Plan, fits_tma
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.gptq_weights import in_channel_order, shifts_of, weight_tile
@@ -41,6 +41,14 @@ def maps_groups(problem: Problem) -> bool:
 
 def shape_of(problem: Problem) -> Shape:
     return Shape(problem.m, problem.n, problem.k, problem.bits, 2, 1 if maps_groups(problem) else problem.group)
+
+
+@triton.jit
+def _settled(acc: tl.tensor) -> tl.tensor:
+    """Makes a step wait for its wgmma, whose operands Triton 3.6's ptxas would let the next step overwrite."""
+    if not INTERPRETED:
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=True, pack=1)
+    return acc
 
 
 @triton.jit
@@ -98,6 +106,8 @@ def gptq_kernel(
                 weight_ptr + rows.to(tl.int64) * stride_wk + n0, (rows < stop) * min(BLOCK_N, N - n0) * 4, PDL
             )
     await_kernel_ahead(PDL)
+    if lead == 0:
+        admit_kernel_behind(PDL)
 
     offs_m = m0 + tl.arange(0, BLOCK_M)
     offs_n = n0 + tl.arange(0, BLOCK_N)
@@ -115,7 +125,7 @@ def gptq_kernel(
             groups_ptr, stride_groups, shifts, offs_n, step, N, K,
             BITS, SHUFFLED, AWQ, GROUP, SPAN, EVEN_K, BLOCK_K, WARPS,
         )  # fmt: skip
-        acc = dot(weights, a.T, acc)
+        acc = _settled(dot(weights, a.T, acc))
         release_next(end - step, lead + STAGES, PDL)
 
     live = (offs_m < M)[:, None] & (offs_n < N)[None, :]

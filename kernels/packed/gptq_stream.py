@@ -175,7 +175,7 @@ def _multiply(context: gl.tuple, loaded: gl.tuple, acc: gl.tensor) -> gl.tensor:
     return acc
 
 
-@gluon.jit(do_not_specialize=["M", "splits", "lead"])
+@gluon.jit(do_not_specialize=["M", "splits", "lead", "early"])
 def gptq_stream_kernel(
     a_ptr: gl.tensor,  # [M, K]
     stride_am: gl.tensor,
@@ -190,6 +190,7 @@ def gptq_stream_kernel(
     counters_ptr: gl.tensor,
     splits: gl.tensor,
     lead: gl.tensor,
+    early: gl.tensor,
     AWQ: gl.constexpr,
     GROUP: gl.constexpr,
     SPAN: gl.constexpr,
@@ -212,7 +213,7 @@ def gptq_stream_kernel(
     acc = accumulate(
         gl.zeros((WARPS_K, BLOCK_N, BLOCK_M), gl.float32, MMA),
         _Context(activations, words, *at_n0, N, K, AWQ, GROUP, SPAN, LINE),
-        (a_ptr, stride_am, M, K), first, end, lead, _prefetch, _load, _multiply, STAGES, PDL,
+        (a_ptr, stride_am, M, K), first, end, lead, early, _prefetch, _load, _multiply, STAGES, PDL,
     )  # fmt: skip
     by_channel = acc.reshape(WARPS_K, 2, BLOCK_N // 32, 2, 8, BLOCK_M).permute(0, 5, 2, 4, 1, 3)
     total = sum_warps(by_channel.reshape(WARPS_K, BLOCK_M, BLOCK_N))

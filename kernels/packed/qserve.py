@@ -117,7 +117,7 @@ QSERVE_GEMM = declare(
             QServeProblem(70, 160, 128, per_group=True),
         ),
         usual=tuple(
-            QServeProblem(m, 4096, 14336, per_group) for per_group in (False, True) for m in (1, 16, 128, 4096)
+            QServeProblem(m, 4096, 14336, per_group) for per_group in (False, True) for m in (1, 16, 64, 128, 512, 4096)
         ),
     )
 )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import dot
-from tilefit.kernels.core.overlap import await_inputs, await_kernel_ahead, prefetch_runs
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_inputs, await_kernel_ahead, prefetch_runs
 from tilefit.kernels.core.plan import Plan, misalignment
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.formats import QSERVE_GROUP
@@ -24,7 +24,16 @@ from tilefit.kernels.packed.variants import warps_of
 from tilefit.kernels.products.operands import Operands
 
 UNSPECIALIZED = {
-    "do_not_specialize": ["M", "splits", "lead", "stride_wscales", "stride_ascales", "stride_szs", "stride_ssums"],
+    "do_not_specialize": [
+        "M",
+        "splits",
+        "lead",
+        "early",
+        "stride_wscales",
+        "stride_ascales",
+        "stride_szs",
+        "stride_ssums",
+    ],
     "do_not_specialize_on_alignment": ["wscales_ptr", "ascales_ptr", "szs_ptr", "ssums_ptr"],
 }
 
@@ -142,6 +151,8 @@ def qserve_kernel(
             wanted = (thread % 32 == 0) & (run < N // 32)
             prefetch_runs(kernel_ptr + (run.to(tl.int64) * K + first * BLOCK_K) * 4, wanted * size, PDL)
     await_kernel_ahead(PDL)
+    if lead == 0:
+        admit_kernel_behind(PDL)
 
     offs_m = m0 + tl.arange(0, BLOCK_M)
     a_rows = a_ptr + offs_m.to(tl.int64)[:, None] * stride_am

@@ -128,6 +128,7 @@ def qserve_stream_kernel(
     counters_ptr: gl.tensor,
     splits: gl.tensor,
     lead: gl.tensor,
+    early: gl.tensor,
     PER_GROUP: gl.constexpr,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -154,7 +155,7 @@ def qserve_stream_kernel(
     acc = accumulate(
         gl.zeros((WARPS_K, BLOCK_N, BLOCK_M), gl.int32, MMA),
         _Context(activations, words, kernel_ptr, zeros, scales, N, K, PER_GROUP, LINE),
-        (a_ptr, stride_am, M, K), first, end, lead, _prefetch, _load, _multiply, STAGES, PDL,
+        (a_ptr, stride_am, M, K), first, end, lead, early, _prefetch, _load, _multiply, STAGES, PDL,
     )  # fmt: skip
     epilogue = load_scales(
         wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums,

@@ -190,7 +190,13 @@ def ring(
         resident = _resident(shape, config, device)
         deeper = [depth for depth in knobs["num_stages"] if depth > config["num_stages"]][:1]
         deepest = all(_resident(shape, config | {"num_stages": depth}, device) < resident for depth in deeper)
-        return shape.worth_splitting(tiled, device) and deepest and config["programs_per_sm"] <= resident
+        return (
+            shape.worth_splitting(tiled, device)
+            and deepest
+            and config["programs_per_sm"] <= resident
+            and config["num_stages"] > 2
+            and (shape.m > 32 or config["BLOCK_N"] <= 128)
+        )
 
     knobs: dict[str, Sequence[Any]] = {
         "BLOCK_M": (16, 32, 64, 128, 256),

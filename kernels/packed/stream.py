@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.overlap import await_kernel_ahead, prefetch
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead, prefetch
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Args, Config, Problem, Variant
 from tilefit.kernels.packed.schedule import Schedule, Shape, release_next
@@ -70,6 +70,7 @@ def accumulate(
     first: gl.tensor,
     end: gl.tensor,
     lead: gl.tensor,
+    early: gl.tensor,
     PREFETCH: gl.constexpr,
     LOAD: gl.constexpr,
     MULTIPLY: gl.constexpr,
@@ -77,6 +78,9 @@ def accumulate(
     PDL: gl.constexpr,
 ) -> gl.tensor:
     """Runs the steps. `PREFETCH` goes `lead` steps ahead of `LOAD`, and that `STAGES - 1` ahead of `MULTIPLY`."""
+    if early != 0:
+        await_kernel_ahead(PDL)
+        admit_kernel_behind(PDL)
     for step in range(first, min(first + lead, end)):
         PREFETCH(context, step)
     _prefetch_activations(*activations)
@@ -87,7 +91,7 @@ def accumulate(
     # A deeper ring would gain nothing: all these loads count on one scoreboard, so a wait for one is a wait for all.
     for step in range(first, end):
         ring += (LOAD(context, step + STAGES - 1, end),)
-        if step + lead < end:
+        if (lead > 0) & (step + lead < end):
             PREFETCH(context, step + lead)
         release_next(end - step, lead + STAGES, PDL)
         acc = MULTIPLY(context, ring[0], acc)
@@ -143,7 +147,7 @@ def launch_stream(
     plan.launch(
         function,
         (programs,),
-        *(*args, shape.m, shape.n, shape.k, *schedule),
+        *(*args, shape.m, shape.n, shape.k, *schedule, int(config["admit"] == "early")),
         **constants,
         **{knob: config[knob] for knob in ("BLOCK_M", "BLOCK_N", "num_warps")},
         WARPS_K=_tiling(config)["BLOCK_K"] // WARP_K.value,
@@ -172,24 +176,38 @@ def stream(
 
     def heuristic(problem: Problem, device: Device) -> Config | None:
         config = {"BLOCK_M": 8, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2, "programs_per_sm": 1}
-        config |= {"prefetch_mb": 8, "prefetch_bytes": 64}
+        config |= {"prefetch_mb": 4, "prefetch_bytes": 64, "admit": "early"}
         return config if problem.m <= 8 and valid(problem, config, device) else None
 
     def shortlist(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
-        return {"BLOCK_M": (_token_block(shape_of(problem)),) if problem.m <= _MOST_ROWS else ()}
+        return {
+            "BLOCK_M": (_token_block(shape_of(problem)),) if problem.m <= _MOST_ROWS else (),
+            "programs_per_sm": (1,),
+            "prefetch_mb": (0, 4, 8),
+        }
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
         shape, tiling = shape_of(problem), _tiling(config)
         splits = shape.splits(tiling, device)
         warps_per_sm = shape.tiles(tiling) * splits * config["num_warps"] / device.sm_count
-        repeats = config["programs_per_sm"] > 1 and splits == shape.splits(tiling | {"programs_per_sm": 1}, device)
         return (
-            config["programs_per_sm"] > 0
-            and not repeats
-            and 6 < warps_per_sm < 32
-            and (config["num_stages"] == 2 or warps_per_sm > 12)
-            and (config["prefetch_bytes"] == 64 or (config["prefetch_mb"] == 8 and shape.activation_bytes == 2))
-            and (config["BLOCK_N"] <= 64 or shape.m > 8 or splits == 1)
+            6 < warps_per_sm < 32
+            and (config["num_stages"] == 2 or config["num_warps"] == 16)
+            and (config["num_warps"] > 4 or splits == 1)
+            and (
+                config["prefetch_bytes"] == 64
+                or (
+                    config["prefetch_mb"],
+                    config["num_warps"],
+                    config["admit"],
+                    shape.activation_bytes,
+                    shape.m,
+                    splits,
+                )
+                == (4, 8, "early", 2, 1, 1)
+            )
+            and (config["BLOCK_N"] == 32 or shape.m > 8 or splits == 1)
+            and (config["admit"] == "late") == (config["prefetch_mb"] == 8)
         )
 
     return Variant(
@@ -202,6 +220,7 @@ def stream(
             "programs_per_sm": (0, 1, 2),
             "prefetch_mb": (0, 4, 8, 16),
             "prefetch_bytes": (32, 64, 128),
+            "admit": ("early", "late"),
         },
         plan=plan,
         sources=(source,),

@@ -66,15 +66,20 @@ def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
     return {
         "BLOCK_M": token_blocks(shape.m),
         "BLOCK_K": (_step(shape),),
-        "num_stages": (3, 5) if decodes else (3, 4),
-        "programs_per_sm": (0, 1, 2, 3, 4) if decodes else (0, 1, 2),
+        "num_stages": (4,),
+        "programs_per_sm": (0, 2, 3) if decodes else (0, 1, 2),
         "prefetch_mb": (0, 4) if decodes and device.has_pdl else (0,),
         "join": JOINS if shape.m <= 64 else ("apart",),
     }
 
 
 def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
-    return shape.worth_splitting(config, device) and (warps_of(config) == 4 or shape.m > 32)
+    return (
+        shape.worth_splitting(config, device)
+        and warps_of(config) == 4
+        and config["BLOCK_N"] == 128
+        and (not config["prefetch_mb"] or config["join"] == "last")
+    )
 
 
 def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]) -> Config:
@@ -89,7 +94,7 @@ def _fused_heuristic(shape: Shape, device: Device) -> Config:
     config |= {"programs_per_sm": 2, "prefetch_mb": 0, "join": "last" if shape.m <= 16 else "apart"}
     if shape.activation_bytes == 2:
         config["num_warps"] = 4
-    return _deepest(shape, config, device, (5, 3, 2, 1) if shape.m <= 32 else (4, 3, 2, 1))
+    return _deepest(shape, config, device, (4, 3, 2, 1))
 
 
 def fused(
