@@ -27,7 +27,7 @@ def named_device(name: str | None, catalog: Catalog) -> Device:
 
 
 def explanation(job: Job, device: Device, catalog: Catalog) -> dict[str, Any]:
-    choices = ranked(job.kernel, job.problem, device, catalog)
+    choices = list(ranked(job.kernel, job.problem, device, catalog))
     chosen = next(choice for choice in choices if not choice.locked)
     return {
         "op": job.op,

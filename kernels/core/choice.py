@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -37,25 +38,27 @@ def deterministic() -> bool:
     return os.environ.get("TILEFIT_DETERMINISTIC", "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -> list[Choice]:
+def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -> Iterator[Choice]:
     """The valid configs for a problem in lookup order, locked ones included. The last is the portable heuristic."""
     kernel.require_support(problem, device)
     if deterministic() and kernel.batch_invariant is not None:
-        return [Choice(kernel.batch_invariant(problem, device), "heuristic")]
+        yield Choice(kernel.batch_invariant(problem, device), "heuristic")
+        return
 
     def locked(config: Config) -> bool:
         variant = kernel.variant(config["variant"])
         return variant.needs_proof and not catalog.has_raced(kernel.facts, variant.name, device.id)
 
-    choices: list[Choice] = []
-    races = 0
+    usable_races = set()
     for match in catalog.matches(kernel.facts, kernel.stored(problem), device.id):
-        configs = [kernel.validated(problem, finalist.config, device) for finalist in match.race.finalists]
-        choices += [Choice(each, match.source, match.race, match.stale, locked(each)) for each in configs if each]
-        races += any(configs)
-        if races == _MAX_RACES_TRIED:
+        for finalist in match.race.finalists:
+            if config := kernel.validated(problem, finalist.config, device):
+                usable_races.add(match.race.id)
+                yield Choice(config, match.source, match.race, match.stale, locked(config))
+        if len(usable_races) == _MAX_RACES_TRIED:
             break
-    return choices + [Choice(each, "heuristic", locked=locked(each)) for each in kernel.heuristics(problem, device)]
+    for config in kernel.heuristics(problem, device):
+        yield Choice(config, "heuristic", locked=locked(config))
 
 
 class Chooser:
@@ -63,21 +66,23 @@ class Chooser:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self._launchable = functools.lru_cache(_MAX_MEMOIZED)(self._look_up)
+        self._first = functools.lru_cache(_MAX_MEMOIZED)(lambda *subject: next(self._launchable(*subject)))
 
-    def choices(self, kernel: Kernel, problem: Problem, device: Device) -> list[Choice]:
-        """What a launch tries, in order, under the caller's overrides."""
+    def choices(self, kernel: Kernel, problem: Problem, device: Device) -> Iterator[Choice]:
+        """What a launch tries, in order, under the caller's overrides. Few launches need more than the first."""
         found = self._launchable(kernel, problem, device)
         for name, fixed, knobs in overrides.get():
             if name == kernel.name and all(getattr(problem, key) == value for key, value in fixed):
-                return [Choice(_overridden(kernel, problem, device, found, dict(knobs)), "override")]
-        return found
+                yield Choice(_overridden(kernel, problem, device, found, dict(knobs)), "override")
+                return
+        yield self._first(kernel, problem, device)
+        yield from itertools.islice(found, 1, None)
 
-    def _look_up(self, kernel: Kernel, problem: Problem, device: Device) -> list[Choice]:
-        return [choice for choice in ranked(kernel, problem, device, self.catalog) if not choice.locked]
+    def _launchable(self, kernel: Kernel, problem: Problem, device: Device) -> Iterator[Choice]:
+        return (choice for choice in ranked(kernel, problem, device, self.catalog) if not choice.locked)
 
 
-def _overridden(kernel: Kernel, problem: Problem, device: Device, found: list[Choice], knobs: Config) -> Config:
+def _overridden(kernel: Kernel, problem: Problem, device: Device, found: Iterator[Choice], knobs: Config) -> Config:
     for base in [*(choice.config for choice in found), *kernel.heuristics(problem, device), knobs]:
         if base.get("variant") == knobs.get("variant", base.get("variant")):
             if config := kernel.validated(problem, base | knobs, device):

@@ -18,9 +18,9 @@ from tilefit.kernels.core.choice import Choice, Chooser, current_chooser, overri
 from tilefit.kernels.core.device import INTERPRETING, identify
 from tilefit.kernels.core.plan import ALIGNMENT, Plan, Unsupported, stand_in
 from tilefit.kernels.core.program import Program
-from tilefit.kernels.core.spec import Args, Kernel, Problem
+from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
 
-_MAX_LAYOUTS = 4096
+_MAX_LAYOUTS = 8192
 _LIBRARY = torch.library.Library("tilefit", "FRAGMENT")
 _active_modes = torch._C._len_torch_dispatch_stack
 
@@ -80,21 +80,21 @@ class _Tracing:
         return self.plan.empty(shape, dtype)
 
     def run(self, kernel: Kernel, problem: Problem, args: Args) -> None:
-        *preferred, last = self.chooser.choices(kernel, problem, self.plan.device)
-        for choice in preferred:
-            mark = self.plan.mark()
+        failure: Exception | None = None
+        tried: Config = {}
+        for choice in self.chooser.choices(kernel, problem, self.plan.device):
+            if failure is not None and not isinstance(failure, Unsupported):
+                reason = str(failure).strip().rpartition("\n")[2]
+                warnings.warn(f"tilefit: passing over {kernel.name} {words(tried)}: {reason}", stacklevel=2)
+            mark, tried = self.plan.mark(), choice.config
             try:
                 return self._add(kernel, problem, args, choice)
-            except Unsupported:
-                pass
             except Exception as error:
-                reason = str(error).strip().rpartition("\n")[2]
-                warnings.warn(f"tilefit: passing over {kernel.name} {words(choice.config)}: {reason}", stacklevel=2)
-            self.plan.rewind(mark)
-        try:
-            self._add(kernel, problem, args, last)
-        except Unsupported as error:
-            raise ValueError(f"{kernel.name} cannot run {words(last.config)} on these arguments: {error}") from None
+                failure = error
+                self.plan.rewind(mark)
+        if failure is None or isinstance(failure, Unsupported):
+            raise ValueError(f"{kernel.name} cannot run {words(tried)} on these arguments: {failure}")
+        raise failure
 
     def _add(self, kernel: Kernel, problem: Problem, args: Args, choice: Choice) -> None:
         first = len(self.plan.launches)

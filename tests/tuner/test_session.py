@@ -101,7 +101,7 @@ def test_a_problem_that_fails_does_not_stop_the_others(tune, database):
 def test_a_launch_gets_the_winner_and_a_rerun_skips_it_unless_forced(tune, session, store, database):
     job = toys.job(toys.kernel())
     (first,) = tune(job)
-    choice = ranked(job.kernel, job.problem, session.device, store.catalog())[0]
+    choice = next(ranked(job.kernel, job.problem, session.device, store.catalog()))
     assert (choice.config, choice.source, choice.stale) == (first.config, "user", False)
     (again,) = tune(job)
     assert (again.status, again.config, again.us, again.trials) == ("skipped", first.config, first.us, 0)
@@ -135,7 +135,7 @@ def test_a_recheck_searches_only_if_the_winner_lost_ground(tune, session, tmp_pa
     old.add([*runs, replace(race, triton="3.0.0", finalists=(winner,))])
     (result,) = session.tune([job], old, Settings(recheck=True))
     assert (result.status, result.trials) == (status, 1 if status == "rechecked" else 6)
-    choice = ranked(job.kernel, job.problem, session.device, old.catalog())[0]
+    choice = next(ranked(job.kernel, job.problem, session.device, old.catalog()))
     assert (choice.race.triton, choice.config["FAULT"]) == (triton.__version__, "none")
 
 

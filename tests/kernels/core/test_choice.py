@@ -31,7 +31,7 @@ def portable(device, **knobs):
 
 
 def first_choice(races, problem=PROBLEM):
-    return Chooser(Catalog.of(races, shipped=False)).choices(SCALED_MM, problem, H100)[0]
+    return next(Chooser(Catalog.of(races, shipped=False)).choices(SCALED_MM, problem, H100))
 
 
 @pytest.fixture
