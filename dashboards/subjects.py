@@ -32,7 +32,7 @@ class Subject:
     batch: Fields
     """The field that is its batch size, if it has one."""
     shape: Fields
-    """Its other sizes, and the options that neither a default nor the operator implies."""
+    """Its other sizes, but for those left at 1, and the options that neither a default nor the operator implies."""
 
     @property
     def label(self) -> str:
@@ -73,7 +73,11 @@ class Subjects:
             sizes = (batch, *info.facts.sizes) if info else _USUAL_ORDER
             implied = {**info.facts.defaults, **operators.get(op, {})} if info else {}
             ordered = {name: fields[name] for name in (*sizes, *fields) if name is not None and name in fields}
-            shown = {name: value for name, value in ordered.items() if name in sizes or implied.get(name) != value}
+            shown = {
+                name: value
+                for name, value in ordered.items()
+                if implied.get(name) != value or name == batch or (name in sizes and value != 1)
+            }
             self._made[op, kernel, spelled] = Subject(
                 op=op,
                 kernel=kernel,

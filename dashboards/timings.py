@@ -8,8 +8,9 @@ from datetime import datetime
 from tilefit.dashboards.subjects import Subject, Subjects
 from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, Race, Run, canonical
 
-# A spread covers one occasion. Between two, a card's clocks drift, and the interpreter's machine far more.
-_LEAST_NOISE, _LEAST_INTERPRETER_NOISE = 0.01, 0.1
+# A spread covers one occasion. On an H200, one config's time differed by up to 2.6% between a race and a benchmark,
+# and the interpreter's follows the machine's load.
+_LEAST_NOISE, _LEAST_INTERPRETER_NOISE = 0.015, 0.1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

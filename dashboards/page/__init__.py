@@ -13,7 +13,7 @@ from tilefit.dashboards.text import FORMAT
 from tilefit.db.records import now
 
 
-def as_html(results: Results, needs: Sequence[Need], selectors: str | None = None) -> str:
+def as_html(results: Results, needs: Sequence[Need], selectors: str) -> str:
     """`selectors` are the words that named the `needs`, if a model or a workload did."""
     loader = jinja2.PackageLoader(__name__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)

@@ -33,7 +33,14 @@ function logAxis(title, values, tickText = (value) => value.toLocaleString("en-U
   const [low, high] = extent(values).map(Math.log10);
   const margin = Math.max((high - low) * 0.05, 0.02);
   const span = high - low + 2 * margin;
-  const steps = span > 2.7 ? [1] : span > 1.1 ? [1, 2, 5] : span > 0.45 ? [1, 1.5, 2, 3, 5, 7] : [1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9];
+  const steps =
+    span > 2.7
+      ? [1]
+      : span > 1.1
+        ? [1, 2, 5]
+        : span > 0.45
+          ? [1, 1.5, 2, 3, 5, 7]
+          : [1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9];
   const tickvals = [];
   for (let power = Math.floor(low) - 1; power <= high + 1; power++) {
     tickvals.push(...steps.map((step) => Number((step * 10 ** power).toPrecision(3))));
@@ -73,7 +80,14 @@ function dots(items, point, marker = {}) {
   };
 }
 
-const curve = (x, y, line, more) => ({ mode: "lines", x, y, line: { width: 1.5, ...line }, hoverinfo: "skip", ...more });
+const curve = (x, y, line, more) => ({
+  mode: "lines",
+  x,
+  y,
+  line: { width: 1.5, ...line },
+  hoverinfo: "skip",
+  ...more,
+});
 
 /** It is drawn once it is on the page and has a width. A click on a point opens that point's search. */
 function chart(traces, layout, height = 340) {
@@ -101,7 +115,9 @@ function ratioChart(panels) {
   const grouped = panels.map((panel) => groupBy(panel.points, (point) => point.op));
   const meanOf = (points) => geometricMean(points.map((point) => point.ratio));
   const rank = (op) => (grouped.at(-1).has(op) ? meanOf(grouped.at(-1).get(op)) : Number.MAX_VALUE);
-  const ops = [...new Set(grouped.flatMap((groups) => [...groups.keys()]))].sort((a, b) => rank(a) - rank(b) || naturally(a, b));
+  const ops = [...new Set(grouped.flatMap((groups) => [...groups.keys()]))].sort(
+    (a, b) => rank(a) - rank(b) || naturally(a, b),
+  );
   const traces = [];
   const layout = { yaxis: rowAxis(ops), shapes: [], annotations: [], margin: { l: 8, r: 4, t: 44, b: 8 } };
 
@@ -109,23 +125,49 @@ function ratioChart(panels) {
     const xaxis = index ? `x${index + 1}` : "x";
     const domain = [index / panels.length + (index ? 0.015 : 0), (index + 1) / panels.length - 0.06];
     const scale = logAxis(panel.title, [0.9, 1.1, ...panel.points.map((point) => point.ratio)], (tick) => `${tick}×`);
-    layout[xaxis.replace("x", "xaxis")] = { ...scale, domain, side: "top", title: { ...scale.title, font: { size: 13, color: COLOURS.ink } } };
+    layout[xaxis.replace("x", "xaxis")] = {
+      ...scale,
+      domain,
+      side: "top",
+      title: { ...scale.title, font: { size: 13, color: COLOURS.ink } },
+    };
     const height = { xref: xaxis, yref: "paper", y0: 0, y1: 1, layer: "below" };
     layout.shapes.push(
       { ...height, type: "rect", x0: 10 ** scale.range[0], x1: 1, fillcolor: "#d55e000f", line: { width: 0 } },
-      { ...height, type: "line", x0: 1, x1: 1, line: { color: COLOURS.muted, width: 1 } },
+      { ...height, type: "line", layer: "above", x0: 1, x1: 1, line: { color: COLOURS.muted, width: 1 } },
     );
 
-    const scattered = (point, number) => ({ ...point, x: point.ratio, y: ops.indexOf(point.op) + 0.5 * (((number * 0.618 + 0.5) % 1) - 0.5) });
-    const means = [...grouped[index]].map(([op, points]) => ({ x: meanOf(points), y: ops.indexOf(op), text: hover(op, `geometric mean of ${counted(points.length, "problem")}: ${times(meanOf(points))}`) }));
+    const scattered = (point, number) => ({
+      ...point,
+      x: point.ratio,
+      y: ops.indexOf(point.op) + 0.5 * (((number * 0.618 + 0.5) % 1) - 0.5),
+    });
+    const means = [...grouped[index]].map(([op, points]) => ({
+      x: meanOf(points),
+      y: ops.indexOf(op),
+      text: hover(op, `geometric mean of ${counted(points.length, "problem")}: ${times(meanOf(points))}`),
+    }));
     traces.push(
       { ...dots(panel.points, scattered), xaxis },
-      { ...dots(means, (mean) => mean, { symbol: "line-ns", size: 13, opacity: 1, line: { width: 2.5, color: COLOURS.ink } }), xaxis },
+      {
+        ...dots(means, (mean) => mean, {
+          symbol: "line-ns",
+          size: 13,
+          opacity: 1,
+          line: { width: 2.5, color: COLOURS.ink },
+        }),
+        xaxis,
+      },
     );
     const beside = { xref: "paper", x: domain[1] + 0.005, xanchor: "left", showarrow: false };
     layout.annotations.push(
       { ...beside, yref: "paper", y: 1, yanchor: "bottom", text: "mean" },
-      ...means.map(({ x, y }) => ({ ...beside, y, text: times(x), font: { color: x < 0.995 ? COLOURS.vermilion : COLOURS.ink } })),
+      ...means.map(({ x, y }) => ({
+        ...beside,
+        y,
+        text: times(x),
+        font: { color: x < 0.99 ? COLOURS.vermilion : COLOURS.ink },
+      })),
     );
   });
   return chart(traces, layout, ops.length * ROW_HEIGHT + 80);
@@ -146,6 +188,10 @@ function barChart(bars, xaxis, colour) {
     width: 0.6,
     marker: { color: colour },
   };
-  const layout = { xaxis: { ...xaxis, rangemode: "tozero" }, yaxis: { ...rowAxis(bars.map((bar) => bar.name)), showgrid: false }, margin: { l: 8, r: 110, t: 4, b: 8 } };
+  const layout = {
+    xaxis: { ...xaxis, rangemode: "tozero" },
+    yaxis: { ...rowAxis(bars.map((bar) => bar.name)), showgrid: false },
+    margin: { l: 8, r: 110, t: 4, b: 8 },
+  };
   return chart([trace], layout, bars.length * 28 + 60);
 }

@@ -18,12 +18,27 @@ DATA.searches.forEach((search, index) => {
 
 const raceKey = (row) => `${row.device.name} ${row.subject.key}`;
 const problemKey = (timing) => `${timing.subject.op} ${timing.subject.key} ${timing.twin}`;
-const DECIDING = new Map(DATA.searches.filter(({ state }) => state === "in use" || state === "stale").map((search) => [raceKey(search), search]));
+const DECIDING = new Map(
+  DATA.searches
+    .filter(({ state }) => state === "in use" || state === "stale")
+    .map((search) => [raceKey(search), search]),
+);
 
 for (const timing of DATA.timings) {
   const [bytes, flops, unit] = timing.cost;
-  Object.assign(timing, { bytes, flops, unit, config: DATA.configs[timing.config], search: DECIDING.get(raceKey(timing)) });
-  timing.peers = timing.peers.map(([name, us, recorded]) => ({ name, us, recorded, title: recorded ? `${name} (recorded)` : name }));
+  Object.assign(timing, {
+    bytes,
+    flops,
+    unit,
+    config: DATA.configs[timing.config],
+    search: DECIDING.get(raceKey(timing)),
+  });
+  timing.peers = timing.peers.map(([name, us, recorded]) => ({
+    name,
+    us,
+    recorded,
+    title: recorded ? `${name} (recorded)` : name,
+  }));
   timing.gain = timing.heuristic ? timing.heuristic / timing.us : null;
   timing.peer = timing.peers[0];
   timing.lead = timing.peer ? timing.peer.us / timing.us : null;
@@ -42,9 +57,9 @@ function standing(timings) {
   );
 }
 
-/** Whether our time is clearly under or over another. The other's noise is taken to be like ours. */
-function toneAgainst(timing, otherUs, otherNoise = timing.noise) {
-  if (Math.abs(otherUs - timing.us) <= timing.noise + otherNoise) return "";
+/** Whether our time is under or over another by more than `margin` µs. */
+function toneAgainst(timing, otherUs, margin) {
+  if (Math.abs(otherUs - timing.us) <= margin) return "";
   return otherUs > timing.us ? "good" : "bad";
 }
 
@@ -56,5 +71,11 @@ async function trialsOf(search) {
     return new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).json();
   })();
   const { searches, configs } = await unpacking;
-  return searches[search.index].map(([number, config, status, us, reason]) => ({ number, config: configs[config], status, us, reason }));
+  return searches[search.index].map(([number, config, status, us, reason]) => ({
+    number,
+    config: configs[config],
+    status,
+    us,
+    reason,
+  }));
 }

@@ -63,6 +63,7 @@ class PageData:
             "won": timing.id in self._winners,
             "config": self._configs.of_config(timing.config),
             "us": _rounded(timing.us),
+            "spread": _rounded(timing.spread),
             "noise": _rounded(timing.noise),
             "heuristic": _rounded(timing.heuristic_us),
             "limit": _rounded(self._results.limit_us(timing.cost, timing.device)),

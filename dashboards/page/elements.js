@@ -26,9 +26,11 @@ const tile = (value, meaning, detail, tone) =>
 const legend = (...entries) =>
   block(
     "legend note",
-    entries.filter(Boolean).map(([sign, colour, meaning]) =>
-      element("span", {}, element("span", { style: `color: ${colour}` }, sign), meaning),
-    ),
+    entries
+      .filter(Boolean)
+      .map(([sign, colour, meaning]) =>
+        element("span", {}, element("span", { style: `color: ${colour}` }, sign), meaning),
+      ),
   );
 
 function command(text) {
@@ -47,7 +49,10 @@ function command(text) {
 }
 
 function offer(select, items, nameOf, chosen, onChoice) {
-  fill(select, items.map((item) => element("option", { selected: item === chosen }, nameOf(item))));
+  fill(
+    select,
+    items.map((item) => element("option", { selected: item === chosen }, nameOf(item))),
+  );
   select.onchange = () => onChoice(items[select.selectedIndex]);
   return select;
 }
@@ -55,7 +60,11 @@ function offer(select, items, nameOf, chosen, onChoice) {
 /** A filter and a pager over `items()`. `show` gets those of the page at hand; `refresh` goes back to the first. */
 function pager({ items, textOf, size, show }) {
   let page = 0;
-  const filter = element("input", { type: "search", placeholder: "Filter by words, such as m=16", ariaLabel: "Filter" });
+  const filter = element("input", {
+    type: "search",
+    placeholder: "Filter by words, such as k=7168",
+    ariaLabel: "Filter",
+  });
   const position = note("");
   const previous = element("button", { ariaLabel: "Previous page", onclick: () => turnTo(page - 1) }, "‹");
   const next = element("button", { ariaLabel: "Next page", onclick: () => turnTo(page + 1) }, "›");
@@ -70,7 +79,9 @@ function pager({ items, textOf, size, show }) {
     page = number;
     previous.disabled = page === 0;
     next.disabled = end === kept.length;
-    position.textContent = kept.length ? `${whole(start + 1)}–${whole(end)} of ${whole(kept.length)}` : "Nothing matches";
+    position.textContent = kept.length
+      ? `${whole(start + 1)}–${whole(end)} of ${whole(kept.length)}`
+      : "Nothing matches";
     show(kept.slice(start, end));
   }
 

@@ -20,7 +20,8 @@ const median = (values) => {
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 };
 const extent = (values) => [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
-const leastBy = (items, measure) => items.reduce((best, item) => (measure(item) < measure(best) ? item : best), items[0]);
+const leastBy = (items, measure) =>
+  items.reduce((best, item) => (measure(item) < measure(best) ? item : best), items[0]);
 
 function groupBy(items, keyOf) {
   const groups = new Map();

@@ -9,12 +9,12 @@ const VIEWS = new Map([
   ["changes", ["What changed?", changesView]],
 ]);
 
-/** The user's own device before a shipped one, a GPU before the interpreter, then the one with most peers' times. */
+/** A GPU before the interpreter, the user's own before a shipped one, then the one with most peers' times. */
 function firstDevice() {
   return leastBy(DATA.devices, (device) => {
     const own = DATA.timings.filter((timing) => timing.device === device);
     const isUsers = own.some((timing) => timing.run.source === "user");
-    return -(isUsers * 1e9 + !device.interprets * 1e8 + sum(own.map((timing) => timing.peers.length + 1e-3)));
+    return -(!device.interprets * 1e9 + isUsers * 1e8 + sum(own.map((timing) => timing.peers.length + 1e-3)));
   });
 }
 
@@ -46,13 +46,28 @@ function render() {
   fill(document.getElementById("questions"), links);
 
   const ops = [...new Set(DATA.subjects.map((subject) => subject.op))].sort(naturally);
-  offer(document.getElementById("device"), DATA.devices, (device) => device.name, chosen.device, (device) => choose({ device }));
-  offer(document.getElementById("operator"), [null, ...ops], (op) => op ?? "All", chosen.op, (op) => choose({ op }));
+  offer(
+    document.getElementById("device"),
+    DATA.devices,
+    (device) => device.name,
+    chosen.device,
+    (device) => choose({ device }),
+  );
+  offer(
+    document.getElementById("operator"),
+    [null, ...ops],
+    (op) => op ?? "All",
+    chosen.op,
+    (op) => choose({ op }),
+  );
   document.getElementById("interpreter").hidden = !chosen.device.interprets;
 
   // A benchmark is of one operator, while a race serves all that share its kernel.
   const ofOperator = (rows) =>
-    rows.filter(({ subject, run }) => !chosen.op || subject.op === chosen.op || (run?.kind !== "bench" && subject.names.includes(chosen.op)));
+    rows.filter(
+      ({ subject, run }) =>
+        !chosen.op || subject.op === chosen.op || (run?.kind !== "bench" && subject.names.includes(chosen.op)),
+    );
   const own = (rows) => ofOperator(rows).filter((row) => row.device === chosen.device);
   const scope = {
     ...chosen,

@@ -5,8 +5,12 @@
 const textColumn = (title, value, more) => ({ title, value, className: "", ...more });
 const wideColumn = (title, value, more) => textColumn(title, value, { className: "wide", ...more });
 const numberColumn = (title, value, text = figure, tone) => ({ title, value, text, tone, className: "number" });
-const configColumn = (title, configOf) => textColumn(title, (row) => words(configOf(row)), { className: "wide config" });
-const SUBJECT_COLUMNS = [textColumn("Operator", (row) => row.subject.op), wideColumn("Problem", (row) => row.subject.label)];
+const configColumn = (title, configOf) =>
+  textColumn(title, (row) => words(configOf(row)), { className: "wide config" });
+const SUBJECT_COLUMNS = [
+  textColumn("Operator", (row) => row.subject.op),
+  wideColumn("Problem", (row) => row.subject.label),
+];
 
 function cellText(column, row) {
   const value = column.value(row);
@@ -15,7 +19,8 @@ function cellText(column, row) {
 
 function tableRow(columns, row, onOpen) {
   const cells = columns.map((column) => {
-    const content = column.node?.(row) ?? toned(cellText(column, row), column.value(row) != null && column.tone?.(row) || "");
+    const content =
+      column.node?.(row) ?? toned(cellText(column, row), (column.value(row) != null && column.tone?.(row)) || "");
     return element("td", { className: column.className }, content);
   });
   if (!onOpen) return element("tr", {}, cells);
@@ -24,14 +29,18 @@ function tableRow(columns, row, onOpen) {
 }
 
 /** `rows` come in their first order. `opener(row)` gives what a click on that row does, if anything. */
-function table(columns, rows, { size = 12, opener = () => null } = {}) {
+function table(columns, rows, { size = 12, filters = true, opener = () => null } = {}) {
   let sorted = rows;
   const body = element("tbody");
   const { controls, refresh } = pager({
     items: () => sorted,
     textOf: (row) => columns.map((column) => cellText(column, row)).join(" "),
     size,
-    show: (shown) => fill(body, shown.map((row) => tableRow(columns, row, opener(row)))),
+    show: (shown) =>
+      fill(
+        body,
+        shown.map((row) => tableRow(columns, row, opener(row))),
+      ),
   });
 
   const headers = columns.map((column) => {
@@ -52,5 +61,5 @@ function table(columns, rows, { size = 12, opener = () => null } = {}) {
 
   refresh();
   const grid = element("table", {}, element("thead", {}, element("tr", {}, headers)), body);
-  return [rows.length > Math.min(size, 5) && controls, block("scroll", grid)];
+  return [filters && controls, block("scroll", grid)];
 }

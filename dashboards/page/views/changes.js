@@ -6,16 +6,25 @@ const VERDICTS = { good: "faster", bad: "slower", "": "same" };
 function changesView(scope) {
   const sides = comparableSides(scope.comparable);
   if (sides.length < 2) {
-    return [answer("There is nothing to compare yet."), note("Run tilefit bench twice, or merge another device's results with tilefit db merge.")];
+    return [
+      answer("There is nothing to compare yet."),
+      note("Run tilefit bench twice, or merge another device's results with tilefit db merge."),
+    ];
   }
   const pair = firstPair(sides, scope.device);
   const outcome = block("stack");
   const show = () => fill(outcome, changeDetails(pair.A, pair.B));
   const chooser = (name) => {
-    const select = offer(element("select"), sides, (side) => side.name, pair[name], (side) => {
-      pair[name] = side;
-      show();
-    });
+    const select = offer(
+      element("select"),
+      sides,
+      (side) => side.name,
+      pair[name],
+      (side) => {
+        pair[name] = side;
+        show();
+      },
+    );
     return element("label", {}, name === "A" ? "From A" : "to B", select);
   };
   show();
@@ -29,7 +38,9 @@ function comparableSides(timings) {
   const runs = [...groupBy(timings, (timing) => timing.run)].reverse();
   return [
     ...(settings.length > 1 ? settings.map(([name, own]) => side(`${name}, latest results`, own, false)) : []),
-    ...runs.map(([run, own]) => side(`${own[0].device.name}, ${run.kind} ${run.id.slice(0, 8)}, ${run.created}`, own, true)),
+    ...runs.map(([run, own]) =>
+      side(`${own[0].device.name}, ${run.kind} ${run.id.slice(0, 8)}, ${run.created}`, own, true),
+    ),
   ];
 }
 
@@ -49,7 +60,13 @@ function changeDetails(A, B) {
     .filter(([key]) => A.timings.has(key))
     .map(([key, after]) => {
       const before = A.timings.get(key);
-      return { before, after, subject: after.subject, ratio: before.us / after.us, tone: toneAgainst(after, before.us, before.noise) };
+      return {
+        before,
+        after,
+        subject: after.subject,
+        ratio: before.us / after.us,
+        tone: toneAgainst(after, before.us, before.noise + after.noise),
+      };
     })
     .sort((a, b) => a.ratio - b.ratio);
   if (!changes.length) return answer("A and B have no problem in common.");
@@ -66,26 +83,46 @@ function changeDetails(A, B) {
     ...SUBJECT_COLUMNS,
     numberColumn("A, µs", (row) => row.before.us),
     numberColumn("B, µs", (row) => row.after.us),
-    numberColumn("Change in time", (row) => 1 / row.ratio - 1, signedPercent, (row) => row.tone),
+    numberColumn(
+      "Change in time",
+      (row) => 1 / row.ratio - 1,
+      signedPercent,
+      (row) => row.tone,
+    ),
     textColumn("Verdict", (row) => VERDICTS[row.tone], { tone: (row) => row.tone }),
     textColumn("Knobs that changed", changedKnobs, { className: "wide config" }),
   ];
   return [
-    answer(`B runs at ${times(geometricMean(changes.map((change) => change.ratio)))} A's speed, over ${counted(changes.length, "shared problem")}.`),
+    answer(
+      `B runs at ${times(geometricMean(changes.map((change) => change.ratio)))} A's speed, over ${counted(changes.length, "shared problem")}.`,
+    ),
     block(
       "tiles",
-      tile(whole(count("good")), "faster", "beyond the noise", "good"),
+      tile(whole(count("good")), "faster", "beyond the noise", count("good") ? "good" : ""),
       tile(whole(count("bad")), "slower", "beyond the noise", count("bad") ? "bad" : ""),
       tile(whole(count("")), "the same", "within the noise"),
-      tile(whole(changes.filter(isReconfigured).length), "with another config", `${whole(A.timings.size - changes.length)} only in A, ${whole(B.timings.size - changes.length)} only in B`),
+      tile(
+        whole(changes.filter(isReconfigured).length),
+        "with another config",
+        `${whole(A.timings.size - changes.length)} only in A, ${whole(B.timings.size - changes.length)} only in B`,
+      ),
     ),
     card(
       "Change by operator",
       null,
-      legend(["●", COLOURS.blue, "B is faster"], ["●", COLOURS.grey, "within the noise"], ["●", COLOURS.vermilion, "B is slower"], ["┃", COLOURS.ink, "geometric mean"]),
+      legend(
+        ["●", COLOURS.blue, "B is faster"],
+        ["●", COLOURS.grey, "within the noise"],
+        ["●", COLOURS.vermilion, "B is slower"],
+        ["┃", COLOURS.ink, "geometric mean"],
+      ),
       ratioChart([{ title: "B's speed over A's", points }]),
     ),
-    card("Every shared problem, slow-downs first", null, table(columns, changes, { opener: (row) => opener(row.after.search) })),
+    card(
+      "Every shared problem, slow-downs first",
+      null,
+      table(columns, changes, { opener: (row) => opener(row.after.search) }),
+    ),
   ];
 }
 

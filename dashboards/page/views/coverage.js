@@ -20,7 +20,11 @@ function coverageView(scope) {
   const total = counted(problemsIn(needs), "problem");
   const open = [...STATUSES.keys()].slice(0, -1).flatMap((status) => withStatus(needs, status));
   return [
-    answer(open.length ? `Of ${total}, ${whole(missing)} still to tune and ${whole(stale)} stale.` : `Nothing is untuned or stale, of ${total}.`),
+    answer(
+      open.length
+        ? `Of ${total}, ${whole(missing)} still to tune and ${whole(stale)} stale.`
+        : `Nothing is untuned or stale, of ${total}.`,
+    ),
     block(
       "tiles",
       [...STATUSES].reverse().map(([status, { meaning, tone }]) => {
@@ -28,7 +32,8 @@ function coverageView(scope) {
         return tile(whole(count), status, meaning, count ? tone : "");
       }),
     ),
-    block("columns", coverageChart(needs), remedies(scope, stale, missing)),
+    remedies(scope, stale, missing),
+    coverageChart(needs),
     open.length > 0 &&
       card(
         "Shapes that need work",
@@ -47,19 +52,24 @@ function coverageView(scope) {
 }
 
 function remedies({ device, needs, op }, stale, missing) {
-  const tune = (...more) => command(["tilefit tune", op && shellWord(op), ...more].filter(Boolean).join(" "));
+  const tune = (...more) => ["tilefit tune", op && shellWord(op), ...more, DATA.selectors].filter(Boolean).join(" ");
+  const step = (purpose, text) => block("stack tight", element("p", {}, purpose), command(text));
   const reasons = [...new Set(withStatus(needs, "stale").map((need) => need.detail))].join("; ");
-  const lacking = [...new Set(withStatus(needs, "untuned", "nearest").map((need) => need.subject.op))];
-  const scopeNote = DATA.selectors
-    ? `These are the problems of ${DATA.selectors}.`
-    : `These are the problems that this device has met${device.interprets ? "" : ", and each operator's usual ones"}.`;
+  const usual = device.interprets ? "" : ", and each operator's usual ones";
+  const steps = [
+    stale > 0 && step(`Recheck the stale ones: ${reasons}.`, tune("--stale")),
+    missing > 0 && DATA.selectors && step("Tune those that have no race.", tune()),
+    !DATA.selectors && step("See what a model needs.", "tilefit report --model path/to/config.json --tp 8"),
+  ];
   return card(
-    `What to run on ${device.name}`,
-    scopeNote,
-    stale > 0 && [element("p", {}, `Race the stale problems' finalists again (${reasons}):`), tune("--stale", DATA.selectors)],
-    missing > 0 && DATA.selectors && [element("p", {}, "Tune the rest:"), tune(DATA.selectors)],
-    lacking.length > 0 && !DATA.selectors && element("p", {}, "The table below has a command for each shape that is still to tune."),
-    !DATA.selectors && [element("p", {}, "See what a model needs:"), command("tilefit report --model path/to/config.json --tp 8")],
+    steps.some(Boolean) ? `What to run on ${device.name}` : "There is nothing to run",
+    [
+      DATA.selectors
+        ? `These are the problems of ${DATA.selectors}.`
+        : `These are the problems that this device has met${usual}.`,
+      stale + missing > 0 ? "The table below has a command for each shape." : "",
+    ].join(" "),
+    block("columns", steps),
   );
 }
 
@@ -79,7 +89,11 @@ function coverageChart(needs) {
       hoverinfo: "text",
     };
   });
-  const layout = { barmode: "stack", xaxis: axis("Problems", { tickformat: "d" }), yaxis: { ...rowAxis(byOp.map(([op]) => op)), showgrid: false } };
+  const layout = {
+    barmode: "stack",
+    xaxis: axis("Problems", { tickformat: "d" }),
+    yaxis: { ...rowAxis(byOp.map(([op]) => op)), showgrid: false },
+  };
   const entries = present.map(([status, { colour }]) => ["■", colour, status]);
   return card("By operator", null, legend(...entries), chart(traces, layout, byOp.length * 20 + 64));
 }

@@ -1,14 +1,22 @@
 "use strict";
 // What tuning bought, and where a peer is ahead.
 
-const gainTone = (timing) => toneAgainst(timing, timing.heuristic);
-const leadTone = (timing) => toneAgainst(timing, timing.peer.us);
+// A rival's spread and noise are taken to be like ours. Timed in the same run, it has had no time to drift.
+const sameRunMargin = (timing) => Math.max(2 * timing.spread, 0.01 * timing.us);
+const gainTone = (timing) => toneAgainst(timing, timing.heuristic, sameRunMargin(timing));
+const leadTone = (timing) =>
+  toneAgainst(timing, timing.peer.us, timing.peer.recorded ? 2 * timing.noise : sameRunMargin(timing));
 
 function nothingTimed({ op }) {
   const selector = op ? shellWord(op) : DATA.selectors || "--model path/to/config.json";
   return [
     answer(`Nothing has been timed on this device${op ? ` for ${op}` : ""}.`),
-    card("Tune, time against the peers, and report again", null, command(`tilefit tune ${selector}`), command(`tilefit bench ${selector}`)),
+    card(
+      "Tune, time against the peers, and report again",
+      null,
+      command(`tilefit tune ${selector}`),
+      command(`tilefit bench ${selector}`),
+    ),
   ];
 }
 
@@ -18,8 +26,11 @@ function gainsView(scope) {
   const rivalled = scope.timings.filter((timing) => timing.peer);
   const behind = rivalled.filter((timing) => leadTone(timing) === "bad");
   const sentences = [
-    gained.length && `Tuned configs run at ${times(geometricMean(gained.map((timing) => timing.gain)))} the heuristic's speed.`,
-    rivalled.length ? `A peer is ahead on ${behind.length || "none"} of ${counted(rivalled.length, "benchmarked problem")}.` : "No peer has been timed: run tilefit bench.",
+    gained.length &&
+      `Tuned configs run at ${times(geometricMean(gained.map((timing) => timing.gain)))} the heuristic's speed.`,
+    rivalled.length
+      ? `A peer is ahead on ${behind.length || "none"} of ${counted(rivalled.length, "benchmarked problem")}.`
+      : "No peer has been timed: run tilefit bench.",
   ];
   const worstFirst = [...scope.timings].sort((a, b) => (a.lead ?? 1e9) - (b.lead ?? 1e9) || b.gain - a.gain);
   return [
@@ -51,7 +62,7 @@ function gainTiles(gained, rivalled, behind) {
   function meanTile(ratios, meaning) {
     if (!ratios.length) return null;
     const mean = geometricMean(ratios);
-    const detail = `${counted(ratios.length, "problem")}, ${extent(ratios).map(times).join(" to ")}`;
+    const detail = `mean of ${counted(ratios.length, "problem")}, ${extent(ratios).map(times).join(" to ")}`;
     return tile(times(mean), meaning, detail, mean < 0.995 ? "bad" : "good");
   }
   const leads = (recorded) =>
@@ -59,9 +70,12 @@ function gainTiles(gained, rivalled, behind) {
   const worst = leastBy(behind, (timing) => timing.lead);
   return block(
     "tiles",
-    meanTile(gained.map((timing) => timing.gain), "over the heuristic"),
-    meanTile(leads(false), "over peers in the same run"),
-    meanTile(leads(true), "over peers' recorded times"),
+    meanTile(
+      gained.map((timing) => timing.gain),
+      "over the heuristic",
+    ),
+    meanTile(leads(false), "over the best peer in the same run"),
+    meanTile(leads(true), "over the best recorded peer"),
     worst && tile(whole(behind.length), "behind a peer", `worst ${times(worst.lead)}, ${worst.subject.op}`, "bad"),
   );
 }
@@ -75,7 +89,10 @@ function gainChart(gained, rivalled) {
     text: hover(titleOf(timing.subject), `${times(ratio)}: ours ${micros(timing.us)}, ${rival} ${micros(us)}`),
   });
   const panels = [
-    { title: "Over the heuristic", points: gained.map((timing) => point(timing, timing.gain, gainTone(timing), "heuristic", timing.heuristic)) },
+    {
+      title: "Over the heuristic",
+      points: gained.map((timing) => point(timing, timing.gain, gainTone(timing), "heuristic", timing.heuristic)),
+    },
     {
       title: "Over the best peer",
       points: rivalled.map((timing) => ({
@@ -91,7 +108,11 @@ function gainChart(gained, rivalled) {
       ["●", COLOURS.blue, "we are faster"],
       ["●", COLOURS.grey, "within the noise"],
       ["●", COLOURS.vermilion, "we are slower"],
-      rivalled.some((timing) => timing.peer.recorded) && ["◇", COLOURS.ink, "peer recorded on another occasion, on the same kind of card"],
+      rivalled.some((timing) => timing.peer.recorded) && [
+        "◇",
+        COLOURS.ink,
+        "peer recorded on another occasion, on the same kind of card",
+      ],
       ["┃", COLOURS.ink, "geometric mean"],
     ),
     ratioChart(panels.filter((panel) => panel.points.length)),

@@ -18,11 +18,14 @@ function limitsView(scope) {
   const limited = scope.timings.filter((timing) => timing.share && timing.bytes);
   const products = limited.filter((timing) => timing.flops);
   return [
-    limited.length ? limitSummary(limited, ceilings) : answer("This device's limits have not been measured. On a GPU, tilefit bench does that."),
-    limited.length > 0 && block("columns", products.length > 0 && roofline(products, ceilings), bandwidthChart(limited, ceilings)),
+    limited.length
+      ? limitSummary(limited, ceilings)
+      : answer("This device's limits have not been measured. On a GPU, tilefit bench does that."),
+    limited.length > 0 &&
+      block("columns", products.length > 0 && roofline(products, ceilings), bandwidthChart(limited, ceilings)),
     batchCharts(scope.timings),
     card(
-      "Every problem, by time lost to the limit",
+      "Every problem, by its time above the limit",
       "The limit is the longer of the times that its bytes and its arithmetic take at the measured peaks.",
       table(
         [
@@ -50,7 +53,14 @@ function limitSummary(timings, ceilings) {
   const bound = groupBy(timings, (timing) => boundOf(timing, ceilings));
   const shareOf = (group) => percent(median(group.map((timing) => timing.share)));
   const long = timings.filter((timing) => boundOf(timing, ceilings) !== "latency");
-  const shareTile = (kind, meaning) => bound.has(kind) && tile(shareOf(bound.get(kind)), meaning, `median of ${counted(bound.get(kind).length, "problem")} bound by it`, "good");
+  const shareTile = (kind, meaning) =>
+    bound.has(kind) &&
+    tile(
+      shareOf(bound.get(kind)),
+      meaning,
+      `median of ${counted(bound.get(kind).length, "problem")} bound by it`,
+      "good",
+    );
   const short = bound.get("latency");
   return [
     answer(
@@ -62,8 +72,17 @@ function limitSummary(timings, ceilings) {
       "tiles",
       shareTile("memory", "of the memory limit"),
       shareTile("arithmetic", "of the arithmetic limit"),
-      short && tile(micros(median(short.map((timing) => timing.us))), "where latency rules", `median of ${whole(short.length)} with a limit under ${micros(LAUNCHES_IN_A_LONG_CALL * ceilings.launch)}`),
-      tile(`${figure(ceilings.memory / 1e12)} TB/s`, "measured memory bandwidth", ceilings.launch && `the shortest kernel takes ${micros(ceilings.launch)}`),
+      short &&
+        tile(
+          micros(median(short.map((timing) => timing.us))),
+          "where latency rules",
+          `median of ${whole(short.length)} with a limit under ${micros(LAUNCHES_IN_A_LONG_CALL * ceilings.launch)}`,
+        ),
+      tile(
+        `${figure(ceilings.memory / 1e12)} TB/s`,
+        "measured memory bandwidth",
+        ceilings.launch && `the shortest kernel takes ${micros(ceilings.launch)}`,
+      ),
     ),
   ];
 }
@@ -82,14 +101,26 @@ function roofline(timings, ceilings) {
   const xs = [...timings.map(intensity), ...peaks.map((peak) => (3 * peak) / ceilings.memory)];
   const [left, right] = [extent(xs)[0] / 10, extent(xs)[1] * 10];
   const roofs = (peaks.length ? peaks : [right * ceilings.memory]).map((peak) =>
-    curve([left, peak / ceilings.memory, right], [left * ceilings.memory, peak, peak].map((rate) => rate / 1e12), { color: COLOURS.ink }),
+    curve(
+      [left, peak / ceilings.memory, right],
+      [left * ceilings.memory, peak, peak].map((rate) => rate / 1e12),
+      { color: COLOURS.ink },
+    ),
   );
-  const points = dots(timings, (timing) => ({ ...limitPoint(timing, intensity(timing), teraflops(timing)), ...unitLook(timing.unit) }), { size: 6, opacity: 0.6 });
+  const points = dots(
+    timings,
+    (timing) => ({ ...limitPoint(timing, intensity(timing), teraflops(timing)), ...unitLook(timing.unit) }),
+    { size: 6, opacity: 0.6 },
+  );
   const layout = {
     xaxis: logAxis("Arithmetic intensity, FLOP/byte", xs),
     yaxis: logAxis("TFLOP/s", [...timings.map(teraflops), ...peaks.map((peak) => peak / 1e12)]),
   };
-  const entries = units.map((unit) => [unitLook(unit).sign, unitLook(unit).colour, ceilings[unit] ? `${unit}, peak ${figure(ceilings[unit] / 1e12)} TFLOP/s` : unit]);
+  const entries = units.map((unit) => [
+    unitLook(unit).sign,
+    unitLook(unit).colour,
+    ceilings[unit] ? `${unit}, peak ${figure(ceilings[unit] / 1e12)} TFLOP/s` : unit,
+  ]);
   return card("Roofline", null, legend(...entries, ["—", COLOURS.ink, "limit"]), chart([...roofs, points], layout));
 }
 
@@ -102,11 +133,23 @@ function bandwidthChart(all, ceilings) {
   const sizes = Array.from({ length: 61 }, (_, step) => 10 ** (low + ((high - low) * step) / 60));
   const peak = ceilings.memory / 1e12;
   const traces = [
-    curve(sizes, sizes.map(() => peak), { color: COLOURS.ink }),
-    ceilings.launch && curve(sizes, sizes.map((size) => size / (size / peak + ceilings.launch)), { color: COLOURS.ink, dash: "dot" }),
+    curve(
+      sizes,
+      sizes.map(() => peak),
+      { color: COLOURS.ink },
+    ),
+    ceilings.launch &&
+      curve(
+        sizes,
+        sizes.map((size) => size / (size / peak + ceilings.launch)),
+        { color: COLOURS.ink, dash: "dot" },
+      ),
     dots(
       timings,
-      (timing) => ({ ...limitPoint(timing, megabytes(timing), terabytes(timing)), ...(timing.flops ? {} : { colour: COLOURS.purple, symbol: "diamond" }) }),
+      (timing) => ({
+        ...limitPoint(timing, megabytes(timing), terabytes(timing)),
+        ...(timing.flops ? {} : { colour: COLOURS.purple, symbol: "diamond" }),
+      }),
       { size: 6, opacity: 0.6 },
     ),
   ];
@@ -129,7 +172,12 @@ function batchCharts(timings) {
   if (!shapes.length) return null;
   const richness = (shape) => sum(shape.map((timing) => 1 + 2 * timing.peers.length));
   // Each operator's fullest shape comes before any operator's second.
-  const turns = [...groupBy(shapes.sort((a, b) => richness(b) - richness(a)), (shape) => shape[0].subject.op).values()]
+  const turns = [
+    ...groupBy(
+      shapes.sort((a, b) => richness(b) - richness(a)),
+      (shape) => shape[0].subject.op,
+    ).values(),
+  ]
     .flatMap((own) => own.map((shape, turn) => ({ shape, turn })))
     .sort((a, b) => a.turn - b.turn);
   const grid = block("multiples");
@@ -144,7 +192,7 @@ function batchCharts(timings) {
     ["●", COLOURS.blue, "ours"],
     ["×", COLOURS.grey, "heuristic"],
     ["■", COLOURS.orange, "best peer in the same run"],
-    ["◇", COLOURS.vermilion, "recorded peer"],
+    timings.some((timing) => timing.peers.some((peer) => peer.recorded)) && ["◇", COLOURS.vermilion, "recorded peer"],
     ["┄", COLOURS.ink, "limit"],
   ];
   return card("Time against batch size, for each weight shape", null, controls, legend(...entries), grid);
@@ -156,9 +204,24 @@ function batchChart(shape) {
   function series(contender, colour, symbol, mode = "lines+markers") {
     const point = (timing) => {
       const { title, us } = contender(timing);
-      return { x: batchOf(timing), y: us, colour, symbol, search: timing.search, text: hover(timing.subject.label, `${title}: ${micros(us)}`) };
+      return {
+        x: batchOf(timing),
+        y: us,
+        colour,
+        symbol,
+        search: timing.search,
+        text: hover(timing.subject.label, `${title}: ${micros(us)}`),
+      };
     };
-    return { ...dots(timings.filter((timing) => contender(timing)?.us), point, { opacity: 1 }), mode, line: { color: colour, width: 1.5 } };
+    return {
+      ...dots(
+        timings.filter((timing) => contender(timing)?.us),
+        point,
+        { opacity: 1 },
+      ),
+      mode,
+      line: { color: colour, width: 1.5 },
+    };
   }
   const measured = [
     series((timing) => ({ title: "heuristic", us: timing.heuristic }), COLOURS.grey, "x"),
@@ -172,9 +235,18 @@ function batchChart(shape) {
   const batches = [...new Set(timings.map(batchOf))];
   const tickvals = batches.filter((_, position) => position % Math.ceil(batches.length / 7) === 0);
   const layout = {
-    xaxis: { ...logAxis(`Batch size ${plain(timings[0].subject.batch[0])}`, batches), tickvals, ticktext: tickvals.map(String) },
+    xaxis: {
+      ...logAxis(`Batch size ${plain(timings[0].subject.batch[0])}`, batches),
+      tickvals,
+      ticktext: tickvals.map(String),
+    },
     yaxis: logAxis("µs", [lowest, slowest]),
   };
   const limit = curve(timings.map(batchOf), limits, { color: COLOURS.ink, dash: "dot", width: 1 });
-  return block("", element("h3", {}, timings[0].subject.op), note(timings[0].subject.shape), chart([limit, ...measured], layout, 220));
+  return block(
+    "",
+    element("h3", {}, timings[0].subject.op),
+    note(timings[0].subject.shape),
+    chart([limit, ...measured], layout, 220),
+  );
 }

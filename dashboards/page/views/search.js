@@ -39,11 +39,22 @@ function searchView(scope) {
     : "no config passed";
   const { run } = search;
   return [
+    element(
+      "details",
+      { className: "card" },
+      element("summary", {}, `Choose among ${counted(searches.length, "result")}`),
+      table(columns, searches, { size: 10, opener }),
+    ),
     answer(`${titleOf(search.subject)}: ${outcome}.`),
-    search.finalists.length > 0 && block("chips", wordList(search.finalists[0].config).map((word) => element("code", {}, word))),
-    note(`${run.source === "user" ? "Your" : "Shipped"} run ${run.id.slice(0, 8)}, ${run.created} UTC, Triton ${run.triton}; ${search.state}. Choose another problem at the foot of the page.`),
+    search.finalists.length > 0 &&
+      block(
+        "chips",
+        wordList(search.finalists[0].config).map((word) => element("code", {}, word)),
+      ),
+    note(
+      `${run.source === "user" ? "Your" : "Shipped"} run ${run.id.slice(0, 8)}, ${run.created} UTC, Triton ${run.triton}; ${search.state}.`,
+    ),
     details,
-    card("Choose a problem", null, table(columns, searches, { size: 10, opener })),
   ];
 }
 
@@ -54,7 +65,9 @@ function searchDetails(search, trials) {
     passed.length > 0 && block("columns", progressChart(search, trials, passed), knobChart(search, passed)),
     search.finalists.length > 0 && finalistTable(search),
     failed.length > 0 && failureTable(failed),
-    trials.length ? trialTable(trials, passed) : card("Trials", "This race's trials were not kept. Tuning the problem with --force records new ones."),
+    trials.length
+      ? trialTable(trials, passed)
+      : card("Trials", "This race's trials were not kept. Tuning the problem with --force records new ones."),
   ];
 }
 
@@ -96,7 +109,9 @@ function knobChart(search, passed) {
   const winner = (search.finalists[0] ?? fastest(passed)).config;
   const bars = Object.entries(winner).flatMap(([knob, value]) => {
     const trials = passed.filter((trial) => knob === "variant" || trial.config.variant === winner.variant);
-    const [kept, changed] = [true, false].map((same) => fastest(trials.filter((trial) => (trial.config[knob] === value) === same)));
+    const [kept, changed] = [true, false].map((same) =>
+      fastest(trials.filter((trial) => (trial.config[knob] === value) === same)),
+    );
     if (!kept || !changed) return [];
     const cost = changed.us / kept.us - 1;
     const bests = [...groupBy(trials, (trial) => trial.config[knob])].sort(([a], [b]) => naturally(a, b));
@@ -111,7 +126,11 @@ function knobChart(search, passed) {
   return card(
     "Which knobs mattered",
     "How much slower the best trial with any other value was. Knobs tried at one value only are left out.",
-    barChart(bars.sort((a, b) => b.value - a.value), axis("Added time", { ticksuffix: "%" }), COLOURS.blue),
+    barChart(
+      bars.sort((a, b) => b.value - a.value),
+      axis("Added time", { ticksuffix: "%" }),
+      COLOURS.blue,
+    ),
   );
 }
 
@@ -119,11 +138,19 @@ function finalistTable({ finalists, us }) {
   const columns = [
     numberColumn("Place", (row) => finalists.indexOf(row) + 1, whole),
     numberColumn("Time, µs", (row) => row.us),
-    numberColumn("Spread, ± µs", (row) => row.spread, (spread) => spread.toFixed(2)),
+    numberColumn(
+      "Spread, ± µs",
+      (row) => row.spread,
+      (spread) => spread.toFixed(2),
+    ),
     numberColumn("Behind", (row) => (row === finalists[0] || !us ? null : row.us / us - 1), signedPercent),
     configColumn("Config", (row) => row.config),
   ];
-  return card("The final race", "The leaders were timed again, interleaved. A config that was already in use keeps a tie.", table(columns, finalists));
+  return card(
+    "The final race",
+    "The leaders were timed again, interleaved. A config that was already in use keeps a tie.",
+    table(columns, finalists, { filters: false }),
+  );
 }
 
 function failureTable(failed) {
@@ -133,7 +160,7 @@ function failureTable(failed) {
     numberColumn("Trials", (row) => row.length, whole),
     wideColumn("First reason", (row) => row[0].reason),
   ];
-  return card("Failures by cause", null, table(columns, causes));
+  return card("Failures by cause", null, table(columns, causes, { filters: false }));
 }
 
 function trialTable(trials, passed) {

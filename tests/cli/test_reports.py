@@ -1,0 +1,94 @@
+"""`tilefit report` and `tilefit compare`."""
+
+import json
+import shlex
+
+import pandas as pd
+import pytest
+from reported import H200, benched, raced, run
+
+from tilefit.cli import main
+from tilefit.db.store import Store
+
+PROBLEM = {"m": 16, "n": 6144, "k": 4096, "dtype": "fp8"}
+
+
+@pytest.fixture
+def tilefit(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEFIT_SHIPPED", "0")
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, code=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(shlex.split(line))
+        printed = capsys.readouterr()
+        assert stopped.value.code == code, printed.err
+        return printed
+
+    return command
+
+
+@pytest.fixture
+def results(database):
+    runs = run("tune"), run("other", device=H200), run("1111-a", "bench", day=1), run("2222-b", "bench", day=2)
+    named = {"kernel": "scaled_mm", "problem": PROBLEM}
+    races = [raced(each, 16, 10.0, **named) for each in runs[:2]]
+    races.append(raced(runs[0], 16, 10.0, kernel="scaled_mm", problem=PROBLEM | {"dtype": "int8"}))
+    timed = [benched(each, 16, us, op="fp8_scaled_mm", **named)[0] for each, us in zip(runs[2:], (10, 12), strict=True)]
+    Store(database).add([*runs, *races, *timed])
+
+
+def test_the_extension_chooses_the_format(tilefit, results, tmp_path):
+    for name, start in (("a.HTML", "<!doctype html>"), ("new/a.md", "<!-- tilefit report"), ("a.csv", "device,op,")):
+        assert "3 winners and 2 benchmarks" in tilefit(f"report --out {name}").out
+        assert (tmp_path / name).read_text(encoding="utf-8").startswith(start)
+
+
+def test_filters(tilefit, results):
+    printed = tilefit("report --out a.csv --device 'NVIDIA H100' --op fp8_scaled_mm --json")
+    assert json.loads(printed.out)["winners"] == 1
+    rows = pd.read_csv("a.csv")[["device", "op", "problem"]].values.tolist()
+    assert rows == [["h100", "fp8_scaled_mm", "m=16 n=6144 k=4096"]]
+
+
+def test_a_models_coverage_has_commands_that_name_its_problems(tilefit, results):
+    tilefit("report --out a.csv --table coverage --device h200 --model llama-3.1-8b --quant fp8 --batch-sizes 16,999")
+    found = pd.read_csv("a.csv")
+    assert set(found["status"]) == {"stale", "nearest", "untuned"}
+    for row in found[found["status"] != "stale"].to_dict("records"):
+        (job,) = json.loads(tilefit(row["command"].replace("tilefit tune", "shapes --json")).out)
+        stored = {key: row[f"problem.{key}"] for key in job["problem"] if pd.notna(row.get(f"problem.{key}"))}
+        assert job["op"] == row["op"] and stored.items() <= job["problem"].items()
+
+
+def test_a_report_on_nothing_makes_no_database(tilefit, database):
+    assert "run `tilefit tune`" in tilefit("report").out
+    assert not database.exists()
+
+
+def test_a_regression_past_the_threshold_exits_1(tilefit, results):
+    printed = tilefit("compare 1111 2222-b", code=1)
+    assert "10.00 12.00 +20.0% regression" in " ".join(printed.out.split())
+    assert "1 of 1 got slower by more than 5%" in printed.err
+    assert "1 faster, 0 slower" in tilefit("compare latest previous").out
+    for threshold in ("25%", "0.25", "25"):
+        assert "0 faster, 1 slower" in tilefit(f"compare previous latest --threshold {threshold}").out
+    (change,) = json.loads(tilefit("compare previous latest --threshold 19% --json", code=1).out)
+    assert (change["before"]["us"], change["after"]["us"], change["regression"]) == (10, 12, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("report --out a.pdf", "must end in .html, .md or .csv"),
+        ("report --table trials", "--table goes with"),
+        ("report --device a10", "no device is named 'a10'"),
+        ("report --op fp8_mm", "no operator or kernel is named"),
+        ("report --tp 8", "need a --model"),
+        ("compare latest missing.sqlite", "there is no database at"),
+        ("compare latest previous --threshold=-1", "such as 5% or 0.05"),
+    ],
+)
+def test_bad_input_exits_2(tilefit, results, tmp_path, line, message):
+    assert message in tilefit(line, code=2).err
+    assert not (tmp_path / "report.html").exists()
