@@ -59,7 +59,8 @@ def scaled_linear(
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """`codes [..., K]` times `weight [K, N]`, each with one scale or one for each row or column."""
-    out = kernels.cutlass_scaled_mm(codes.flatten(0, -2), weight, scales.reshape(-1), weight_scales, dtype, bias)
+    rows = codes.reshape(-1, codes.shape[-1])
+    out = kernels.cutlass_scaled_mm(rows, weight, scales.reshape(-1), weight_scales, dtype, bias)
     return out.view(*codes.shape[:-1], weight.shape[1])
 
 

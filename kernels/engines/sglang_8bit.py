@@ -102,12 +102,12 @@ def _takes_linear(codes: torch.dtype, weight: Tensor, scale: Tensor, dtype: torc
 
 
 def experts(
+    inplace: bool,
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    inplace: bool,
     activation: str,
     use_fp8_w8a8: bool,
     per_channel_quant: bool,
@@ -146,6 +146,7 @@ def experts(
     )
 
 
+@torch.compiler.assume_constant_result
 def _expert_ranks() -> int:
     """Only a hint for speed, which SGLang cannot give outside a server."""
     try:

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import sglang
@@ -21,6 +22,7 @@ LEFT = (
 _KERNELS = "sglang.kernels.ops"
 _METHODS = "sglang.srt.layers.quantization"
 _SCHEMES = f"{_METHODS}.compressed_tensors.schemes"
+_MOE = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
 _PACKED = "sglang.srt.hardware_backend.gpu.quantization"
 _AWQ = f"{_PACKED}.awq_kernels.AWQLinearKernel"
 _AWQ_MARLIN = f"{_PACKED}.awq_kernels.AWQMarlinLinearKernel"
@@ -41,7 +43,8 @@ _HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
         f"{_KERNELS}.quantization.int8_kernel.per_token_quant_int8": sglang_8bit.quantize_int8_rows,
     },
     "grouped": {
-        "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe.fused_experts_impl": sglang_8bit.experts,
+        f"{_MOE}.inplace_fused_experts": partial(sglang_8bit.experts, True),
+        f"{_MOE}.outplace_fused_experts": partial(sglang_8bit.experts, False),
     },
     "packed": {
         f"{_AWQ}.process_weights_after_loading": sglang_4bit.repack_awq,

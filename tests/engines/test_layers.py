@@ -1,0 +1,49 @@
+"""The steps that both adapters share, on checkpoints that were packed without our packers."""
+
+import pytest
+import torch
+from engine_layers import checkpoints
+from engine_layers.checkpoints import FP8, TOLERANCE, K, N, error, tokens
+
+from tilefit.engines import layers
+from tilefit.kernels.core.choice import deterministic
+
+pytestmark = pytest.mark.kernel
+
+
+def test_rows_are_quantized_and_multiplied_with_their_leading_axes(device):
+    checkpoint, x, bias = checkpoints.fp8_channel(), tokens(2, 3), torch.randn(N).bfloat16()
+    codes, scales = layers.quantize_rows(x.view(-1, K).to(device))
+    weight, weight_scales = (tensor.to(device) for tensor in checkpoint.tensors.values())
+    result = layers.scaled_linear(codes.view(x.shape), scales, weight.T, weight_scales, x.dtype, bias.to(device))
+    assert error(result.cpu(), checkpoint(x) + bias) < TOLERANCE
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_4bit_weights_are_repacked_without_touching_the_original(device, symmetric):
+    checkpoint, x, bias = checkpoints.w4a16(symmetric), tokens(2, 3), torch.randn(N).bfloat16()
+    stored = {name: tensor.T.contiguous().to(device) for name, tensor in checkpoint.tensors.items()}
+    qweight, scales = layers.shuffled_4bit(stored["weight_packed"]), stored["weight_scale"]
+    zeros = layers.zeros_4bit(scales, stored.get("weight_zero_point"))
+    result = layers.linear_4bit(x.to(device), qweight, scales, zeros, bias.to(device))
+    assert error(result.cpu(), checkpoint(x) + bias) < TOLERANCE
+    assert torch.equal(stored["weight_packed"].cpu(), checkpoint.tensors["weight_packed"].T)
+
+
+def test_only_devices_that_run_our_kernels_are_taken(device):
+    assert layers.runs_on(device, torch.int8)
+    assert layers.runs_on(torch.device("cpu"), FP8) == (device.type == "cpu")
+    assert not layers.runs_on(torch.device("meta"), FP8)
+
+
+def test_the_device_check_traces_to_a_constant(device):
+    negated = torch.compile(
+        lambda x: -x if layers.runs_on(x.device, torch.int8) else x, fullgraph=True, backend="eager"
+    )
+    assert negated(torch.ones(1, device=device)).item() == -1
+
+
+def test_an_engines_batch_invariant_mode_turns_ours_on(monkeypatch):
+    monkeypatch.setenv("TILEFIT_DETERMINISTIC", "0")
+    layers.become_batch_invariant()
+    assert deterministic()

@@ -1,0 +1,1 @@
+"""Small checkpoints, and the layers that each real engine builds from them."""

@@ -1,0 +1,91 @@
+"""SGLang's own layers, on one rank without a GPU."""
+
+import contextlib
+import tempfile
+from unittest import mock
+
+import torch
+from sglang.srt.plugins import load_plugins
+from sglang.srt.plugins.hook_registry import HookRegistry
+
+from engine_layers import checkpoints
+from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K, N
+
+__all__ = ["load_plugins"]
+
+BATCH_INVARIANT = "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"
+# Without a GPU SGLang builds no Marlin layer, so test_in_sglang.py enters those by their kernel classes.
+LINEAR = [make for make in checkpoints.LINEAR if make is not checkpoints.gptq]
+
+
+def patches():
+    """SGLang ships a plugin of its own."""
+    owners = {(target, source.plugin_name) for target, hooks in HookRegistry._hooks.items() for *_, source in hooks}
+    return sorted(target for target, plugin in owners if plugin == "tilefit")
+
+
+def move_a_hook():
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+
+    del fused_moe.outplace_fused_experts
+
+
+@contextlib.contextmanager
+def started():
+    from sglang.srt import distributed
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import ServerArgs
+
+    with tempfile.TemporaryDirectory() as folder:
+        publish(ServerArgs(model_path="dummy"), role="test", ranks=SpawnRanks(world_rank=0))
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel(backend="gloo")
+        yield
+
+
+def quantization(config):
+    from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+
+    return QUANTIZATION_METHODS[config["quant_method"]].from_config(config)
+
+
+def _on_hopper():
+    """While it builds a layer, SGLang asks torch for the card and refuses most formats without one."""
+    return mock.patch("torch.cuda.get_device_capability", return_value=(9, 0))
+
+
+def linear(checkpoint, bias=None):
+    from sglang.srt.layers.linear import ColumnParallelLinear
+
+    with _on_hopper():
+        config = quantization(checkpoint.config)
+        layer = ColumnParallelLinear(
+            K, N, bias is not None, params_dtype=torch.bfloat16, quant_config=config, prefix="up"
+        )
+    checkpoints.load_linear(layer, checkpoint.tensors | ({} if bias is None else {"bias": bias}))
+    return layer.requires_grad_(False)
+
+
+def bare_layer(checkpoint):
+    layer = torch.nn.Module()
+    for name, tensor in checkpoint.tensors.items():
+        layer.register_parameter(name, torch.nn.Parameter(tensor.contiguous(), requires_grad=False))
+    return layer
+
+
+def moe(experts):
+    from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    with _on_hopper():
+        config = quantization(experts[0]["w1"].config)
+        layer = FusedMoE(
+            EXPERTS, K, INTERMEDIATE, 0, TOPK, params_dtype=torch.bfloat16, quant_config=config, prefix="moe"
+        )
+    checkpoints.load_experts(layer, experts)
+
+    def run(x, logits):
+        weights, ids = checkpoints.routed(logits)
+        return layer(x.clone(), StandardTopKOutput(weights, ids.int(), logits))
+
+    return run
