@@ -132,8 +132,12 @@ def gptq_ring_kernel(
     BLOCK_N: gl.constexpr = weight_tma.block_type.shape[1]
     m0, n0, first, end = unit_of_work(M, N, K // _STEP, splits, BLOCK_M, BLOCK_N)
     a_ring = allocate_ring(a_tma, STAGES)
-    descriptors = (weight_tma, scales_tma, zeros_tma)
-    rings = (allocate_ring(weight_tma, STAGES), allocate_ring(scales_tma, STAGES), allocate_ring(zeros_tma, STAGES))
+    descriptors: gl.tuple = (weight_tma, scales_tma, zeros_tma)
+    rings: gl.tuple = (
+        allocate_ring(weight_tma, STAGES),
+        allocate_ring(scales_tma, STAGES),
+        allocate_ring(zeros_tma, STAGES),
+    )
     if GROUP % _STEP != 0:
         descriptors += (scales_tma, zeros_tma)
         rings += (allocate_ring(scales_tma, STAGES), allocate_ring(zeros_tma, STAGES))

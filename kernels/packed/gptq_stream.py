@@ -77,7 +77,10 @@ def _load(context: gl.tuple, step: gl.tensor, end: gl.tensor) -> gl.tuple:
     N = context.N
     first = step * (WARPS_K * WARP_K)
     warps = min(end * WARPS_K, context.K // WARP_K) - step * WARPS_K
-    words, activations, scales, zeros = (), (), (), ()
+    words: gl.tuple = ()
+    activations: gl.tuple = ()
+    scales: gl.tuple = ()
+    zeros: gl.tuple = ()
     for k in gl.static_range(0, WARP_K, _CHUNK):
         at = (step * (WARPS_K * WARP_K // 8) + k // 8) * N
         words += (gl.load(context.words + at, axis(WARPS_K, 0, WORDS) < warps, cache_modifier=".cg"),)

@@ -55,29 +55,13 @@ def shape_of(problem: Problem) -> Shape:
 
 
 @triton.jit
-def _load_vector(ptr: tl.tensor, offs: tl.tensor, stride: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.load(ptr + offs.to(tl.int64) * stride, offs < size).to(tl.float32)
-
-
-@triton.jit
-def load_scales(
-    wscales_ptr: tl.tensor,
-    stride_wscales: tl.tensor,
-    ascales_ptr: tl.tensor,
-    stride_ascales: tl.tensor,
-    szs_ptr: tl.tensor,
-    stride_szs: tl.tensor,
-    ssums_ptr: tl.tensor,
-    stride_ssums: tl.tensor,
-    offs_m: tl.tensor,
-    offs_n: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-) -> tl.tuple:
-    """What `finish` needs, loaded early so that the wait is spent on joining partial sums."""
-    scales = _load_vector(wscales_ptr, offs_n, stride_wscales, N), _load_vector(ascales_ptr, offs_m, stride_ascales, M)
-    if szs_ptr is not None:
-        scales += (_load_vector(szs_ptr, offs_n, stride_szs, N), _load_vector(ssums_ptr, offs_m, stride_ssums, M))
+def load_scales(vectors: tl.tuple, offs_m: tl.tensor, offs_n: tl.tensor, M: tl.tensor, N: tl.tensor) -> tl.tuple:
+    """What `finish` needs, from the pointers and strides of `vector_arguments`, by channel and by row in turn."""
+    scales: tl.tuple = ()
+    for i in tl.static_range(0, 4 if vectors[4] is None else 8, 4):
+        by_channel = tl.load(vectors[i] + offs_n.to(tl.int64) * vectors[i + 1], offs_n < N)
+        by_row = tl.load(vectors[i + 2] + offs_m.to(tl.int64) * vectors[i + 3], offs_m < M)
+        scales += (by_channel.to(tl.float32), by_row.to(tl.float32))
     return scales
 
 
@@ -171,10 +155,8 @@ def qserve_kernel(
         release_next(end - step, lead + STAGES, PDL)
 
     rows, columns = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
-    epilogue = load_scales(
-        wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums,
-        m0 + rows, n0 + columns, M, N,
-    )  # fmt: skip
+    vectors = wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums
+    epilogue = load_scales(vectors, m0 + rows, n0 + columns, M, N)
     live = (m0 + rows < M) & (n0 + columns < N)
     total = in_channel_order(acc).T
     destination = (epilogue, out_ptr, stride_om, stride_on, m0 + rows, n0 + columns)
@@ -203,10 +185,8 @@ def qserve_join_kernel(
     PDL: tl.constexpr,
 ) -> None:
     total, offs_m, offs_n, live = join_apart(partials_ptr, M, N, splits, BLOCK_M, BLOCK_N, PDL)
-    epilogue = load_scales(
-        wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums,
-        offs_m, offs_n, M, N,
-    )  # fmt: skip
+    vectors = wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums
+    epilogue = load_scales(vectors, offs_m, offs_n, M, N)
     finish(total, epilogue, out_ptr, stride_om, stride_on, offs_m, offs_n, live)
 
 

@@ -48,7 +48,7 @@ def _read(work: gl.tuple, rings: gl.tuple, slot: gl.tensor) -> gl.tuple:
     WARPS: gl.constexpr = gl.num_warps()
     words = rings[0].index(slot).load(gl.BlockedLayout([1, 1, 4], [1, 4, 8], [WARPS, 1, 1], [2, 1, 0]))
     low, high = halves(nibbles_by_row(words.reshape(WARPS, 4 * _STEP)))
-    group = ()
+    group: gl.tuple = ()
     if len(rings) > 1:
         GROUP: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(0, tile_layout(1, WARPS, 1, 1)))
         group = per_row(rings[1].index(slot).load(GROUP), low), per_row(rings[2].index(slot).load(GROUP), low)
@@ -83,7 +83,7 @@ def _compute(
     acc = consume(acc, a_ring, barriers, rings, work, _read, _unpack, PDL)
     rows = gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUT))[:, None]
     columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUT))[None, :]
-    epilogue = load_scales(*vectors, work.m0 + rows, work.n0 + columns, M, work.N)
+    epilogue = load_scales(vectors, work.m0 + rows, work.n0 + columns, M, work.N)
     total = gl.convert_layout(in_channel_order(acc).permute(1, 0), OUT)
     live = (work.m0 + rows < M) & (work.n0 + columns < work.N)
     destination = (epilogue,) + out + (work.m0 + rows, work.n0 + columns)
@@ -120,7 +120,8 @@ def qserve_ring_kernel(
     m0, n0, first, end = unit_of_work(M, N, gl.cdiv(K, _STEP), splits, BLOCK_M, 32 * gl.num_warps())
     work = _Work(m0, n0, first, end, N)
     a_ring = allocate_ring(a_tma, STAGES)
-    descriptors, rings = (kernel_tma,), (allocate_ring(kernel_tma, STAGES),)
+    descriptors: gl.tuple = (kernel_tma,)
+    rings: gl.tuple = (allocate_ring(kernel_tma, STAGES),)
     if scales_tma is not None:
         descriptors += (scales_tma, zeros_tma)
         rings += (allocate_ring(scales_tma, STAGES), allocate_ring(zeros_tma, STAGES))

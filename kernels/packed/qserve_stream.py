@@ -71,7 +71,7 @@ def _load(context: gl.tuple, step: gl.tensor, end: gl.tensor) -> gl.tuple:
     words = gl.load(
         context.words + step * (WARPS_K * _STEP_WORDS), axis(WARPS_K, 0, WORDS) < warps, cache_modifier=".cg"
     )
-    loaded = (
+    loaded: gl.tuple = (
         words,
         gl.load(context.activations + step * (WARPS_K * WARP_K // 4), axis(WARPS_K, 0, TOKENS) < warps, other=0),
     )
@@ -157,10 +157,8 @@ def qserve_stream_kernel(
         _Context(activations, words, kernel_ptr, zeros, scales, N, K, PER_GROUP, LINE),
         (a_ptr, stride_am, M, K), first, end, lead, early, _prefetch, _load, _multiply, STAGES, PDL,
     )  # fmt: skip
-    epilogue = load_scales(
-        wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums,
-        m0 + rows, n0 + columns, M, N,
-    )  # fmt: skip
+    vectors = wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums
+    epilogue = load_scales(vectors, m0 + rows, n0 + columns, M, N)
     by_channel = acc.reshape(WARPS_K, 2, WARPS_N, 16, BLOCK_M).permute(0, 4, 2, 1, 3)
     total = sum_warps(by_channel.reshape(WARPS_K, BLOCK_M, BLOCK_N))
     live = m0 + rows < M

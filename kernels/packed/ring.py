@@ -176,7 +176,11 @@ def ring(
 
     def heuristic(problem: Problem, device: Device) -> Config | None:
         shape = shape_of(problem)
-        config = {"BLOCK_M": token_blocks(shape.m)[-1] if shape.m <= 128 else 128, "BLOCK_N": 128, "num_stages": 4}
+        config: Config = {
+            "BLOCK_M": token_blocks(shape.m)[-1] if shape.m <= 128 else 128,
+            "BLOCK_N": 128,
+            "num_stages": 4,
+        }
         config |= {"programs_per_sm": 2 if shape.m <= 32 else 1, "join": "last" if shape.m <= 32 else "apart"}
         config |= dict.fromkeys(more_knobs, 4)
         config["num_stages"] = 8 if shape.m <= 32 else 4

@@ -85,7 +85,7 @@ def accumulate(
         PREFETCH(context, step)
     _prefetch_activations(*activations)
     await_kernel_ahead(PDL)
-    ring = ()
+    ring: gl.tuple = ()
     for j in gl.static_range(STAGES - 1):
         ring += (LOAD(context, first + j, end),)
     # A deeper ring would gain nothing: all these loads count on one scoreboard, so a wait for one is a wait for all.
@@ -175,7 +175,7 @@ def stream(
         return takes(problem) and shape.m <= 2 * config["BLOCK_M"] and whole_tiles and short_offsets and fits
 
     def heuristic(problem: Problem, device: Device) -> Config | None:
-        config = {"BLOCK_M": 8, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2, "programs_per_sm": 1}
+        config: Config = {"BLOCK_M": 8, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2, "programs_per_sm": 1}
         config |= {"prefetch_mb": 4, "prefetch_bytes": 64, "admit": "early"}
         return config if problem.m <= 8 and valid(problem, config, device) else None
 
