@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilefit.db.errors import DatabaseError
@@ -37,12 +37,12 @@ class ImpatientSnapshot(Snapshot):
         if self._is_loading:
             _start(self._load_rest)
 
-    def races(self, shelf: Shelf, problem: str) -> Iterator[Race]:
+    def races(self, shelf: Shelf, problem: str) -> Iterable[Race]:
         if self._is_loading:
             return self._ask(shelf, lambda reader: reader.lines_of(shelf, [problem]))
         return super().races(shelf, problem)
 
-    def mentioning(self, shelf: Shelf, release: str, text: str) -> Iterator[Race]:
+    def mentioning(self, shelf: Shelf, release: str, text: str) -> Iterable[Race]:
         if self._is_loading:
             return self._ask(shelf, lambda reader: reader.lines_mentioning(shelf, release, text))
         return super().mentioning(shelf, release, text)
@@ -62,7 +62,7 @@ class ImpatientSnapshot(Snapshot):
             self._give_up(str(outcome))
         self._is_loading = False
 
-    def _ask(self, shelf: Shelf, query: Callable[[Reader], str]) -> Iterator[Race]:
+    def _ask(self, shelf: Shelf, query: Callable[[Reader], str]) -> Iterable[Race]:
         return decode(shelf, (shelf in self.problems and self._wait_for(query)) or "")
 
     def _wait_for(self, work: Callable[[Reader], Any]) -> Any:

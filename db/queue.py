@@ -27,8 +27,6 @@ class Entry(NamedTuple):
     item: Item
     calls: float
     state: str
-    is_held: bool
-    reason: str | None
 
 
 class Queue:
@@ -54,7 +52,7 @@ class Queue:
         self, device: DeviceId, *, open_among: Iterable[str] | None = None, limit: int | None = None
     ) -> list[Entry]:
         """Most called first. With `open_among`, only what is open, free and of one of these kernels."""
-        query = sa.select(queue, self._is_free.label("is_free")).where(queue.c.device_id == rows.device_key(device))
+        query = sa.select(queue).where(queue.c.device_id == rows.device_key(device))
         if open_among is not None:
             query = query.where(queue.c.state == "open", self._is_free, queue.c.kernel.in_(list(open_among)))
         found = []
@@ -62,7 +60,7 @@ class Queue:
             for row in connection.execute(query.order_by(queue.c.calls.desc()).limit(limit)):
                 with contextlib.suppress(*rows.MALFORMED):
                     item = Item(device, rows.text(row.kernel), rows.text(row.problem))
-                    found.append(Entry(item, rows.amount(row.calls), row.state, not row.is_free, row.reason))
+                    found.append(Entry(item, rows.amount(row.calls), row.state))
         return found
 
     def claim(self, items: Iterable[Item], holder: str, seconds: float) -> list[Item]:

@@ -68,6 +68,12 @@ class Cost(NamedTuple):
     unit: str = "bf16"
     """The ceiling that bounds `flops`."""
 
+    def limit_us(self, ceilings: Mapping[str, float]) -> float | None:
+        """The time that memory or arithmetic allows, whichever is longer. None if nothing was measured."""
+        if not ceilings.get("memory"):
+            return None
+        return 1e6 * max(self.bytes / ceilings["memory"], self.flops / (ceilings.get(self.unit) or float("inf")))
+
 
 class Finalist(NamedTuple):
     config: Fields

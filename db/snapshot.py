@@ -5,6 +5,7 @@ SQLite's driver gives up the GIL at every row, which costs 5 ms a row beside a b
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ Shelf = tuple[str, DeviceId]
 _COLUMNS = ("problem", "id", "run_id", "triton", "created", "evidence")
 _LINE = " || '\t' || ".join(_COLUMNS)
 _PROBLEMS_PER_QUERY = 500
+_MAX_DECODED = 2048
 
 
 class Snapshot:
@@ -31,10 +33,10 @@ class Snapshot:
             self._keep((race.kernel, race.device), "\t".join(row[column] for column in _COLUMNS))
         self.problems = {shelf: "\n".join(lines) for shelf, lines in self._lines.items()}
 
-    def races(self, shelf: Shelf, problem: str) -> Iterator[Race]:
+    def races(self, shelf: Shelf, problem: str) -> Iterable[Race]:
         return decode(shelf, self._lines.get(shelf, {}).get(problem, ""))
 
-    def mentioning(self, shelf: Shelf, release: str, text: str) -> Iterator[Race]:
+    def mentioning(self, shelf: Shelf, release: str, text: str) -> Iterable[Race]:
         """Races that may be of this Triton release and have this text in their evidence."""
         for lines in list(self._lines.get(shelf, {}).values()):
             if text in lines and f"\t{release}" in lines:
@@ -119,12 +121,12 @@ def count_races(location: Location) -> int:
         return reader.count() if reader else 0
 
 
-def decode(shelf: Shelf, lines: str) -> Iterator[Race]:
-    """Passes over malformed lines."""
+@functools.lru_cache(_MAX_DECODED)
+def decode(shelf: Shelf, lines: str) -> tuple[Race, ...]:
+    """Passes over malformed lines. It is memoized because every new batch size asks for the same few neighbours."""
+    races = []
     for line in lines.split("\n"):
-        try:
+        with contextlib.suppress(*rows.MALFORMED):
             row = dict(zip(_COLUMNS, line.split("\t"), strict=True))
-            race = rows.race_from(row | {"kernel": shelf[0], "device_id": rows.device_key(shelf[1])})
-        except rows.MALFORMED:
-            continue
-        yield race
+            races.append(rows.race_from(row | {"kernel": shelf[0], "device_id": rows.device_key(shelf[1])}))
+    return tuple(races)

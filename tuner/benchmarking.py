@@ -6,7 +6,6 @@ from typing import Any
 from tilefit.db.records import Benchmark, words
 from tilefit.kernels.core.choice import Choice
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner.estimates import limit_us
 from tilefit.tuner.finals import distinct
 from tilefit.tuner.ledger import Ledger
 from tilefit.tuner.measure.measurer import Standings
@@ -61,7 +60,7 @@ class Benchmarking:
             ]
         )
         cost = self._berth.cost
-        limit = limit_us(cost, self._ledger.run.ceilings)
+        limit = cost.limit_us(self._ledger.run.ceilings)
         return self._result(
             config=chosen.config,
             source=chosen.source,

@@ -32,7 +32,7 @@ def test_each_problem_goes_to_one_claimant(queue):
     with ThreadPoolExecutor(4) as pool:
         claims = pool.map(lambda number: queue.claim(ITEMS[number:] + ITEMS[:number], f"w{number}", LONG), range(4))
     assert sorted(item for claim in claims for item in claim) == ITEMS
-    assert all(entry.is_held for entry in queue.entries(H100))
+    assert queue.entries(H100, open_among=["product"]) == []
 
 
 def test_a_lost_workers_problem_is_run_again_and_stored_once(store, queue):

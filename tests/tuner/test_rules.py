@@ -9,7 +9,6 @@ from results import race
 
 from tilefit.db.records import Cost, Finalist, Trial
 from tilefit.tuner import finals
-from tilefit.tuner.estimates import limit_us
 from tilefit.tuner.finals import Placed
 from tilefit.tuner.measure.inputs import Inputs, copy_count
 from tilefit.tuner.measure.timers import Timing
@@ -98,9 +97,9 @@ def test_a_card_that_slows_down_in_mid_round_does_not_change_the_order():
 
 def test_the_limit_is_the_slower_of_memory_and_arithmetic():
     ceilings = {"memory": 1e12, "fp8": 1e15}
-    assert limit_us(Cost(2_000_000, 10**9, "fp8"), ceilings) == pytest.approx(2)
-    assert limit_us(Cost(2_000_000, 10**10, "fp8"), ceilings) == pytest.approx(10)
-    assert limit_us(Cost(2_000_000), {}) is None
+    assert Cost(2_000_000, 10**9, "fp8").limit_us(ceilings) == pytest.approx(2)
+    assert Cost(2_000_000, 10**10, "fp8").limit_us(ceilings) == pytest.approx(10)
+    assert Cost(2_000_000).limit_us({}) is None
 
 
 @pytest.mark.parametrize(
