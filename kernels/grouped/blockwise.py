@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from triton import cdiv
@@ -12,7 +12,7 @@ from tilefit.db.records import Cost
 from tilefit.kernels.core import checks
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import DTYPES, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
+from tilefit.kernels.core.operator import Binding
 from tilefit.kernels.core.registry import declare
 from tilefit.kernels.core.spec import Kernel
 from tilefit.kernels.core.tolerance import Close
@@ -22,6 +22,7 @@ from tilefit.kernels.grouped.matmul import SPEED_SHAPES
 from tilefit.kernels.grouped.product import Product
 from tilefit.kernels.grouped.reference import BLOCK, dequantized, runs
 from tilefit.kernels.grouped.tiling import Work
+from tilefit.kernels.grouped.twins import twin_operators
 
 
 class Problem(NamedTuple):
@@ -72,8 +73,10 @@ def _reference(problem: Problem, args: Product) -> None:
     if problem.ue8m0:
         exponents = (scale_a[..., None] >> torch.arange(0, 32, 8, device=scale_a.device)) & 0xFF
         scale_a = torch.exp2(exponents.flatten(-2) - 127.0)
-    masks = [(expert, slice(count)) for expert, count in enumerate(args.sizes.tolist())]
-    for expert, rows in enumerate(masks if problem.masked else runs(args.sizes)):
+    groups: Sequence[Any] = runs(args.sizes)
+    if problem.masked:
+        groups = [(expert, slice(count)) for expert, count in enumerate(args.sizes.tolist())]
+    for expert, rows in enumerate(groups):
         if args.out[rows].numel():
             weights = dequantized(args.w[expert], args.scale_w[expert], BLOCK)
             args.out[rows] = (dequantized(args.a[rows], scale_a[rows], 1) @ weights.T).to(args.out.dtype)
@@ -164,17 +167,12 @@ def _bind(
     return out
 
 
-@functools.wraps(_bind)
-def _bind_out(*arguments: object) -> None:
-    _bind(*arguments)  # type: ignore[arg-type]
-
-
-_INPUTS = (
+_NEW, _INTO = twin_operators(
+    "grouped_fp8_blockwise_mm",
     "Tensor mat_a, Tensor mat_b, Tensor scales_a, Tensor scales_b, Tensor? offs, Tensor? masked_m, "
-    "SymInt? expected_rows, ScalarType out_dtype"
+    "SymInt? expected_rows, ScalarType out_dtype",
+    _bind,
 )
-_NEW = Operator("grouped_fp8_blockwise_mm", f"({_INPUTS}) -> Tensor", _bind)
-_INTO = Operator("grouped_fp8_blockwise_mm_out", f"({_INPUTS}, Tensor(a!) out) -> ()", _bind_out)
 
 
 def grouped_fp8_blockwise_mm(

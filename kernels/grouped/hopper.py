@@ -2,6 +2,8 @@
 
 A group is cut into pieces of 64 rows, shared evenly among tiles of up to four. A tile costs what its live pieces do,
 so programs take tiles from a counter rather than in a fixed turn.
+
+`ring` is (pieces, weights, the pieces' scales, the weights' scale, places, "full" barriers, "empty" barriers).
 """
 
 from triton.experimental import gluon
@@ -41,12 +43,15 @@ def _post(places: gl.shared_memory_descriptor, slot: gl.tensor, place: gl.tuple)
 
 
 @gluon.jit
+def _field(ring: gl.tuple, number: gl.tensor) -> gl.tensor:
+    return gl.max(ring[4].index(number).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+
+@gluon.jit
 def _next_place(ring: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
     mbarrier.wait(ring[5].index(slot), phase)
-    place = ()
-    for i in gl.static_range(_FIELDS):
-        place += (gl.max(ring[4].index(slot * _FIELDS + i).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
-    return place
+    first = slot * _FIELDS
+    return _field(ring, first), _field(ring, first + 1), _field(ring, first + 2), _field(ring, first + 3)
 
 
 @gluon.jit

@@ -74,7 +74,10 @@ def _out_dtype(problem: Problem) -> torch.dtype:
 def _reference(problem: Problem, args: Product) -> None:
     # An int8 sum outgrows fp32's 24 bits.
     exact = torch.float64 if args.a.dtype == torch.int8 else torch.float32
-    parts = range(len(args.w)) if args.sizes is None else runs(args.sizes, args.sizes_are == "counts")
+    if args.sizes is None:
+        parts = [slice(each, each + 1) if problem.split == "none" else slice(None) for each in range(len(args.w))]
+    else:
+        parts = runs(args.sizes, args.sizes_are == "counts")
     experts = len(args.out if problem.split == "k" else args.w)
     for expert, part in enumerate(parts[len(parts) - experts :]):
         if problem.split == "k":

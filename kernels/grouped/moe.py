@@ -1,16 +1,16 @@
 """`fused_experts`: its arguments, as SGLang and vLLM name them, and their checks."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from tilefit.kernels.core import checks
 from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
+from tilefit.kernels.core.operator import Binding
 from tilefit.kernels.grouped.experts import FUSED_EXPERTS
 from tilefit.kernels.grouped.layer import Layer, Problem
 from tilefit.kernels.grouped.reference import BLOCK
+from tilefit.kernels.grouped.twins import twin_operators
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -68,7 +68,8 @@ def _bind(
         out = call.empty((m, k), hidden_states.dtype)
     checks.tensor("out", out, hidden_states.dtype, (m, k))
     checks.writable("out", out)
-    ep = torch.sym_max(1, (global_num_experts + experts // 2) // experts)
+    # A token's choices are distinct, so there are at least as many experts in all.
+    ep = (torch.sym_max(global_num_experts, topk) + experts - 1) // experts
     problem = Problem(m, width // 2, k, experts, topk, quant, ep, NAMES[out.dtype])
     call.run(
         FUSED_EXPERTS, problem, Layer(hidden_states, w1, w2, topk_weights, topk_ids, out, *scales, expert_map, factor)
@@ -76,17 +77,12 @@ def _bind(
     return out
 
 
-@functools.wraps(_bind)
-def _bind_out(*arguments: object) -> None:
-    _bind(*arguments)  # type: ignore[arg-type]
-
-
-_INPUTS = (
+_NEW, _INTO = twin_operators(
+    "fused_experts",
     "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w1_scale, "
-    "Tensor? w2_scale, Tensor? expert_map, str quant, SymInt global_num_experts, float factor"
+    "Tensor? w2_scale, Tensor? expert_map, str quant, SymInt global_num_experts, float factor",
+    _bind,
 )
-_NEW = Operator("fused_experts", f"({_INPUTS}) -> Tensor", _bind)
-_INTO = Operator("fused_experts_out", f"({_INPUTS}, Tensor(a!) out) -> ()", _bind_out)
 
 
 def fused_experts(

@@ -1,17 +1,14 @@
 """`npu_grouped_matmul`: Ascend's grouped product, with its lists, biases, int8 scales and activations."""
 
-import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.grouped.matmul import GROUPED_MM, Problem
-from tilefit.kernels.grouped.product import Product
+from tilefit.kernels.core.dtypes import FLOATS
+from tilefit.kernels.grouped.npu_launch import INTO, NEW
 
 Tensors = Sequence[torch.Tensor]
 
@@ -28,80 +25,13 @@ _DTYPE_CODES = {
 }
 
 
-def _product(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    group_list: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    scale: torch.Tensor | None,
-    per_token_scale: torch.Tensor | None,
-    counts: bool,
-    activation: str,
-    splits_k: bool,
-) -> tuple[Problem, Product]:
-    """Checks the inputs of one launch. `out` is still to be filled in."""
-    m, k = checks.tensor("x", x, (*FLOATS, torch.int8), ("M", "K"))
-    *stacked, _, n = checks.tensor("weight", weight, x.dtype, (k, "N") if splits_k else ("E", k, "N"))
-    if group_list is not None:
-        checks.tensor("group_list", group_list, (torch.int64, torch.int32), ("E",))
-    experts = stacked[0] if stacked else group_list.shape[0]  # type: ignore[union-attr]
-    quantized = x.dtype == torch.int8
-    if bias is not None:
-        checks.tensor("bias", bias, (*FLOATS, torch.int32) if quantized else (x.dtype, torch.float32), (experts, n))
-    if quantized:
-        checks.tensor("scale", scale, (torch.float32, torch.bfloat16), (experts, n))
-    elif scale is not None or per_token_scale is not None:
-        raise ValueError(f"scale and per_token_scale need an int8 x, got {x.dtype}")
-    if per_token_scale is not None:
-        checks.tensor("per_token_scale", per_token_scale, torch.float32, (m,))
-    product = Product(
-        a=x,
-        w=weight.mT,
-        out=x,
-        sizes=group_list,
-        sizes_are="counts" if counts and group_list is not None else "ends",
-        scale_a=None if per_token_scale is None else per_token_scale[:, None],
-        scale_w=None if scale is None else scale[..., None],
-        bias=bias,
-        activation=activation,
-    )
-    return Problem(m, n, k, experts, NAMES[x.dtype], "k" if splits_k else "m", activation), product
+class _Options(NamedTuple):
+    """The arguments that every launch ends with."""
 
-
-def _bind(
-    call: Binding,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    group_list: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    scale: torch.Tensor | None,
-    per_token_scale: torch.Tensor | None,
-    counts: bool,
-    activation: str,
-    splits_k: bool,
-    dtype: torch.dtype,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Without `group_list`, the one weight takes every row. With a longer one, the weights are the last groups'."""
-    problem, product = _product(x, weight, group_list, bias, scale, per_token_scale, counts, activation, splits_k)
-    shape = (problem.experts, problem.m, problem.n) if splits_k else (problem.m, problem.n)
-    if out is None:
-        out = call.empty(shape, dtype)
-    call.run(GROUPED_MM, problem, product._replace(out=out))
-    return out
-
-
-@functools.wraps(_bind)
-def _bind_out(*arguments: Any) -> None:
-    _bind(*arguments)
-
-
-_INPUTS = (
-    "Tensor x, Tensor weight, Tensor? group_list, Tensor? bias, Tensor? scale, Tensor? per_token_scale, "
-    "bool counts, str activation, bool splits_k, ScalarType dtype"
-)
-_NEW = Operator("npu_grouped_matmul", f"({_INPUTS}) -> Tensor", _bind)
-_INTO = Operator("npu_grouped_matmul_out", f"({_INPUTS}, Tensor(a!) out) -> ()", _bind_out)
+    counts: bool
+    activation: str
+    splits_k: bool
+    dtype: torch.dtype
 
 
 def npu_grouped_matmul(
@@ -146,26 +76,25 @@ def npu_grouped_matmul(
         None if value is None or (isinstance(value, list | tuple) and not value) else _listed(name, value)
         for name, value in (("bias", bias), ("scale", scale), ("per_token_scale", per_token_scale))
     )
-    dtype = _output_dtype(output_dtype, x[0])
     _refuse_unsupported(x[0], weight[0], scale, group_list_type, {"offset": offset, **unsupported})
+    checks.tensor("x", x[0], (*FLOATS, torch.int8))
+    dtype = _output_dtype(x[0].dtype if output_dtype is None else output_dtype)
     if group_type is None:
         group_type = -1 if group_list is None else 0
     checks.one_of("group_type", group_type, (-1, 0, 2))
     checks.one_of("split_item", split_item, (2, 3) if group_type == 2 else (0, 1, 2, 3))
     checks.one_of("group_list_type", group_list_type or 0, (0, 1))
     checks.one_of("act_type", act_type or 0, (*_ACTIVATIONS,))
-    options = group_list_type == 1, _ACTIVATIONS[act_type or 0], group_type == 2, dtype
+    options = _Options(group_list_type == 1, _ACTIVATIONS[act_type or 0], group_type == 2, dtype)
     biases, scales = _one_each("bias", bias, len(weight)), _one_each("scale", scale, len(weight))
 
     if group_type == 2 or (group_type == 0 and len(weight) == 1 and weight[0].dim() == 3):
         (tokens,), (weights,) = _one_each("x", x, 1), _one_each("weight", weight, 1)
-        if group_type == 2:
-            checks.tensor("x", tokens, FLOATS)
-        length = checks.tensor("x", tokens, None, ("M", "K"))[group_type // 2]
-        sizes = _on_device(group_list, "E" if group_type == 2 else weights.shape[0], length, options[0], tokens.device)
-        return [
-            _NEW(tokens, weights, sizes, *biases, *scales, *_one_each("per_token_scale", per_token_scale, 1), *options)
-        ]
+        m, k = checks.tensor("x", tokens, None, ("M", "K"))
+        count, length = ("E", k) if options.splits_k else (weights.shape[0], m)
+        sizes = _on_device(group_list, count, length, options.counts, tokens.device)
+        (token_scales,) = _one_each("per_token_scale", per_token_scale, 1)
+        return [NEW(tokens, weights, sizes, *biases, *scales, token_scales, *options)]
 
     for name, vectors in (("bias", bias), ("scale", scale)):
         for vector in vectors or ():
@@ -185,20 +114,19 @@ def npu_grouped_matmul(
 
 
 def _split_rows(
-    x: Tensors, groups: list[Any], per_token_scale: Tensors | None, group_list: Any, joined: bool, options: Any
+    x: Tensors, groups: list[Any], per_token_scale: Tensors | None, group_list: Any, joined: bool, options: _Options
 ) -> list[torch.Tensor]:
     """`group_type` 0 with a list of weights."""
-    counts, *_, dtype = options
     heights = [checks.tensor("x", each, None, ("M", "K"))[0] for each in x]
-    out = x[0].new_empty((sum(heights), groups[0][0].shape[-1]), dtype=dtype) if joined else None
+    out = x[0].new_empty((sum(heights), groups[0][0].shape[-1]), dtype=options.dtype) if joined else None
     if len(x) == 1 and (group_list is not None or len(groups) > 1):
         (token_scales,) = _one_each("per_token_scale", per_token_scale, 1)
         if out is not None and isinstance(group_list, torch.Tensor):
             checks.tensor("group_list", group_list, None, (len(groups),))
             for end, (weight, bias, scale) in enumerate(groups, 1):
-                _INTO(x[0], weight, group_list[:end], bias, scale, token_scales, *options, out)
+                INTO(x[0], weight, group_list[:end], bias, scale, token_scales, *options, out)
             return [out]
-        ends = _host_ends(group_list, len(groups), heights[0], counts)
+        ends = _host_ends(group_list, len(groups), heights[0], options.counts)
         if token_scales is not None:
             checks.tensor("per_token_scale", token_scales, None, heights)
             per_token_scale = [token_scales[: ends[-1]]]
@@ -207,11 +135,13 @@ def _split_rows(
     if out is None:
         return _separately(launches)
     for arguments, rows in zip(launches, _cut(out, x), strict=True):
-        _INTO(*arguments, rows)
+        INTO(*arguments, rows)
     return [out]
 
 
-def _launches(x: Tensors, groups: list[Any], per_token_scale: Tensors | None, options: Any) -> list[tuple[Any, ...]]:
+def _launches(
+    x: Tensors, groups: list[Any], per_token_scale: Tensors | None, options: _Options
+) -> list[tuple[Any, ...]]:
     if per_token_scale is not None and len(per_token_scale) == 1:
         checks.tensor("per_token_scale", per_token_scale[0], None, (sum(each.shape[0] for each in x),))
         per_token_scale = _cut(per_token_scale[0], x)
@@ -223,7 +153,7 @@ def _launches(x: Tensors, groups: list[Any], per_token_scale: Tensors | None, op
 
 
 def _separately(launches: list[tuple[Any, ...]]) -> list[torch.Tensor]:
-    return [_NEW(*arguments) for arguments in launches]
+    return [NEW(*arguments) for arguments in launches]
 
 
 def _cut(whole: torch.Tensor, parts: Tensors) -> list[torch.Tensor]:
@@ -251,14 +181,10 @@ def _one_each(name: str, tensors: Tensors | None, count: int) -> Sequence[Any]:
     return [None] * count if tensors is None else tensors
 
 
-def _output_dtype(given: torch.dtype | int | None, x: torch.Tensor) -> torch.dtype:
-    if given is not None and not isinstance(given, torch.dtype):
+def _output_dtype(given: torch.dtype | int) -> torch.dtype:
+    if not isinstance(given, torch.dtype):
         checks.one_of("output_dtype", given, (*_DTYPE_CODES,))
         given = _DTYPE_CODES[given]
-    if given is None:
-        given = x.dtype
-        if given.itemsize > 1:
-            checks.tensor("x", x, (*FLOATS, torch.int8))
     if given not in FLOATS:
         raise NotImplementedError(f"output_dtype, by default that of x, must be fp16, bf16 or fp32, got {given}")
     return given

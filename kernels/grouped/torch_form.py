@@ -1,5 +1,7 @@
 """`grouped_mm`: the four forms of `torch._grouped_mm`."""
 
+from collections.abc import Sequence
+
 import torch
 
 from tilefit.kernels.core import checks
@@ -17,13 +19,14 @@ def _bind(
         if len(checks.tensor(name, matrix, dtypes)) not in (2, 3):
             raise ValueError(f"{name} must have 2 or 3 axes, got shape {list(matrix.shape)}")
     *stacked_a, m, k = mat_a.shape
-    *stacked_b, _, n = checks.tensor("mat_b", mat_b, None, (*(stacked_a or ["E"])[: mat_b.dim() - 2], k, "N"))
+    leading: Sequence[int | str] = stacked_a or ("E",)
+    *stacked_b, _, n = checks.tensor("mat_b", mat_b, None, (*leading[: mat_b.dim() - 2], k, "N"))
     if stacked_a and stacked_b:
         if offs is not None:
             raise ValueError("offs must be None when mat_a and mat_b both have 3 axes, got a tensor")
         (experts,) = stacked_a
     else:
-        (experts,) = checks.tensor("offs", offs, torch.int32, stacked_a or stacked_b or ["E"])
+        (experts,) = checks.tensor("offs", offs, torch.int32, stacked_b or leading)
 
     width = (n + row_multiple - 1) // row_multiple * row_multiple
     padded = call.empty((experts, m, width) if mat_a.dim() == mat_b.dim() else (m, width), mat_a.dtype)

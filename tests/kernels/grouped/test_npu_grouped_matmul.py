@@ -2,6 +2,8 @@ import math
 
 import pytest
 import torch
+from calling import reference_results
+from calls import Call
 
 from tilefit.kernels import npu_grouped_matmul
 from tilefit.kernels.core.draw import Draw
@@ -136,3 +138,10 @@ INT8 = {"x": [torch.zeros(9, 8, dtype=torch.int8)], "weight": [torch.zeros(3, 8,
 def test_refusals(change, error, message):
     with pytest.raises(error, match=message):
         npu_grouped_matmul(**{"x": [torch.zeros(9, 8)], "weight": [torch.zeros(3, 8, 8)], "group_list": ENDS} | change)
+
+
+def test_plain_cpu_tensors_get_the_same_from_the_reference(floats):
+    x, weight, bias, want = floats
+    arguments = {"x": x.split(COUNTS), "weight": list(weight), "bias": list(bias), "group_type": 0, "split_item": 2}
+    got = reference_results(Call("npu_grouped_matmul", "lists", None, tolerances=(None,)), arguments)
+    assert_close(got, [torch.cat(want).cpu()], torch.float16)
