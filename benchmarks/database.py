@@ -2,7 +2,7 @@
 
     python benchmarks/database.py [--db URL-of-an-empty-database] [--winners 25000,50000,100000]
 
-The rows are made up. Each figure is the median of three new processes, and a lookup includes importing its module.
+The rows are made up. Each figure comes from a new process. A lookup includes its imports, and is the median of five.
 """
 
 import argparse
@@ -51,9 +51,13 @@ def peak_mib() -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
 
+def gauges() -> tuple[float, float, float]:
+    return time.perf_counter(), time.process_time(), peak_mib()
+
+
 def probe(what: str, db: str) -> None:
-    """Prints the seconds and the MiB that one operation takes."""
-    memory, began = peak_mib(), time.perf_counter()
+    """Prints the elapsed seconds, CPU seconds and MiB that one operation takes."""
+    before = gauges()
     if what == "lookup":
         from tilefit.db.lookup import Catalog
 
@@ -64,16 +68,16 @@ def probe(what: str, db: str) -> None:
         from tilefit.db.store import Store
 
         store = Store(db, read_only=True)
-        memory, began = peak_mib(), time.perf_counter()
+        before = gauges()
         assert store.searches()
-    print(json.dumps([time.perf_counter() - began, peak_mib() - memory]))
+    print(json.dumps([now - then for now, then in zip(gauges(), before, strict=True)]))
 
 
 def measure(what: str, db: str) -> str:
     command = [sys.executable, __file__, "--probe", what, "--db", db]
-    samples = [json.loads(subprocess.check_output(command)) for _ in range(3)]
-    seconds, memory = map(statistics.median, zip(*samples, strict=True))
-    return f"{seconds:.2f} s, {memory:.0f} MiB"
+    samples = [json.loads(subprocess.check_output(command)) for _ in range(5 if what == "lookup" else 1)]
+    seconds, cpu, memory = map(statistics.median, zip(*samples, strict=True))
+    return f"{seconds:.2f} s ({cpu:.2f} s CPU), {memory:.0f} MiB"
 
 
 def main(db: str, sizes: list[int]) -> None:

@@ -95,6 +95,8 @@ class Database:
 
     def copy_to(self, target: Path) -> None:
         """Writes an SQLite database, log included, as one compact file that is readable in a read-only folder."""
+        if _has_log(target):
+            raise ValueError(f"{target} is a working database, whose results would be lost; write to another file")
         with (
             self.location.reporting("copy"),
             replacing(target) as partial,
@@ -118,6 +120,14 @@ class Database:
                     if error.sqlite_errorname != "SQLITE_BUSY" or not attempts_left:
                         raise
                     time.sleep(0.05)
+
+
+def _has_log(path: Path) -> bool:
+    """By the header's write version, which is 2 in the databases that we create and 1 in their copies."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(19)[18:] == b"\2"
 
 
 @contextlib.contextmanager

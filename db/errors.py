@@ -6,4 +6,4 @@ class DatabaseError(RuntimeError):
 
 
 class SetupError(DatabaseError):
-    """The database has another schema, or its driver is not installed. Waiting will not help."""
+    """It is a folder, has another schema, or lacks its driver. Waiting will not help."""

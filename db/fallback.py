@@ -1,5 +1,6 @@
 """Keeps a tuner's results when its database will not take them."""
 
+import contextlib
 import shlex
 import tempfile
 import time
@@ -46,10 +47,10 @@ class FallbackStore(Writer):
 
     def catalog(self) -> Catalog:
         """What is tuned already, as far as the database can be read."""
-        try:
-            return Catalog(self.location, strict=True)
-        except DatabaseError:
-            return Catalog.of([])
+        if self._store is not None:
+            with contextlib.suppress(DatabaseError):
+                return Catalog(self.location, strict=True)
+        return Catalog.of([])
 
     def add(self, records: Iterable[Record]) -> None:
         records = list(records)

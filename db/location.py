@@ -40,7 +40,11 @@ class Location:
 
     def connect(self, *, write: bool) -> Any:
         """A DB-API connection. It never creates the database."""
-        return self._connect_postgres(write) if self.path is None else _connect_sqlite(self.path, write)
+        if self.path is None:
+            return self._connect_postgres(write)
+        if self.path.is_dir():
+            raise self.error("open", "it is a folder; name a file in it", SetupError)
+        return _connect_sqlite(self.path, write)
 
     def error(self, action: str, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
@@ -129,8 +133,6 @@ def _server(rest: str) -> Location:
 
 
 def _connect_sqlite(path: Path, write: bool) -> sqlite3.Connection:
-    if path.is_dir():
-        raise IsADirectoryError("it is a folder; name a file in it")
     try:
         return _open_sqlite(path, "mode=rw" if write else "mode=ro")
     except sqlite3.OperationalError as error:

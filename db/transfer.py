@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -82,7 +83,7 @@ def _rows_in(store: Store) -> Iterator[TableRow]:
                     ) from None
 
 
-def _order(table: sa.Table, location: Location) -> Iterable[sa.ColumnElement[object]]:
+def _order(table: sa.Table, location: Location) -> Iterable[sa.ColumnElement[Any]]:
     """By subject, so that a diff keeps a problem's rows together, and by bytes, so that every database agrees."""
     subject = [table.c[name] for name in ("kernel", "problem", "created") if name in table.c]
     for column in [*subject, *table.primary_key]:

@@ -5,6 +5,7 @@ import pytest
 from results import H100, RUN, TRIALS, filled, race
 
 from tilefit.cli import main
+from tilefit.db.errors import SetupError
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.store import Store
 
@@ -29,6 +30,11 @@ def test_the_advice_is_a_command_that_works(database):
         main(shlex.split(store.advice.splitlines()[-1])[1:])
     assert Store(database).races() == [won]
     assert Store(database).searches()[0].trials == TRIALS
+
+
+def test_a_folder_is_refused_before_any_tuning(tmp_path):
+    with pytest.raises(SetupError, match="it is a folder"):
+        FallbackStore(tmp_path)
 
 
 @pytest.mark.server

@@ -142,9 +142,10 @@ def test_the_shipped_file_keeps_todays_winners_and_the_latest_benchmarks(databas
     assert (races, [search.id for search in searches], benchmarks) == (kept, [kept[1].id], [latest])
 
 
-def test_an_export_never_replaces_its_source(database, db):
+def test_an_export_never_replaces_a_working_database(database, exported, db):
     filled(database, race())
     before = contents(database)
+    assert db("export", database, "--db", exported.with_suffix(".sqlite"))[0] == 2
     assert db("export", database)[0] == db("export", database.with_suffix(".csv"))[0] == db("export")[0] == 2
     assert contents(database) == before
 
