@@ -15,7 +15,7 @@ def winners(
 
     `db` is a path or a URL, which is read alone unless `shipped` is true. Without one, the results are those that
     launches see: your database and the shipped one. `device` is part of a device's name, as in "h100". Races are
-    stored by kernel, so that is the name that `op` takes here.
+    stored by kernel, so `op` is a kernel's name, or that of a benchmarked operator, which stands for its whole kernel.
     """
     return frames.winners(_results(db, device, op, shipped))
 

@@ -1,15 +1,16 @@
 """Results as tidy tables. After the fixed columns come `problem.*` and `knob.*`, as in a recording for `replay`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
+from tilefit.dashboards.configs import Positions, variant_first
 from tilefit.dashboards.gaps import Need
 from tilefit.dashboards.results import Results, Winner
 from tilefit.dashboards.subjects import Subject
 from tilefit.dashboards.timings import contests, in_role
-from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, words
+from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, SearchLog, words
 
 Row = dict[str, Any]
 
@@ -26,16 +27,8 @@ _WINNERS = {
     **_OCCASION,
     "race_id": "string",
 }
-_TRIALS = {
-    **_SUBJECT,
-    "number": "int64",
-    "config": "string",
-    "status": "string",
-    "us": "float64",
-    "reason": "string",
-    **_OCCASION,
-    "search_id": "string",
-}
+_SEARCHES = {**_SUBJECT, **_OCCASION, "search_id": "string"}
+_TRIALS = {"number": "int64", "status": "string", "us": "float64", "reason": "string"}
 _BENCHMARKS = {
     **_SUBJECT,
     **dict.fromkeys(("role", "name", "config"), "string"),
@@ -51,7 +44,19 @@ def winners(results: Results) -> pd.DataFrame:
 
 
 def trials(results: Results) -> pd.DataFrame:
-    return _frame(_trial_rows(results), _TRIALS)
+    """Trials are many, and their searches and configs few, so those are tabulated once and repeated."""
+    searches = sorted(results.searches, key=lambda search: results.runs[search.run_id].created)
+    tried = [trial for search in searches for trial in search.trials]
+    configs = Positions()
+    used = [configs.of_config(trial.config) for trial in tried]
+    owners = [position for position, search in enumerate(searches) for _ in search.trials]
+    parts = (
+        _frame((_search_row(results, search) for search in searches), _SEARCHES).take(owners),
+        _frame((trial._asdict() for trial in tried), _TRIALS),
+        _frame(map(_config, configs.as_configs()), {"config": "string"}).take(used),
+    )
+    table = pd.concat([part.reset_index(drop=True) for part in parts], axis="columns")
+    return table[list(dict.fromkeys([*_SUBJECT, *_TRIALS, "config", *_SEARCHES, *table.columns]))]
 
 
 def benchmarks(results: Results) -> pd.DataFrame:
@@ -92,12 +97,9 @@ def _winner_row(results: Results, winner: Winner) -> Row:
     }
 
 
-def _trial_rows(results: Results) -> Iterator[Row]:
-    for search in sorted(results.searches, key=lambda search: results.runs[search.run_id].created):
-        device = results.runs[search.run_id].device
-        shared = _subject(results, device, results.subject_of(search)) | _occasion(results, search.run_id, search.id)
-        for trial in search.trials:
-            yield {**shared, **trial._asdict(), **_config(trial.config), "search_id": search.id}
+def _search_row(results: Results, search: SearchLog) -> Row:
+    subject = _subject(results, results.runs[search.run_id].device, results.subject_of(search))
+    return {**subject, **_occasion(results, search.run_id, search.id), "search_id": search.id}
 
 
 def _benchmark_row(results: Results, each: Benchmark, contest: list[Benchmark]) -> Row:
@@ -126,10 +128,6 @@ def _subject(results: Results, device: DeviceId, subject: Subject) -> Row:
 
 def _config(config: Fields) -> Row:
     return {"config": words(variant_first(config)), **{f"knob.{name}": value for name, value in config.items()}}
-
-
-def variant_first(config: Fields) -> Fields:
-    return {"variant": config["variant"], **config} if "variant" in config else config
 
 
 def _rates(results: Results, device: DeviceId, cost: Cost, us: float) -> Row:

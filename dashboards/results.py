@@ -69,7 +69,12 @@ class Results:
         return f"{device.name} ({device.sm_count} SMs)" if is_shared else device.name
 
     def keeps(self, subject: Subject) -> bool:
-        return self.op is None or self.op in subject.names
+        return self.op is None or self.op in subject.names or subject.kernel in self._unloaded_kernels_of_op
+
+    @cached_property
+    def _unloaded_kernels_of_op(self) -> set[str]:
+        """Without a kernel at hand, only a benchmark says which operators run it."""
+        return {each.kernel for each in self.all_benchmarks if each.op == self.op} - self.kernels.keys()
 
     def subject_of(self, record: Race | SearchLog) -> Subject:
         return self.subjects.of(record.kernel, record.problem)
@@ -114,10 +119,7 @@ class Results:
         return found
 
     def limit_us(self, cost: Cost, device: DeviceId) -> float | None:
-        ceilings = self.ceilings[device]
-        if "memory" not in ceilings:
-            return None
-        return 1e6 * max(cost.bytes / ceilings["memory"], cost.flops / ceilings.get(cost.unit, float("inf")))
+        return cost.limit_us(self.ceilings[device])
 
     def raced_on_gpus(self) -> list[Subject]:
         """On any of them, whichever device was asked for."""

@@ -51,13 +51,14 @@ _EMPTY = "There are no results yet. Run `tilefit tune --model MODEL` or `tilefit
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    def defused(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    def is_formula(cell: Any) -> bool:
+        return isinstance(cell, str) and bool(_FORMULA.match(cell))
 
-    worded = [name for name in frame.columns if frame[name].dtype.kind in "OU"]
-    safe = frame.assign(**{name: frame[name].astype(object).map(defused) for name in worded}, format=FORMAT)
+    worded = {name: column for name, column in frame.items() if column.dtype.kind in "OU"}
+    risky = {name: column for name, column in worded.items() if any(map(is_formula, column.unique()))}
+    quoted = {name: column.map(lambda cell: f"'{cell}" if is_formula(cell) else cell) for name, column in risky.items()}
     # With this ending, a cell that holds either half of it is quoted and cannot start a row.
-    return safe.to_csv(index=False, lineterminator="\r\n")
+    return frame.assign(**quoted, format=FORMAT).to_csv(index=False, lineterminator="\r\n")
 
 
 def as_markdown(tables: Mapping[str, pd.DataFrame]) -> str:

@@ -1,6 +1,7 @@
 """`tilefit report`."""
 
 import enum
+import gc
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,7 @@ class Table(enum.StrEnum):
 
 
 def report(
+    context: typer.Context,
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="A .html file gets the dashboard; a .md or .csv file gets tables.")
     ] = Path("report.html"),
@@ -55,6 +57,10 @@ def report(
     selectors = {name: value for name, value in options.items() if value not in (None, 1)}
     if selectors and model is None and workload is None:
         raise ValueError("--tp, --ep, --dp, --quant and --batch-sizes need a --model or a --workload")
+
+    # What is read stays in use until the end, so collecting would only go through it again and again.
+    gc.disable()
+    context.call_on_close(gc.enable)
 
     from tilefit.cli.today import loaded_kernels, local_gpu, wanted_problems
     from tilefit.dashboards.report import Report

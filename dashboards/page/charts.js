@@ -147,8 +147,9 @@ function ratioChart(panels) {
       y: ops.indexOf(op),
       text: hover(op, `geometric mean of ${counted(points.length, "problem")}: ${times(meanOf(points))}`),
     }));
+    const lossesOnTop = [...panel.points].sort((a, b) => b.ratio - a.ratio);
     traces.push(
-      { ...dots(panel.points, scattered), xaxis },
+      { ...dots(lossesOnTop, scattered, { size: panel.points.length > 300 ? 6 : 8 }), xaxis },
       {
         ...dots(means, (mean) => mean, {
           symbol: "line-ns",

@@ -3,37 +3,26 @@
 import base64
 import gzip
 import json
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilefit.dashboards.frames import variant_first
+from tilefit.dashboards.configs import Positions
 from tilefit.dashboards.gaps import Need, by_shape
 from tilefit.dashboards.results import Results
 from tilefit.dashboards.subjects import Subject
 from tilefit.dashboards.timings import Timing
-from tilefit.db.records import DeviceId, Fields, Race, Run, Trial, minor_version, words
+from tilefit.db.records import DeviceId, Race, Run, Trial, minor_version, words
 
 Json = dict[str, Any]
 
 _REASON_LENGTH = 400
 
 
-class _Positions(dict[Any, int]):
-    """Numbers its keys as they are first asked for."""
-
-    def __missing__(self, key: Hashable) -> int:
-        self[key] = len(self)
-        return self[key]
-
-    def of_config(self, config: Fields) -> int:
-        return self[tuple(variant_first(config).items())]
-
-
 class PageData:
     def __init__(self, results: Results) -> None:
         self._results = results
         self._winners = {winner.race.id: winner for winner in results.winners}
-        self._devices, self._subjects, self._runs, self._configs, self._keys = (_Positions() for _ in range(5))
+        self._devices, self._subjects, self._runs, self._configs, self._keys = (Positions() for _ in range(5))
 
     def build(self, needs: Sequence[Need]) -> Json:
         searches, trials = [], []
@@ -48,7 +37,7 @@ class PageData:
             # These come last, since the above fill them.
             "runs": [self._run(self._results.runs[run_id]) for run_id in self._runs],
             "subjects": [self._subject(subject) for subject in self._subjects],
-            "configs": [dict(config) for config in self._configs],
+            "configs": self._configs.as_configs(),
             "devices": [self._device(device) for device in self._devices],
         }
 
@@ -133,7 +122,7 @@ class PageData:
 
 def _packed(searches: Sequence[Sequence[Trial]]) -> str:
     """Trials outnumber all else, so they are compressed, and only the view that shows them unpacks them."""
-    configs = _Positions()
+    configs = Positions()
     rows = [
         [
             (
@@ -147,8 +136,8 @@ def _packed(searches: Sequence[Sequence[Trial]]) -> str:
         ]
         for trials in searches
     ]
-    text = json.dumps({"searches": rows, "configs": [dict(config) for config in configs]}, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), compresslevel=5, mtime=0)).decode()
+    text = json.dumps({"searches": rows, "configs": configs.as_configs()}, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
 
 
 def _rounded(us: float | None) -> float | None:

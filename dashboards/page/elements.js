@@ -62,7 +62,7 @@ function pager({ items, textOf, size, show }) {
   let page = 0;
   const filter = element("input", {
     type: "search",
-    placeholder: "Filter by words, such as k=7168",
+    placeholder: "Filter by words or key=value",
     ariaLabel: "Filter",
   });
   const position = note("");

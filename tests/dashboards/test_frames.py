@@ -99,6 +99,10 @@ def test_a_missing_database_warns_and_is_not_made(database):
     assert not database.exists()
 
 
+def test_an_operator_stands_for_its_kernel(sample):
+    assert list(dashboards.winners(sample, op="fp8_mm", device="h100")["op"]) == ["product"] * 3
+
+
 def test_unknown_filters_say_what_there_is(sample):
     with pytest.raises(ValueError, match="cpu-interpreter, h100, h200"):
         dashboards.winners(sample, device="h10")

@@ -97,7 +97,7 @@ function gainChart(gained, rivalled) {
       title: "Over the best peer",
       points: rivalled.map((timing) => ({
         ...point(timing, timing.lead, leadTone(timing), timing.peer.title, timing.peer.us),
-        symbol: timing.peer.recorded ? "diamond-open" : "circle",
+        symbol: timing.peer.recorded ? "diamond" : "circle",
       })),
     },
   ];
@@ -109,7 +109,7 @@ function gainChart(gained, rivalled) {
       ["●", COLOURS.grey, "within the noise"],
       ["●", COLOURS.vermilion, "we are slower"],
       rivalled.some((timing) => timing.peer.recorded) && [
-        "◇",
+        "◆",
         COLOURS.ink,
         "peer recorded on another occasion, on the same kind of card",
       ],

@@ -42,7 +42,7 @@ function searchView(scope) {
     element(
       "details",
       { className: "card" },
-      element("summary", {}, `Choose among ${counted(searches.length, "result")}`),
+      element("summary", {}, `Choose a problem (${whole(searches.length)})`),
       table(columns, searches, { size: 10, opener }),
     ),
     answer(`${titleOf(search.subject)}: ${outcome}.`),
@@ -125,7 +125,7 @@ function knobChart(search, passed) {
   if (!bars.length) return null;
   return card(
     "Which knobs mattered",
-    "How much slower the best trial with any other value was. Knobs tried at one value only are left out.",
+    "How much slower the best trial with another value was, whatever its other knobs.",
     barChart(
       bars.sort((a, b) => b.value - a.value),
       axis("Added time", { ticksuffix: "%" }),
