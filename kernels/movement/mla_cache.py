@@ -22,6 +22,7 @@ from tilefit.kernels.core.tolerance import bits, exact
 from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
 
 _CACHE_FORMATS = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "e5m2"}
+_NARROWEST = 4  # The cast to fp8 converts four values at a time, and does not compile for fewer.
 
 
 class MlaCache(NamedTuple):
@@ -121,8 +122,8 @@ def _plan(plan: Plan, problem: MlaCache, args: MlaArgs, config: Config) -> None:
         ROPE=problem.rope,
         PAGE=problem.page,
         BLOCK_M=rows,
-        BLOCK_L=triton.next_power_of_2(max(latent, 1)),
-        BLOCK_R=triton.next_power_of_2(max(problem.rope, 1)),
+        BLOCK_L=triton.next_power_of_2(max(latent, _NARROWEST)),
+        BLOCK_R=triton.next_power_of_2(max(problem.rope, _NARROWEST)),
         **stream.keywords(config),
     )
 
@@ -182,6 +183,7 @@ MLA_CACHE = declare(
             MlaCache(9, page=4),
             MlaCache(7, 50, 11, "fp8", "fp16", 3),
             MlaCache(5, 80, 16, "e5m2", "fp32", 16),
+            MlaCache(3, 513, 1, "fp8", page=2),
         ),
         usual=tuple(MlaCache(m, cache=cache) for cache in ("auto", "fp8") for m in (16, 512, 8192)),
     )

@@ -59,3 +59,19 @@ def test_more_than_2_to_the_31_elements(device):
     slots = torch.arange(len(values), device=device)
     concat_and_cache_mla(*values.split([4032, 64], dim=1), cache, slots, "auto", torch.ones(1, device=device))
     assert torch.equal(cache[-2:].flatten(0, 1), values[-128:])
+
+
+def test_a_part_of_one_column_compiles(python):
+    # The interpreter takes an fp8 cast of any size, so only the compiler can show this.
+    script = """
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.program import binaries_of
+from tilefit.kernels.movement.mla_cache import MLA_CACHE, MlaCache
+
+card, (variant,) = Device("h100", 90, 132), MLA_CACHE.variants
+for rope in 1, 512:
+    problem = MlaCache(1, 513, rope, "fp8")
+    config = {"variant": variant.name, **variant.heuristic(problem, card)}
+    print("e4m3x2" in binaries_of(MLA_CACHE, problem, config, card)[0].compile().asm["ptx"])
+"""
+    assert python("-c", script, TRITON_INTERPRET=None).split() == ["True", "True"]
