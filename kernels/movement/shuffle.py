@@ -153,14 +153,16 @@ def _bind(
     call: Binding, input_tensor: torch.Tensor, dst2src_map: torch.Tensor, rows: int, columns: int
 ) -> torch.Tensor:
     _, k = checks.tensor("input_tensor", input_tensor, tuple(_DTYPES.values()), ("S", "C"))
-    (entries,) = checks.tensor("dst2src_map", dst2src_map, torch.int32, ("D",))
+    shape = checks.tensor("dst2src_map", dst2src_map, torch.int32)
+    entries = math.prod(checks.tensor("dst2src_map", dst2src_map, None, ("T", "topk") if len(shape) == 2 else ("D",)))
+    sources = checks.vector("dst2src_map", dst2src_map, None, entries)
     if not isinstance(rows, int | torch.SymInt) or rows < 0 or columns != k:
         raise ValueError(f"output_tensor_shape must be [D, {k}], like input_tensor's rows, got {[rows, columns]}")
     if entries < rows:
         raise ValueError(f"dst2src_map must have at least {rows} entries, one for each output row, got {entries}")
     out = call.empty((rows, k), input_tensor.dtype)
     problem = ShuffleRows(rows, k, NAMES[input_tensor.dtype])
-    call.run(SHUFFLE_ROWS, problem, ShuffleArgs(input_tensor, dst2src_map[:rows], out))
+    call.run(SHUFFLE_ROWS, problem, ShuffleArgs(input_tensor, sources[:rows], out))
     return out
 
 
@@ -176,7 +178,8 @@ def shuffle_rows(
 
     Args:
         input_tensor: `[S, C]` in fp32, fp16, bf16, fp8, int32, int8 or uint8.
-        dst2src_map: int32, with at least `D` entries, each below `S`. A negative one gives a row of zeros.
+        dst2src_map: int32, flat or `[T, topk]`, with at least `D` entries, each below `S`. A negative one gives a row
+            of zeros.
         output_tensor_shape: `(D, C)`.
 
     Returns:

@@ -29,6 +29,12 @@ def test_an_empty_input_can_be_padded(device):
     assert shuffle_rows(torch.empty(0, 3, device=device), padding, [2, 3]).tolist() == [[0, 0, 0]] * 2
 
 
+def test_a_map_by_token_and_choice_is_read_flat(device):
+    x = torch.tensor([[1.0], [2.0], [3.0]], device=device)
+    by_token = torch.tensor([[2, 0], [-1, 1]], dtype=torch.int32, device=device)
+    assert shuffle_rows(x, by_token, (4, 1)).tolist() == [[3], [1], [0], [2]]
+
+
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
