@@ -70,7 +70,7 @@ def compare(before: list[Timing], after: list[Timing]) -> Comparison:
     old, new = _latest(before, {}), _latest(after, stand_in)
     changes = [Change(old[key], new[key]) for key in old if key in new]
     if not changes:
-        raise ValueError(f"there is nothing to compare: {_why_apart(*devices, is_paired=bool(stand_in))}")
+        raise ValueError(f"there is nothing to compare: {_why_apart(devices[0], devices[1], bool(stand_in))}")
     changes.sort(key=lambda change: -change.share)
     return Comparison(changes, len(old) - len(changes), len(new) - len(changes))
 

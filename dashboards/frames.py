@@ -115,7 +115,7 @@ def _benchmark_row(results: Results, each: Benchmark, contest: list[Benchmark]) 
         "name": each.name,
         "us": each.us,
         "spread": each.spread,
-        "speedup": _ratio(each.us, ours and ours.us),
+        "speedup": _ratio(each.us, ours.us if ours else None),
         "order": subject.order,
     }
 

@@ -2,9 +2,9 @@
 // Numbers as text, and the few statistics that the views share.
 
 const whole = (value) => Math.round(value).toLocaleString("en-US");
-const figure = (value) => (value >= 100 ? whole(value) : value.toPrecision(3));
+const figure = (value) => (value >= 100 ? whole(value) : value < 0.001 ? "<0.001" : value.toPrecision(3));
 const micros = (us) => `${figure(us)} µs`;
-const times = (ratio) => `${ratio.toFixed(ratio < 10 ? 2 : 1)}×`;
+const times = (ratio) => `${ratio < 0.1 ? ratio.toPrecision(2) : ratio.toFixed(ratio < 10 ? 2 : 1)}×`;
 const percent = (share) => `${whole(share * 100)}%`;
 const signedPercent = (share) => `${share < 0 ? "−" : "+"}${Math.abs(share * 100).toFixed(1)}%`;
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;

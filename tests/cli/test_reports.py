@@ -1,5 +1,6 @@
 """`tilefit report` and `tilefit compare`."""
 
+import gc
 import json
 import shlex
 
@@ -91,4 +92,4 @@ def test_a_regression_past_the_threshold_exits_1(tilefit, results):
 )
 def test_bad_input_exits_2(tilefit, results, tmp_path, line, message):
     assert message in tilefit(line, code=2).err
-    assert not (tmp_path / "report.html").exists()
+    assert not (tmp_path / "report.html").exists() and gc.isenabled()

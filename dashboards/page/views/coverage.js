@@ -12,6 +12,10 @@ const STATUSES = new Map([
 const problemsIn = (needs) => sum(needs.map((need) => Math.max(need.batches.length, 1)));
 const withStatus = (needs, ...statuses) => needs.filter((need) => statuses.includes(need.status));
 
+/** A shape's batch sizes borrow from different neighbours, and the detail is that of its first. */
+const detailOf = ({ status, batches, subject, detail }) =>
+  status === "nearest" && batches.length > 1 ? `${subject.batch.join("=")} ${detail}` : detail;
+
 function coverageView(scope) {
   const { needs } = scope;
   if (!needs.length) return answer("No problem is asked of this device.");
@@ -41,7 +45,7 @@ function coverageView(scope) {
         table(
           [
             textColumn("Status", (row) => row.status, { tone: (row) => STATUSES.get(row.status).tone }),
-            wideColumn("Why", (row) => row.detail),
+            wideColumn("Detail", detailOf),
             numberColumn("Problems", (row) => problemsIn([row]), whole),
             wideColumn("Command", (row) => row.command, { node: (row) => command(row.command) }),
           ],

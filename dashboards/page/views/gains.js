@@ -62,7 +62,8 @@ function gainTiles(gained, rivalled, behind) {
   function meanTile(ratios, meaning) {
     if (!ratios.length) return null;
     const mean = geometricMean(ratios);
-    const detail = `mean of ${counted(ratios.length, "problem")}, ${extent(ratios).map(times).join(" to ")}`;
+    const range = extent(ratios).map(times).join(" to ");
+    const detail = ratios.length > 1 ? `mean of ${whole(ratios.length)} problems, ${range}` : "on one problem";
     return tile(times(mean), meaning, detail, mean < 0.995 ? "bad" : "good");
   }
   const leads = (recorded) =>
