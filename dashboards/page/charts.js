@@ -125,6 +125,9 @@ function ratioChart(panels) {
     const xaxis = index ? `x${index + 1}` : "x";
     const domain = [index / panels.length + (index ? 0.015 : 0), (index + 1) / panels.length - 0.06];
     const scale = logAxis(panel.title, [0.9, 1.1, ...panel.points.map((point) => point.ratio)], (tick) => `${tick}×`);
+    const [low, high] = scale.range;
+    const clearOfMeans = (tick) => Math.log10(tick) < high - 0.03 * (high - low);
+    scale.tickvals = scale.tickvals.filter(clearOfMeans);
     layout[xaxis.replace("x", "xaxis")] = {
       ...scale,
       domain,
@@ -133,7 +136,7 @@ function ratioChart(panels) {
     };
     const height = { xref: xaxis, yref: "paper", y0: 0, y1: 1, layer: "below" };
     layout.shapes.push(
-      { ...height, type: "rect", x0: 10 ** scale.range[0], x1: 1, fillcolor: "#d55e000f", line: { width: 0 } },
+      { ...height, type: "rect", x0: 10 ** low, x1: 1, fillcolor: "#d55e000f", line: { width: 0 } },
       { ...height, type: "line", layer: "above", x0: 1, x1: 1, line: { color: COLOURS.muted, width: 1 } },
     );
 

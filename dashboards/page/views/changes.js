@@ -129,5 +129,5 @@ function changeDetails(A, B) {
 function changedKnobs({ before, after }) {
   const knobs = before.config.variant === after.config.variant ? Object.keys(after.config) : ["variant"];
   const changed = knobs.filter((knob) => before.config[knob] !== after.config[knob]);
-  return changed.map((knob) => `${knob} ${before.config[knob] ?? "–"}→${after.config[knob]}`).join(", ") || null;
+  return changed.map((knob) => `${knob} ${before.config[knob] ?? "unset"}→${after.config[knob]}`).join(", ") || null;
 }
