@@ -140,7 +140,8 @@ AWQ_DEQUANTIZE = declare(
                     "num_stages": 1,
                     "programs_per_sm": 0,
                 },
-                promising=lambda problem, config, device: (config["num_stages"] > 1) == (config["programs_per_sm"] > 0),
+                # On an H100 no persistent grid came within 3% of these.
+                shortlist=lambda problem, device: {"BLOCK_K": (2, 4, 16), "num_stages": (1,), "programs_per_sm": (0,)},
                 sources=(_dequantize_kernel,),
             ),
         ),

@@ -26,9 +26,9 @@ from tilefit.kernels.packed.gptq_kernels import (
     plan_unpack,
     shape_of,
 )
-from tilefit.kernels.packed.gptq_ring import gptq_ring_kernel, plan_ring
+from tilefit.kernels.packed.gptq_ring import TILES, gptq_ring_kernel, plan_ring
 from tilefit.kernels.packed.gptq_stream import gptq_stream_kernel, plan_stream
-from tilefit.kernels.packed.ring import ring
+from tilefit.kernels.packed.ring import Tile, ring
 from tilefit.kernels.packed.shuffle import index_or_none
 from tilefit.kernels.packed.stream import stream
 
@@ -62,6 +62,10 @@ def _check_problem(problem: GptqProblem) -> None:
 
 def _suits_gluon(problem: GptqProblem) -> bool:
     return problem.bits == 4 and problem.shuffled and problem.group % 32 == 0 and problem.k % 64 == 0
+
+
+def _ring_tiles(problem: GptqProblem) -> tuple[Tile, ...]:
+    return TILES if _suits_gluon(problem) else ()
 
 
 def _make_args(problem: GptqProblem, draw: Draw) -> GptqArgs:
@@ -122,9 +126,9 @@ GPTQ_GEMM = declare(
         choices={"bits": WIDTHS, "dtype": ("fp16", "bf16")},
         check_problem=_check_problem,
         variants=(
-            stream(shape_of, plan_stream, gptq_stream_kernel, _suits_gluon),
-            *variants.dense(shape_of, plan_unpack, gptq_unpack_kernel),
-            ring(shape_of, plan_ring, (gptq_ring_kernel, gptq_join_kernel), _suits_gluon, num_warps=(4, 8)),
+            stream(shape_of, plan_stream, gptq_stream_kernel, best_up_to=16, takes=_suits_gluon),
+            ring(shape_of, plan_ring, (gptq_ring_kernel, gptq_join_kernel), _ring_tiles, num_warps=(4, 8)),
+            variants.dense(plan_unpack, gptq_unpack_kernel, lambda problem: 768),
             variants.fused(shape_of, plan_fused, (gptq_kernel, gptq_join_kernel), num_warps=(4, 8)),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
@@ -224,8 +228,8 @@ def gptq_gemm(
     there. Otherwise it holds the group of each row, which is much slower. None, an empty tensor or a `meta` one means
     that rows are in order, in `G` equal groups.
 
-    Workspace: at most 512 KiB an SM for partial sums, a copy of `a` with a `q_perm`, and from a few hundred rows on
-    `2 · N · K` bytes for `W`.
+    Workspace: at most 512 KiB an SM for partial sums, a copy of `a` with a `q_perm`, and `2 · N · K` bytes for
+    `W` in the `dense` variant, which is for batches of several hundred rows or more.
     """
     return _GPTQ_GEMM(a, b_q_weight, b_gptq_qzeros, b_gptq_scales, index_or_none(b_g_idx), use_shuffle, bit)
 

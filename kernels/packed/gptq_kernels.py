@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import INTERPRETED, cast, dot
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_inputs, await_kernel_ahead, prefetch_runs
-from tilefit.kernels.core.plan import Plan, fits_tma
+from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.gptq_weights import in_channel_order, shifts_of, weight_tile
 from tilefit.kernels.packed.schedule import (
@@ -16,7 +16,6 @@ from tilefit.kernels.packed.schedule import (
     Shape,
     join_apart,
     join_splits,
-    release_next,
     unit_of_work,
 )
 from tilefit.kernels.packed.variants import scale_span
@@ -58,7 +57,7 @@ def finish(
     tl.store(out_ptr + offs_m.to(tl.int64) * N + offs_n, cast(total, out_ptr.dtype.element_ty), live)
 
 
-@triton.jit(do_not_specialize=["M", "splits", "lead"])
+@triton.jit(do_not_specialize=["M", "splits"])
 def gptq_kernel(
     a_ptr: tl.tensor,  # [M, K]
     stride_am: tl.tensor,
@@ -81,7 +80,6 @@ def gptq_kernel(
     partials_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     splits: tl.tensor,
-    lead: tl.tensor,
     BITS: tl.constexpr,
     SHUFFLED: tl.constexpr,
     AWQ: tl.constexpr,
@@ -96,19 +94,7 @@ def gptq_kernel(
     PDL: tl.constexpr,
 ) -> None:
     m0, n0, first, end = unit_of_work(M, N, tl.cdiv(K, BLOCK_K), splits, BLOCK_M, BLOCK_N)
-    if m0 == 0:
-        thread = tl.arange(0, 32 * WARPS)
-        stop = min(min(first + lead, end) * BLOCK_K, K) // 32 * BITS
-        for start in range(first * (BLOCK_K // 32 * BITS), stop, 32 * WARPS):
-            # A warp issues its prefetches one by one, so adjacent rows go to different warps.
-            rows = start + thread % 32 * WARPS + thread // 32
-            prefetch_runs(
-                weight_ptr + rows.to(tl.int64) * stride_wk + n0, (rows < stop) * min(BLOCK_N, N - n0) * 4, PDL
-            )
-    await_kernel_ahead(PDL)
-    if lead == 0:
-        admit_kernel_behind(PDL)
-
+    await_inputs(PDL)
     offs_m = m0 + tl.arange(0, BLOCK_M)
     offs_n = n0 + tl.arange(0, BLOCK_N)
     a_rows = a_ptr + offs_m.to(tl.int64)[:, None] * stride_am
@@ -126,7 +112,6 @@ def gptq_kernel(
             BITS, SHUFFLED, AWQ, GROUP, SPAN, EVEN_K, BLOCK_K, WARPS,
         )  # fmt: skip
         acc = _settled(dot(weights, a.T, acc))
-        release_next(end - step, lead + STAGES, PDL)
 
     live = (offs_m < M)[:, None] & (offs_n < N)[None, :]
     within = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -242,8 +227,6 @@ def plan_join(plan: Plan, problem: Problem, args: GptqArgs, config: Config, sche
 
 def plan_fused(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> None:
     a = plan_activations(plan, problem, args)
-    if problem.n % 4 or not fits_tma(args.weight):
-        config = config | {"prefetch_mb": 0}  # A bulk prefetch takes aligned runs.
     schedule = Schedule.of(plan, shape_of(problem), config, torch.float32)
     plan.launch(
         gptq_kernel,

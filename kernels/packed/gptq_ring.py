@@ -12,11 +12,25 @@ from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed import ring
 from tilefit.kernels.packed.gptq_kernels import GptqArgs, finish, plan_activations, plan_join, shape_of
 from tilefit.kernels.packed.gptq_weights import by_row, in_channel_order, scale_pairs, zero_position
-from tilefit.kernels.packed.ring import PRODUCER_REGISTERS, allocate_barriers, allocate_ring, consume, halves, produce
+from tilefit.kernels.packed.ring import (
+    PRODUCER_REGISTERS,
+    Tile,
+    allocate_barriers,
+    allocate_ring,
+    consume,
+    halves,
+    produce,
+)
 from tilefit.kernels.packed.schedule import Schedule, join_splits, require_aligned, unit_of_work
 
 _STEP = gl.constexpr(64)
 _ZERO_WORDS = 32  # More than a tile needs, since TMA wants each stage at a multiple of 128 bytes.
+
+TILES = (
+    *(Tile(16, 64, 4, 0.125), Tile(16, 128, 4, 0.24), Tile(32, 64, 4, 0.145), Tile(32, 128, 8, 0.27)),
+    *(Tile(64, 64, 4, 0.16), Tile(64, 128, 4, 0.27), Tile(128, 64, 4, 0.225)),
+    *(Tile(128, 128, 4, 0.39), Tile(128, 128, 8, 0.395), Tile(256, 128, 8, 0.66)),
+)
 
 
 class _Work(NamedTuple):
@@ -37,6 +51,17 @@ def _pairs_layout(warps: int, channels: int, words: int) -> Any:
     lanes = [[0, 0, 1], [0, 0, 2], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
     by_warp = [[16 << i, 0, 0] for i in range(warps.bit_length() - 1)]
     return gl.DistributedLinearLayout(registers, lanes, by_warp, [], [channels, words, 4])
+
+
+@gluon.constexpr_function
+def _output_layout(warps: int, tokens: int, channels: int) -> Any:
+    """The sums where they are, with a thread's adjacent channels in adjacent registers, so that stores are wide."""
+    width = channels // (8 * warps)
+    registers = [[0, 1 << i] for i in range(width.bit_length() - 1)]
+    registers += [[1, 0], *([1 << i, 0] for i in range(3, tokens.bit_length() - 1))]
+    lanes = [[2, 0], [4, 0], *([0, width << i] for i in range(3))]
+    by_warp = [[0, 8 * width << i] for i in range(warps.bit_length() - 1)]
+    return gl.DistributedLinearLayout(registers, lanes, by_warp, [], [tokens, channels])
 
 
 @gluon.jit
@@ -103,6 +128,7 @@ def _compute(
     BLOCK_N: gl.constexpr = rings[0].shape[2]
     acc = gl.zeros((BLOCK_N, BLOCK_M), gl.float32, ring.wgmma_layout(gl.num_warps(), BLOCK_M, 16))
     total = in_channel_order(consume(acc, a_ring, barriers, rings, work, _read, _unpack, PDL), gl.num_warps())
+    total = gl.convert_layout(total, _output_layout(gl.num_warps(), BLOCK_M, BLOCK_N), assert_trivial=True)
     rows = gl.arange(0, BLOCK_M, gl.SliceLayout(1, total.type.layout))[:, None]
     columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, total.type.layout))[None, :]
     live = (work.m0 + rows < M) & (work.n0 + columns < work.N)

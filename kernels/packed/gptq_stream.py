@@ -30,6 +30,7 @@ from tilefit.kernels.packed.stream import (
 )
 
 _CHUNK = gl.constexpr(32)  # The values of `k` that one load of weights covers.
+_LINE = gl.constexpr(16)  # Words for each prefetch. One for every 32 was 6% slower on an H100.
 
 
 class _Context(NamedTuple):
@@ -45,18 +46,17 @@ class _Context(NamedTuple):
     AWQ: gl.constexpr
     GROUP: gl.constexpr
     SPAN: gl.constexpr
-    LINE: gl.constexpr
 
 
 @gluon.jit
 def _prefetch(context: gl.tuple, step: gl.tensor) -> None:
     WARPS_K: gl.constexpr = context.words.shape[0]
     WARPS_N: gl.constexpr = context.words.shape[2] // 32
-    LINES: gl.constexpr = WARPS_N * 32 // context.LINE
+    LINES: gl.constexpr = WARPS_N * 32 // _LINE
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS_K * WARPS_N], [0])
     line = gl.arange(0, 16 * WARPS_K * LINES, LAYOUT)
     row = gl.minimum(step * (16 * WARPS_K) + line // LINES, context.K // 8 - 1)
-    prefetch(context.weight_ptr + (row * context.N + line % LINES * context.LINE), True)
+    prefetch(context.weight_ptr + (row * context.N + line % LINES * _LINE), True)
     # For a warp's channels, each group has two sectors of scales and part of one of zeros.
     lane = gl.arange(0, 32 * WARPS_K * WARPS_N, LAYOUT)
     k = gl.minimum((step * WARPS_K + lane // (32 * WARPS_N)) * WARP_K + lane % 4 * _CHUNK, context.K - 1)
@@ -201,7 +201,6 @@ def gptq_stream_kernel(
     BLOCK_N: gl.constexpr,
     WARPS_K: gl.constexpr,
     STAGES: gl.constexpr,
-    LINE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     MMA: gl.constexpr = mma_layout(WARPS_K, BLOCK_N // 32)
@@ -215,7 +214,7 @@ def gptq_stream_kernel(
     at_n0 = weight_ptr + n0, zeros_ptr + n0 // 8, scales_ptr + n0
     acc = accumulate(
         gl.zeros((WARPS_K, BLOCK_N, BLOCK_M), gl.float32, MMA),
-        _Context(activations, words, *at_n0, N, K, AWQ, GROUP, SPAN, LINE),
+        _Context(activations, words, *at_n0, N, K, AWQ, GROUP, SPAN),
         (a_ptr, stride_am, M, K), first, end, lead, early, _prefetch, _load, _multiply, STAGES, PDL,
     )  # fmt: skip
     by_channel = acc.reshape(WARPS_K, 2, BLOCK_N // 32, 2, 8, BLOCK_M).permute(0, 5, 2, 4, 1, 3)

@@ -23,7 +23,7 @@ from tilefit.kernels.packed.qserve_kernels import (
     qserve_unpack_kernel,
     shape_of,
 )
-from tilefit.kernels.packed.qserve_ring import plan_ring, qserve_ring_kernel
+from tilefit.kernels.packed.qserve_ring import plan_ring, qserve_ring_kernel, tiles_of
 from tilefit.kernels.packed.qserve_stream import plan_stream, qserve_stream_kernel
 from tilefit.kernels.packed.ring import ring
 from tilefit.kernels.packed.stream import stream
@@ -98,9 +98,9 @@ QSERVE_GEMM = declare(
         sizes=("n", "k"),
         check_problem=lambda problem: _check_sizes(problem.n, problem.k, problem.per_group),
         variants=(
-            stream(shape_of, plan_stream, qserve_stream_kernel),
-            *variants.dense(shape_of, plan_unpack, qserve_unpack_kernel),
-            ring(shape_of, plan_ring, (qserve_ring_kernel, qserve_join_kernel)),
+            stream(shape_of, plan_stream, qserve_stream_kernel, best_up_to=8),
+            ring(shape_of, plan_ring, (qserve_ring_kernel, qserve_join_kernel), tiles_of),
+            variants.dense(plan_unpack, qserve_unpack_kernel, lambda problem: 1024 if problem.per_group else 4096),
             variants.fused(shape_of, plan_fused, (qserve_kernel, qserve_join_kernel)),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
@@ -211,8 +211,8 @@ def qserve_w4a8_per_chn_gemm(
     channels by 32 inputs, so `N` and `K` are multiples of 32. The rest are fp16 in any shape: `w_szs` is each channel's
     zero times its scale, and `a_ssums` each row's sum before quantization. A given `out_feats` is filled and returned.
 
-    Workspace: at most 512 KiB an SM for partial sums, and from a few hundred rows on `N · K` bytes for the unpacked
-    weights.
+    Workspace: at most 512 KiB an SM for partial sums, and `N · K` bytes for unpacked weights in the `dense` variant,
+    which is for batches of several hundred rows or more.
     """
     if out_feats is None:
         return _PER_CHN(in_feats, kernel, wscales, ascales, w_szs, a_ssums)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilefit.kernels.core.numerics import dot
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_inputs, await_kernel_ahead, prefetch_runs
+from tilefit.kernels.core.overlap import await_inputs
 from tilefit.kernels.core.plan import Plan, misalignment
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed.formats import QSERVE_GROUP
@@ -17,7 +17,6 @@ from tilefit.kernels.packed.schedule import (
     Shape,
     join_apart,
     join_splits,
-    release_next,
     unit_of_work,
 )
 from tilefit.kernels.packed.variants import warps_of
@@ -117,7 +116,6 @@ def qserve_kernel(
     partials_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     splits: tl.tensor,
-    lead: tl.tensor,
     PER_GROUP: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -127,17 +125,7 @@ def qserve_kernel(
     PDL: tl.constexpr,
 ) -> None:
     m0, n0, first, end = unit_of_work(M, N, tl.cdiv(K, BLOCK_K), splits, BLOCK_M, BLOCK_N)
-    if PDL and kernel_ptr.dtype.element_ty == tl.int32:
-        if m0 == 0:
-            thread = tl.arange(0, BLOCK_N)
-            run = (n0 + thread) // 32
-            size = (min(min(first + lead, end) * BLOCK_K, K) - first * BLOCK_K) * 16
-            wanted = (thread % 32 == 0) & (run < N // 32)
-            prefetch_runs(kernel_ptr + (run.to(tl.int64) * K + first * BLOCK_K) * 4, wanted * size, PDL)
-    await_kernel_ahead(PDL)
-    if lead == 0:
-        admit_kernel_behind(PDL)
-
+    await_inputs(PDL)
     offs_m = m0 + tl.arange(0, BLOCK_M)
     a_rows = a_ptr + offs_m.to(tl.int64)[:, None] * stride_am
     kernel = kernel_ptr, stride_wn, stride_wk
@@ -152,7 +140,6 @@ def qserve_kernel(
         a = tl.load(a_rows + offs_k.to(tl.int64) * stride_ak, wanted, other=0)
         weights = weight_tile(kernel, zeros, scales, n0, step * BLOCK_K, N, K, PER_GROUP, EVEN_K, BLOCK_N, BLOCK_K)
         acc = dot(weights, a.T, acc)
-        release_next(end - step, lead + STAGES, PDL)
 
     rows, columns = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :]
     vectors = wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums

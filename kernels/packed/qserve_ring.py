@@ -21,11 +21,29 @@ from tilefit.kernels.packed.qserve_kernels import (
 )
 from tilefit.kernels.packed.qserve_stream import per_row
 from tilefit.kernels.packed.qserve_weights import as_int8, in_channel_order, low_nibbles, nibbles_by_row, scale_bytes
-from tilefit.kernels.packed.ring import PRODUCER_REGISTERS, allocate_barriers, allocate_ring, consume, halves, produce
+from tilefit.kernels.packed.ring import (
+    PRODUCER_REGISTERS,
+    Tile,
+    allocate_barriers,
+    allocate_ring,
+    consume,
+    halves,
+    produce,
+)
 from tilefit.kernels.packed.schedule import Schedule, join_splits, require_aligned, unit_of_work
 from tilefit.kernels.packed.stream import tile_layout
 
 _STEP = gl.constexpr(128)
+
+# Tokens, channels, warps, and the step's cost with scales per channel and per group.
+_TILES = (
+    *((16, 128, 4, 0.17, 0.24), (32, 128, 4, 0.18, 0.26), (64, 128, 4, 0.22, 0.3)),
+    *((128, 128, 4, 0.37, 0.41), (128, 256, 8, 0.63, 0.72)),
+)
+
+
+def tiles_of(problem: Problem) -> tuple[Tile, ...]:
+    return tuple(Tile(m, n, warps, costs[problem.per_group]) for m, n, warps, *costs in _TILES)
 
 
 class _Work(NamedTuple):

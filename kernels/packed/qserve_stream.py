@@ -45,7 +45,6 @@ class _Context(NamedTuple):
     N: gl.tensor
     K: gl.tensor
     PER_GROUP: gl.constexpr
-    LINE: gl.constexpr
 
 
 @gluon.jit
@@ -134,7 +133,6 @@ def qserve_stream_kernel(
     BLOCK_N: gl.constexpr,
     WARPS_K: gl.constexpr,
     STAGES: gl.constexpr,
-    LINE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     WARPS_N: gl.constexpr = BLOCK_N // 32
@@ -154,7 +152,7 @@ def qserve_stream_kernel(
     rows, columns = output_indices(WARPS_K, BLOCK_M, BLOCK_N)
     acc = accumulate(
         gl.zeros((WARPS_K, BLOCK_N, BLOCK_M), gl.int32, MMA),
-        _Context(activations, words, kernel_ptr, zeros, scales, N, K, PER_GROUP, LINE),
+        _Context(activations, words, kernel_ptr, zeros, scales, N, K, PER_GROUP),
         (a_ptr, stride_am, M, K), first, end, lead, early, _prefetch, _load, _multiply, STAGES, PDL,
     )  # fmt: skip
     vectors = wscales_ptr, stride_wscales, ascales_ptr, stride_ascales, szs_ptr, stride_szs, ssums_ptr, stride_ssums

@@ -3,8 +3,9 @@
 A step is two chunks. Each is unpacked into registers while the wgmma of the one before still runs.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -23,11 +24,20 @@ from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
 from tilefit.kernels.core.plan import Descriptor, Plan
 from tilefit.kernels.core.spec import Args, Config, Problem, Variant
 from tilefit.kernels.packed.schedule import Shape
-from tilefit.kernels.packed.variants import JOINS, ShapeOf, token_blocks, warps_of
+from tilefit.kernels.packed.variants import JOINS, ShapeOf, warps_of
 
 PRODUCER_REGISTERS = gl.constexpr(40)
 _STEP_BYTES = 128
-_SCRATCH_BYTES = 18 * 1024  # For the barriers, and for moving sums between threads.
+_DEPTHS = (2, 3, 4, 5, 6, 8)
+_WEIGHTS_PER_US = 6e6  # At an H100's 3 TB/s.
+
+
+class Tile(NamedTuple):
+    block_m: int
+    block_n: int
+    warps: int
+    step_us: float
+    """What one step costs its SM, as measured on an H100."""
 
 
 @gluon.jit
@@ -132,7 +142,7 @@ def descriptor(tensor: torch.Tensor, *block: int) -> Descriptor:
 
 def tiling(shape: Shape, config: Config) -> Config:
     """The config as `Schedule` reads it."""
-    return config | {"BLOCK_K": _STEP_BYTES // shape.activation_bytes, "prefetch_mb": 0}
+    return config | {"BLOCK_K": _STEP_BYTES // shape.activation_bytes}
 
 
 def options(config: Config) -> dict[str, int]:
@@ -143,9 +153,13 @@ def options(config: Config) -> dict[str, int]:
 
 
 def _shared_bytes(shape: Shape, config: Config) -> int:
-    block_n = config["BLOCK_N"]
-    stage = config["BLOCK_M"] * _STEP_BYTES + block_n * _STEP_BYTES // shape.activation_bytes // 2 + 4 * block_n + 256
-    return config["num_stages"] * stage + _SCRATCH_BYTES
+    block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
+    if shape.activation_bytes == 1:
+        # The sums change layout on their way out.
+        weights, scales, scratch = block_n * 64, 2 * block_n, block_n * min(4 * block_m, 128)
+    else:
+        weights, scales, scratch = block_n * 32, (2 * block_n + 128) * (1 if shape.group % 64 == 0 else 2), 0
+    return config["num_stages"] * (block_m * _STEP_BYTES + weights + scales + 16) + scratch + 256
 
 
 def _resident(shape: Shape, config: Config, device: Device) -> int:
@@ -154,59 +168,71 @@ def _resident(shape: Shape, config: Config, device: Device) -> int:
     return min(by_registers, (device.shared_memory + 1024) // (_shared_bytes(shape, config) + 1024))
 
 
+@functools.lru_cache(256)
+def _ranked(shape: Shape, tiles: tuple[Tile, ...], device: Device) -> list[Config]:
+    """The tiles and splits whose estimated time is near the best, best first, each as deep as its residency allows."""
+    estimates = []
+    for tile in tiles:
+        config: Config = {
+            "BLOCK_M": tile.block_m,
+            "BLOCK_N": tile.block_n,
+            "join": "last" if shape.m <= 16 else "apart",
+        }
+        config |= {"num_warps": tile.warps} if shape.activation_bytes == 2 else {}
+        seen = set()
+        for per_sm in (1, 2, 3):
+            tiled = tiling(shape, config | {"programs_per_sm": per_sm})
+            splits = shape.splits(tiled, device)
+            waves = -(-shape.tiles(tiled) * splits // device.sm_count)
+            residents = {depth: _resident(shape, config | {"num_stages": depth}, device) for depth in _DEPTHS[1:]}
+            together = min(waves, max(residents.values()))
+            if splits in seen or together < per_sm > 1:
+                continue
+            seen.add(splits)
+            depth = max(depth for depth, count in residents.items() if count >= max(together, 1))
+            us = max(waves * -(-shape.steps(tiled) // splits) * tile.step_us, shape.n * shape.k / _WEIGHTS_PER_US)
+            # Both terms are fitted too: filling and draining a tile, and a second pass over the partial sums.
+            us += 2 + waves * tile.block_m * tile.block_n / 2e4
+            us += (splits > 1) * (0.5 + splits * shape.m * shape.n / 3e5)
+            estimates.append((us, config | {"programs_per_sm": per_sm, "num_stages": depth}))
+    estimates.sort(key=lambda estimate: estimate[0])
+    return [config for us, config in estimates[:6] if us <= 1.35 * estimates[0][0]]
+
+
 def ring(
     shape_of: ShapeOf,
     plan: Callable[[Plan, Problem, Args, Config], None],
     sources: Sequence[Any],
-    takes: Callable[[Problem], bool] = lambda problem: True,
+    tiles_of: Callable[[Problem], tuple[Tile, ...]],
     **more_knobs: Sequence[int],
 ) -> Variant:
-    def valid(problem: Problem, config: Config, device: Device) -> bool:
-        shape, warps = shape_of(problem), warps_of(config)
-        warp_channels = config["BLOCK_N"] // warps
-        return (
-            takes(problem)
-            and shape.n * shape.k < 2**35
-            and warps >= 4
-            and warp_channels in (16, 32)
-            and warp_channels * config["BLOCK_M"] <= 4096
-            and (config["BLOCK_M"] <= 128 or warps == 8)
-            and _resident(shape, config, device) > 0
-        )
+    """`tiles_of` gives the tiles that there are for a problem, if any."""
 
-    def heuristic(problem: Problem, device: Device) -> Config | None:
+    def valid(problem: Problem, config: Config, device: Device) -> bool:
         shape = shape_of(problem)
-        config: Config = {
-            "BLOCK_M": token_blocks(shape.m)[-1] if shape.m <= 128 else 128,
-            "BLOCK_N": 128,
-            "num_stages": 4,
-        }
-        config |= {"programs_per_sm": 2 if shape.m <= 32 else 1, "join": "last" if shape.m <= 32 else "apart"}
-        config |= dict.fromkeys(more_knobs, 4)
-        config["num_stages"] = 8 if shape.m <= 32 else 4
-        return config if valid(problem, config, device) else None
+        known = (config["BLOCK_M"], config["BLOCK_N"], warps_of(config)) in (tile[:3] for tile in tiles_of(problem))
+        return known and shape.n * shape.k < 2**35 and _resident(shape, config, device) > 0
+
+    def ranked(problem: Problem, device: Device) -> list[Config]:
+        fitting = tuple(tile for tile in tiles_of(problem) if tile.block_m < 2 * max(problem.m, 16))
+        return [config for config in _ranked(shape_of(problem), fitting, device) if valid(problem, config, device)]
 
     def shortlist(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
-        return {"BLOCK_M": token_blocks(problem.m), "join": JOINS if problem.m <= 64 else ("apart",)}
+        configs = ranked(problem, device)
+        values = {knob: sorted({config[knob] for config in configs}) for knob in knobs}
+        return values | {"join": JOINS} if problem.m <= 16 else values
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
-        shape, tiled = shape_of(problem), tiling(shape_of(problem), config)
-        resident = _resident(shape, config, device)
-        deeper = [depth for depth in knobs["num_stages"] if depth > config["num_stages"]][:1]
-        deepest = all(_resident(shape, config | {"num_stages": depth}, device) < resident for depth in deeper)
-        return (
-            shape.worth_splitting(tiled, device)
-            and deepest
-            and config["programs_per_sm"] <= resident
-            and config["num_stages"] > 2
-            and (shape.m > 32 or config["BLOCK_N"] <= 128)
-        )
+        shape = shape_of(problem)
+        joins = JOINS if shape.splits(tiling(shape, config), device) > 1 else (config["join"],)
+        tried = {knob: config[knob] for knob in knobs}
+        return any(tried | {"join": join} in ranked(problem, device) for join in joins)
 
     knobs: dict[str, Sequence[Any]] = {
         "BLOCK_M": (16, 32, 64, 128, 256),
         "BLOCK_N": (64, 128, 256),
         **more_knobs,
-        "num_stages": (2, 3, 4, 6, 8),
+        "num_stages": _DEPTHS,
         "programs_per_sm": (0, 1, 2, 3),
         "join": JOINS,
     }
@@ -215,7 +241,7 @@ def ring(
         knobs=knobs,
         plan=plan,
         sources=sources,
-        heuristic=heuristic,
+        heuristic=lambda problem, device: next(iter(ranked(problem, device)), None),
         valid=valid,
         shortlist=shortlist,
         promising=promising,

@@ -1,4 +1,4 @@
-"""How a packed product is cut into tiles and ranges of K, and overlapped with the launches around it."""
+"""How a packed product is cut into tiles and ranges of K, and put together again."""
 
 from typing import NamedTuple
 
@@ -39,15 +39,6 @@ class Shape(NamedTuple):
         wanted = config["programs_per_sm"] * device.sm_count // max(self.tiles(config), 1)
         return max(1, min(wanted, self.steps(config), _MOST_SPLITS))
 
-    def worth_splitting(self, config: Config, device: Device) -> bool:
-        """Whether the grid about fills the card, and is not one that simpler knob values give too."""
-        splits, per_sm = self.splits(config, device), config["programs_per_sm"]
-        if per_sm and splits == self.splits(config | {"programs_per_sm": per_sm - 1}, device):
-            return False
-        if splits == 1 and config["join"] != "apart":
-            return False
-        return 3 * self.tiles(config) * splits >= 2 * device.sm_count or self.n * self.k < 1 << 23
-
 
 class Schedule(NamedTuple):
     programs: int
@@ -55,8 +46,6 @@ class Schedule(NamedTuple):
     counters: torch.Tensor | None
     """None if a second launch joins the partial sums."""
     splits: int
-    lead: int
-    """By how many steps prefetching runs ahead."""
 
     @classmethod
     def of(cls, plan: Plan, shape: Shape, config: Config, dtype: torch.dtype) -> "Schedule":
@@ -65,9 +54,7 @@ class Schedule(NamedTuple):
         if splits > 1 and tiles:
             partials = plan.empty((tiles, splits, config["BLOCK_M"] * config["BLOCK_N"]), dtype)
             counters = plan.counters(tiles) if config["join"] == "last" else None
-        step_bytes = shape.n * splits * config["BLOCK_K"] * shape.bits // 8
-        lead = triton.cdiv(config["prefetch_mb"] << 20, max(step_bytes, 1))
-        return cls(tiles * splits, partials, counters, splits, lead)
+        return cls(tiles * splits, partials, counters, splits)
 
     def join_programs(self) -> int:
         if self.partials is None or self.counters is not None:
@@ -88,20 +75,6 @@ def unit_of_work(
     m0, n0 = tile_origin(tl.program_id(0) // splits, M, N, _BAND, BLOCK_M, BLOCK_N)
     split = tl.program_id(0) % splits
     return m0, n0, split * steps // splits, (split + 1) * steps // splits
-
-
-@triton.jit
-def release_next(steps_left: tl.tensor, lead: tl.tensor, PDL: tl.constexpr) -> None:
-    """Lets the next launch start in this one's last steps, so that its prefetches keep memory busy between the two."""
-    if PDL:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.le.s32 p, $1, $2; @p griddepcontrol.launch_dependents; mov.u32 $0, 0; }",
-            "=r,r,r",
-            [steps_left, lead],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
 
 @triton.jit

@@ -4,7 +4,7 @@ A warp takes 32 channels and 128 values of `k` a step. The warps of a program di
 weight fills the card with few partial sums in global memory or none, and the main loop has no barrier.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead, prefetch
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Args, Config, Problem, Variant
-from tilefit.kernels.packed.schedule import Schedule, Shape, release_next
+from tilefit.kernels.packed.schedule import Schedule, Shape
 from tilefit.kernels.packed.variants import ShapeOf
 
 WARP_K = gl.constexpr(128)
 _WARP_CHANNELS = 32
-_MOST_ROWS = 16
+_WARPS_PER_SM = 16
+_OVERLAPS = (("early", 4), ("late", 4), ("late", 8), ("late", 12))
 
 
 @gluon.constexpr_function
@@ -63,6 +64,20 @@ def multiply(weights: gl.tensor, a: gl.tensor, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _release_next(steps_left: gl.tensor, lead: gl.tensor, PDL: gl.constexpr) -> None:
+    """Lets the next launch start in this one's last steps, so that its prefetches keep memory busy between the two."""
+    if PDL:
+        gl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.le.s32 p, $1, $2; @p griddepcontrol.launch_dependents; mov.u32 $0, 0; }",
+            "=r,r,r",
+            [steps_left, lead],
+            gl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@gluon.jit
 def accumulate(
     acc: gl.tensor,
     context: gl.tuple,
@@ -77,7 +92,11 @@ def accumulate(
     STAGES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> gl.tensor:
-    """Runs the steps. `PREFETCH` goes `lead` steps ahead of `LOAD`, and that `STAGES - 1` ahead of `MULTIPLY`."""
+    """Runs the steps. `PREFETCH` goes `lead` steps ahead of `MULTIPLY`, and `LOAD` `STAGES - 1`.
+
+    The next launch is admitted at once if `early`. Otherwise that waits for the last steps, and prefetching does not
+    wait for the launch ahead.
+    """
     if early != 0:
         await_kernel_ahead(PDL)
         admit_kernel_behind(PDL)
@@ -93,7 +112,7 @@ def accumulate(
         ring += (LOAD(context, step + STAGES - 1, end),)
         if (lead > 0) & (step + lead < end):
             PREFETCH(context, step + lead)
-        release_next(end - step, lead + STAGES, PDL)
+        _release_next(end - step, lead + STAGES, PDL)
         acc = MULTIPLY(context, ring[0], acc)
         ring = ring[1:]
     return acc
@@ -143,28 +162,58 @@ def _registers(shape: Shape, config: Config) -> int:
 def launch_stream(
     plan: Plan, function: Any, shape: Shape, config: Config, dtype: torch.dtype, *args: Any, **constants: Any
 ) -> None:
-    programs, *schedule = Schedule.of(plan, shape, _tiling(config), dtype)
+    tiling = _tiling(config)
+    schedule = Schedule.of(plan, shape, tiling, dtype)
+    step_bytes = shape.n * schedule.splits * tiling["BLOCK_K"] // 2
+    lead = -(-config["prefetch_mb"] * 2**20 // step_bytes)
     plan.launch(
         function,
-        (programs,),
-        *(*args, shape.m, shape.n, shape.k, *schedule, int(config["admit"] == "early")),
+        (schedule.programs,),
+        *(*args, shape.m, shape.n, shape.k, *schedule[1:], lead, int(config["admit"] == "early")),
         **constants,
         **{knob: config[knob] for knob in ("BLOCK_M", "BLOCK_N", "num_warps")},
-        WARPS_K=_tiling(config)["BLOCK_K"] // WARP_K.value,
+        WARPS_K=tiling["BLOCK_K"] // WARP_K.value,
         STAGES=config["num_stages"],
-        LINE=config["prefetch_bytes"] // 4,
         maxnreg=_registers(shape, config),
     )
 
 
-def _token_block(shape: Shape) -> int:
-    return 8 if shape.m <= 8 else 16
+def _token_block(m: int) -> int:
+    return 8 if m <= 8 else 16
+
+
+def _guess(shape: Shape, device: Device) -> Config:
+    """The narrowest tiles that make one wave, with as many warps as then fit."""
+    widths = [width for width in (32, 64, 128) if shape.n % width == 0] or [32]
+    block_n = next((width for width in widths if shape.n // width <= device.sm_count), widths[-1])
+    waves = -(-shape.n // (block_n * device.sm_count))
+    with_work = -(-shape.k // WARP_K.value) * block_n // _WARP_CHANNELS
+    warps = next((count for count in (16, 8) if count * waves <= _WARPS_PER_SM and count <= with_work), 4)
+    config: Config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": block_n, "num_warps": warps, "num_stages": 2}
+    config |= {"programs_per_sm": 1, "prefetch_mb": 8, "admit": "late"}
+    return config | {"num_stages": 1} if warps > 4 and _registers(shape, config) > 128 else config
+
+
+def _promising(shape: Shape, config: Config, device: Device) -> bool:
+    guess, tiling = _guess(shape, device), _tiling(config)
+    splits = shape.splits(tiling, device)
+    warps_per_sm = shape.tiles(tiling) * splits * config["num_warps"] / device.sm_count
+    if config["num_warps"] == 4:
+        fills = splits == 1 and config["num_stages"] == 2 and 6 < warps_per_sm <= _WARPS_PER_SM
+    else:
+        fills = _registers(shape, config) == 128 and 10 < warps_per_sm < 2 * _WARPS_PER_SM
+    same_binary = all(config[knob] == guess[knob] for knob in ("BLOCK_N", "num_warps"))
+    # Wider tiles pay for their partial sums only by sharing more than eight rows of activations.
+    return (config["admit"], config["prefetch_mb"]) in _OVERLAPS and (
+        same_binary or (fills and (splits == 1 or shape.m > 8))
+    )
 
 
 def stream(
     shape_of: ShapeOf,
     plan: Callable[[Plan, Problem, Args, Config], None],
     source: Any,
+    best_up_to: int,
     takes: Callable[[Problem], bool] = lambda problem: True,
 ) -> Variant:
     def valid(problem: Problem, config: Config, device: Device) -> bool:
@@ -172,43 +221,11 @@ def stream(
         whole_tiles = shape.n % config["BLOCK_N"] == 0 and shape.k % WARP_K.value == 0
         short_offsets = shape.n * shape.k < 2**33
         fits = config["num_warps"] * _registers(shape, config) <= 2048
-        return takes(problem) and shape.m <= 2 * config["BLOCK_M"] and whole_tiles and short_offsets and fits
+        return takes(problem) and shape.m <= config["BLOCK_M"] and whole_tiles and short_offsets and fits
 
     def heuristic(problem: Problem, device: Device) -> Config | None:
-        config: Config = {"BLOCK_M": 8, "BLOCK_N": 32, "num_warps": 8, "num_stages": 2, "programs_per_sm": 1}
-        config |= {"prefetch_mb": 4, "prefetch_bytes": 64, "admit": "early"}
-        return config if problem.m <= 8 and valid(problem, config, device) else None
-
-    def shortlist(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
-        return {
-            "BLOCK_M": (_token_block(shape_of(problem)),) if problem.m <= _MOST_ROWS else (),
-            "programs_per_sm": (1,),
-            "prefetch_mb": (0, 4, 8),
-        }
-
-    def promising(problem: Problem, config: Config, device: Device) -> bool:
-        shape, tiling = shape_of(problem), _tiling(config)
-        splits = shape.splits(tiling, device)
-        warps_per_sm = shape.tiles(tiling) * splits * config["num_warps"] / device.sm_count
-        return (
-            6 < warps_per_sm < 32
-            and (config["num_stages"] == 2 or config["num_warps"] == 16)
-            and (config["num_warps"] > 4 or splits == 1)
-            and (
-                config["prefetch_bytes"] == 64
-                or (
-                    config["prefetch_mb"],
-                    config["num_warps"],
-                    config["admit"],
-                    shape.activation_bytes,
-                    shape.m,
-                    splits,
-                )
-                == (4, 8, "early", 2, 1, 1)
-            )
-            and (config["BLOCK_N"] == 32 or shape.m > 8 or splits == 1)
-            and (config["admit"] == "late") == (config["prefetch_mb"] == 8)
-        )
+        config = _guess(shape_of(problem), device)
+        return config if problem.m <= best_up_to and valid(problem, config, device) else None
 
     return Variant(
         name="stream",
@@ -218,16 +235,15 @@ def stream(
             "num_warps": (4, 8, 16),
             "num_stages": (1, 2),
             "programs_per_sm": (0, 1, 2),
-            "prefetch_mb": (0, 4, 8, 16),
-            "prefetch_bytes": (32, 64, 128),
+            "prefetch_mb": (0, 4, 8, 12),
             "admit": ("early", "late"),
         },
         plan=plan,
         sources=(source,),
         heuristic=heuristic,
         valid=valid,
-        shortlist=shortlist,
-        promising=promising,
+        shortlist=lambda problem, device: {"BLOCK_M": (_token_block(problem.m),), "programs_per_sm": (1,)},
+        promising=lambda problem, config, device: _promising(shape_of(problem), config, device),
         architectures=(90,),
         needs_proof=True,
     )

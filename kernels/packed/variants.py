@@ -9,7 +9,7 @@ from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Args, Config, Problem, Variant
 from tilefit.kernels.packed.schedule import Shape
 from tilefit.kernels.products.operands import Operands
-from tilefit.kernels.products.variants import Hopper, Portable, plan_product
+from tilefit.kernels.products.variants import Portable, plan_product
 
 ShapeOf = Callable[[Problem], Shape]
 
@@ -17,7 +17,6 @@ JOINS = ("last", "apart")
 """Who adds up a tile's partial sums: the last of its programs to finish, or a second launch."""
 
 _SHORTEST_SPAN = 16
-_UNPACK_FIRST_FROM = 768  # Rows. Below this, writing and reading the unpacked weights costs more than it saves.
 
 
 def warps_of(config: Config) -> int:
@@ -52,9 +51,8 @@ def _fused_valid(shape: Shape, config: Config, device: Device) -> bool:
     )
 
 
-def token_blocks(m: int) -> tuple[int, ...]:
-    """The values of BLOCK_M that suit a batch."""
-    return next(((block,) for block in (16, 32, 64) if m <= block), (64, 128) if m <= 128 else (64, 128, 256))
+def _token_blocks(m: int) -> tuple[int, ...]:
+    return next(((block,) for block in (16, 32, 64) if m <= block), (64, 128))
 
 
 def _step(shape: Shape) -> int:
@@ -62,24 +60,21 @@ def _step(shape: Shape) -> int:
 
 
 def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
-    decodes = shape.m <= 32
-    return {
-        "BLOCK_M": token_blocks(shape.m),
-        "BLOCK_K": (_step(shape),),
-        "num_stages": (4,),
-        "programs_per_sm": (0, 2, 3) if decodes else (0, 1, 2),
-        "prefetch_mb": (0, 4) if decodes and device.has_pdl else (0,),
-        "join": JOINS if shape.m <= 64 else ("apart",),
+    guess = _fused_heuristic(shape, device)
+    return {knob: (value,) for knob, value in guess.items()} | {
+        "BLOCK_M": _token_blocks(shape.m),
+        "programs_per_sm": (2, 3) if shape.m <= 32 else (1, 2),
+        "join": JOINS if shape.m <= 16 else ("apart",),
     }
 
 
 def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
-    return (
-        shape.worth_splitting(config, device)
-        and warps_of(config) == 4
-        and config["BLOCK_N"] == 128
-        and (not config["prefetch_mb"] or config["join"] == "last")
-    )
+    """Leaves out what the guess launches too."""
+    guess, splits = _fused_heuristic(shape, device), shape.splits(config, device)
+    same_grid = splits == shape.splits(config | {"programs_per_sm": guess["programs_per_sm"]}, device)
+    if same_grid and config["programs_per_sm"] != guess["programs_per_sm"]:
+        return False
+    return splits > 1 or config["join"] == guess["join"]
 
 
 def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]) -> Config:
@@ -90,10 +85,12 @@ def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]
 
 
 def _fused_heuristic(shape: Shape, device: Device) -> Config:
-    config: Config = {"BLOCK_M": min(token_blocks(shape.m)[-1], 128), "BLOCK_N": 128, "BLOCK_K": _step(shape)}
-    config |= {"programs_per_sm": 2, "prefetch_mb": 0, "join": "last" if shape.m <= 16 else "apart"}
+    config: Config = {"BLOCK_M": _token_blocks(shape.m)[-1], "BLOCK_N": 128, "BLOCK_K": _step(shape)}
+    config |= {"programs_per_sm": 2, "join": "apart"}
     if shape.activation_bytes == 2:
         config["num_warps"] = 4
+        if shape.m <= 16:
+            config |= {"programs_per_sm": 3, "join": "last"}
     return _deepest(shape, config, device, (4, 3, 2, 1))
 
 
@@ -113,7 +110,6 @@ def fused(
             **more_knobs,
             "num_stages": (1, 2, 3, 4, 5, 6),
             "programs_per_sm": (0, 1, 2, 3, 4),
-            "prefetch_mb": (0, 4, 8, 16),
             "join": JOINS,
         },
         plan=plan,
@@ -138,30 +134,21 @@ def batch_invariant(shape_of: ShapeOf) -> Callable[[Problem, Device], Config]:
 
 
 def dense(
-    shape_of: ShapeOf,
-    unpack: Callable[[Plan, Problem, Args, Config], Operands],
-    source: Any,
-) -> tuple[Variant, Variant]:
-    """Variants that unpack the whole weight into a workspace and run a dense product: Gluon's, and the portable one."""
+    unpack: Callable[[Plan, Problem, Args, Config], Operands], source: Any, pays_from: Callable[[Problem], int]
+) -> Variant:
+    """Unpacks the whole weight into a workspace and runs a dense product, which beats `fused` from `pays_from` rows."""
 
-    def variant(name: str, gluon: bool) -> Variant:
-        def heuristic(problem: Problem, device: Device) -> Config | None:
-            pays = shape_of(problem).m >= _UNPACK_FIRST_FROM
-            return {"BLOCK_N": 32, "BLOCK_K": 256} if pays else None
+    def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
+        if problem.m:
+            plan_product(plan, unpack(plan, problem, args, config), gluon=False)
 
-        def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
-            if problem.m:
-                plan_product(plan, unpack(plan, problem, args, config), gluon=gluon)
-
-        return Variant(
-            name=name,
-            knobs={"BLOCK_N": (32, 64), "BLOCK_K": (128, 256)},
-            plan=plan_both,
-            sources=(source, *(Hopper if gluon else Portable).sources),
-            heuristic=heuristic,
-            promising=lambda problem, config, device: shape_of(problem).m >= _UNPACK_FIRST_FROM // 3,
-            architectures=(90,) if gluon else None,
-            needs_proof=gluon,
-        )
-
-    return variant("dense_gluon", gluon=True), variant("dense", gluon=False)
+    guess = {"BLOCK_N": 32, "BLOCK_K": 256}
+    return Variant(
+        name="dense",
+        knobs={"BLOCK_N": (32, 64), "BLOCK_K": (128, 256)},
+        plan=plan_both,
+        sources=(source, *Portable.sources),
+        heuristic=lambda problem, device: guess if problem.m >= pays_from(problem) else None,
+        shortlist=lambda problem, device: {knob: (value,) for knob, value in guess.items()},
+        promising=lambda problem, config, device: 2 * problem.m >= pays_from(problem),
+    )
