@@ -1,3 +1,3 @@
-from tilefit.cli import main
+from tilefit.cli.app import run
 
-main()
+run()

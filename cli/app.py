@@ -1,5 +1,8 @@
 """Gathers the commands, and turns their errors into one message and an exit code."""
 
+import atexit
+import contextlib
+import gc
 import importlib
 import importlib.metadata
 import os
@@ -14,6 +17,7 @@ import typer
 from tilefit.cli import commands
 
 _FAILED, _BAD_INPUT = 1, 2
+_ALLOCATIONS_PER_COLLECTION = 200_000
 _HELP_ORDER = ("ops", "tune", "bench", "explain", "shapes", "warmup", "replay", "report", "compare", "serve")
 
 
@@ -67,6 +71,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(_FAILED)
     except (RuntimeError, OSError) as error:
         _fail(error, _FAILED)
+
+
+def run() -> NoReturn:
+    """`main` as a process of its own, without the time that collecting and undoing PyTorch's imports would take."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    code = 0
+    try:
+        main()
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            raise
+        code = end.code or 0
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(BrokenPipeError):
+            stream.flush()
+    os._exit(code)
 
 
 def _fail(error: Exception, code: int) -> NoReturn:

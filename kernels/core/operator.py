@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy
 import torch
 
 from tilefit.db.lookup import Catalog
@@ -156,6 +157,7 @@ class Operator:
         try:
             prepared = self._prepared[key]
         except (KeyError, TypeError):
+            args = tuple(arg.item() if isinstance(arg, numpy.generic) else arg for arg in args)
             device = self._device(args)
             if device.type == "meta" or (device.type == "cpu" and not INTERPRETING):
                 return self._run_directly(args, device)

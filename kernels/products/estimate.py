@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.products.operands import Shape
+from tilefit.kernels.products.tiling import can_split
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 # Per clock cycle of an H100, whose proportions are close enough to other cards'.
 _DRAM_BYTES = 1700
-_SM_LOAD_BYTES = 48
+_SM_LOAD_BYTES = 58
 _SM_DRAM_BYTES = 20
 _SM_BYTE_PRODUCTS = 4096
-_LEAST_STEP_CYCLES = 150
+_LEAST_STEP_CYCLES = 250
 _SPLIT_CYCLES = 1800
 
 
@@ -53,7 +54,5 @@ def ranked_tilings(shape: Shape, tiles: Iterable[tuple[int, int]], device: Devic
 def _worth_splitting(shape: Shape, block_m: int, block_n: int, split_k: int, device: Device) -> bool:
     long_enough = shape.k * shape.dtype.itemsize >= 512 * split_k
     return (
-        long_enough
-        and block_m * block_n <= 128 * 128
-        and shape.tiles(block_m, block_n) * split_k <= 4 * device.sm_count
+        long_enough and can_split(block_m, block_n) and shape.tiles(block_m, block_n) * split_k <= 4 * device.sm_count
     )

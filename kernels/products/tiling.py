@@ -17,6 +17,11 @@ SWAP_BELOW = tl.constexpr(64)
 COUNTERS_PER_TILE = 2
 
 
+def can_split(block_m: int, block_n: int) -> bool:
+    """Larger tiles lose more to their partial sums than they gain."""
+    return block_m * block_n <= 64 * 128
+
+
 class Schedule(NamedTuple):
     """A unit of work is one tile over one of `splits` ranges of K."""
 
@@ -29,7 +34,8 @@ class Schedule(NamedTuple):
     """Of each weight row of a program's first unit."""
 
     @classmethod
-    def of(cls, plan: Plan, args: Operands, config: Config, steps: int) -> "Schedule":
+    def of(cls, plan: Plan, args: Operands, config: Config, steps: int, *, one_binary: bool = False) -> "Schedule":
+        """With `one_binary` an unsplit launch gets stand-ins for the workspace, and so shares a split one's binary."""
         shape = Shape.of(args)
         block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
         tiles = shape.tiles(block_m, block_n)
@@ -37,10 +43,10 @@ class Schedule(NamedTuple):
         splits = max(1, triton.cdiv(steps, steps_per_split))
         programs = min(tiles * splits, config["programs_per_sm"] * plan.device.sm_count or tiles * splits)
         partials = counters = None
-        if splits > 1 and tiles:
+        if splits > 1 or (one_binary and can_split(block_m, block_n)):
             dtype = torch.int32 if shape.dtype == torch.int8 and not shape.segment else torch.float32
-            partials = plan.empty((tiles, splits, block_m * block_n), dtype)
-            counters = plan.counters(tiles * COUNTERS_PER_TILE)
+            counters = plan.counters(tiles * COUNTERS_PER_TILE if splits > 1 else 1)
+            partials = plan.empty((tiles, splits, block_m * block_n), dtype) if splits > 1 else counters.view(dtype)
         prefetch_bytes = 0
         if fits_tma(args.b) and shape.k * shape.dtype.itemsize % ALIGNMENT == 0:
             rows = min(shape.batch * shape.n * splits, max(programs, 1) * block_n)

@@ -16,7 +16,7 @@ from tilefit.kernels.products.hopper.plan import SHARED_BYTES, Budget, plan_hopp
 from tilefit.kernels.products.operands import SCALE_BLOCK, Operands, Shape
 from tilefit.kernels.products.portable import plan_portable, product_kernel, shared_bytes
 from tilefit.kernels.products.rowwise import plan_rowwise, rowwise_kernel
-from tilefit.kernels.products.tiling import COUNTERS_PER_TILE
+from tilefit.kernels.products.tiling import COUNTERS_PER_TILE, can_split
 
 Shortlist = Mapping[str, Sequence[Any]]
 
@@ -32,19 +32,21 @@ def _tiling(config: Config) -> Tiling:
     return Tiling(*(config[knob] for knob in Tiling._fields))
 
 
-def _counters_suffice(shape: Shape, config: Config) -> bool:
-    return (
-        config["split_k"] == 1 or shape.tiles(config["BLOCK_M"], config["BLOCK_N"]) * COUNTERS_PER_TILE <= MAX_COUNTERS
-    )
+def _split_is_valid(shape: Shape, config: Config) -> bool:
+    block_m, block_n, split_k = _tiling(config)
+    counters = shape.tiles(block_m, block_n) * COUNTERS_PER_TILE
+    return split_k == 1 or (can_split(block_m, block_n) and counters <= MAX_COUNTERS)
 
 
 def _schedule_shortlist(shape: Shape, tilings: Sequence[Tiling], device: Device) -> dict[str, Sequence[Any]]:
     narrowed: dict[str, Sequence[Any]] = {
         knob: sorted({each[i] for each in tilings}) for i, knob in enumerate(Tiling._fields)
     }
+    small = shape.batch * shape.n * shape.k * shape.dtype.itemsize <= 16 << 20
+    prefetches = (0, 1, 4) if shape.m > 64 else (0, 4, 16) if small else (0, 4)
     return narrowed | {
         "band": (4, 8, 16) if shape.m > 1024 else (8,),
-        "prefetch_mb": (0,) if shape.m > 512 or not device.has_pdl else (0, 1, 4, 16),
+        "prefetch_mb": (0,) if shape.m > 1024 or not device.has_pdl else prefetches,
     }
 
 
@@ -69,7 +71,9 @@ class Portable:
             tiles += [(16, 16), (16, 32), (32, 32)]
         if not shape.promotes(1) and device.shared_memory > 200 * 1024:
             tiles.append((128, 256))
-        return ranked_tilings(shape, tiles, device, 1.15 if Hopper.heuristic(shape, device) else 1.4)[:8]
+        # Where Gluon runs, it wins every blockwise product and most others.
+        count = 8 if Hopper.heuristic(shape, device) is None else 1 if shape.segment else 4
+        return ranked_tilings(shape, tiles, device, 1.4)[:count]
 
     @staticmethod
     def valid(shape: Shape, config: Config, device: Device) -> bool:
@@ -78,7 +82,7 @@ class Portable:
             accumulators <= 4096 * config["num_warps"]
             and (config["BLOCK_N"] >= 64 or shape.dtype.itemsize == 2)
             and shared_bytes(shape, config, device) <= device.shared_memory
-            and _counters_suffice(shape, config)
+            and _split_is_valid(shape, config)
         )
 
     @staticmethod
@@ -136,7 +140,6 @@ class Hopper:
         "BLOCK_M": (16, 32, 64, 128, 256),
         "BLOCK_N": (64, 128, 256),
         "num_stages": (2, 3, 4, 5, 6, 8, 10, 16),
-        "lead": (0, 1, 2),
         **_SCHEDULE_KNOBS,
     }
 
@@ -144,7 +147,7 @@ class Hopper:
     def _tiles(shape: Shape, promotes: bool) -> list[tuple[int, int]]:
         if shape.batch > 1 or (shape.segment and (shape.segment != SCALE_BLOCK or shape.dtype != FP8)):
             return []
-        small = [(block_m, block_n) for block_m in (16, 32, 64, 128) for block_n in (64, 128)]
+        small = [(block_m, block_n) for block_n in (64, 128) for block_m in (16, 32, 64, 128)]
         return small + ([(256, 64), (256, 128)] if promotes else [(128, 256)])
 
     @staticmethod
@@ -157,19 +160,13 @@ class Hopper:
     def valid(cls, shape: Shape, config: Config, device: Device) -> bool:
         return (
             _tiling(config)[:2] in cls._tiles(shape, shape.promotes(config["split_k"]))
-            and (config["split_k"] == 1 or config["BLOCK_M"] <= 128)
-            and (config["lead"] == 0 or cls._can_lead(shape, _tiling(config)))
             and Budget.of(shape, config).shared <= SHARED_BYTES
-            and _counters_suffice(shape, config)
+            and _split_is_valid(shape, config)
         )
 
     @classmethod
     def shortlist(cls, shape: Shape, device: Device) -> Shortlist:
         return _schedule_shortlist(shape, cls.tilings(shape, device), device)
-
-    @staticmethod
-    def _can_lead(shape: Shape, tiling: Tiling) -> bool:
-        return tiling.BLOCK_M == 128 and tiling.split_k == 1 and not shape.promotes(1)
 
     @classmethod
     def _depths(cls, shape: Shape, tiling: Tiling) -> list[int]:
@@ -186,8 +183,6 @@ class Hopper:
         tiling = _tiling(config)
         if tiling not in cls.tilings(shape, device) or config["num_stages"] not in cls._depths(shape, tiling):
             return False
-        if config["lead"] and shape.tiles(*tiling[:2]) <= device.sm_count:
-            return False
         units = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k
         resident = Budget.of(shape, config).programs_per_sm
         # A persistent grid either fills the SMs, or leaves half of each to the next launch.
@@ -200,8 +195,11 @@ class Hopper:
         tiling = cls.tilings(shape, device)[0]
         depths = cls._depths(shape, tiling)
         config = tiling._asdict() | {"num_stages": depths[-2 if tiling.BLOCK_M <= 64 and len(depths) > 1 else -1]}
-        config["lead"] = int(cls._can_lead(shape, tiling) and shape.tiles(*tiling[:2]) > device.sm_count)
-        return config | {"programs_per_sm": Budget.of(shape, config).programs_per_sm, "band": 8, "prefetch_mb": 0}
+        return config | {
+            "programs_per_sm": Budget.of(shape, config).programs_per_sm,
+            "band": 16 if shape.m > 1024 else 8,
+            "prefetch_mb": 0,
+        }
 
 
 class Rowwise:
@@ -229,8 +227,11 @@ class Rowwise:
 
     @staticmethod
     def heuristic(shape: Shape, device: Device) -> Config | None:
-        narrow = shape.m <= 16 and shape.m * shape.n <= 1024 <= shape.k
-        return {"BLOCK_N": 2, "BLOCK_K": 8192, "num_warps": 8, "prefetch_mb": 8} if narrow else None
+        if shape.m <= 16 and shape.m * shape.n <= 1024 <= shape.k:
+            return {"BLOCK_N": 2, "BLOCK_K": 8192, "num_warps": 8, "prefetch_mb": 8}
+        if shape.m == 1 and shape.k >= 2048:
+            return {"BLOCK_N": 4, "BLOCK_K": 2048, "num_warps": 4, "prefetch_mb": 4}
+        return None
 
 
 def variant(rules: Any, shape_of: Callable[[Problem], Shape]) -> Variant:

@@ -114,7 +114,7 @@ def test_every_knob_changes_the_launch(kernel):
         return repr([(each.grid, each.arguments, each.options) for each in plan.launches])
 
     def changes_something(variant, knob):
-        for problem in kernel.usual:
+        for problem in (*kernel.usual, *kernel.examples):
             for base in [config for config in kernel.space(problem, card) if config["variant"] == variant.name][::7]:
                 configs = [base | {knob: value} for value in variant.knobs[knob]]
                 if len({launches(problem, each) for each in configs if kernel.validated(problem, each, card)}) > 1:

@@ -100,13 +100,16 @@ def finish(
         within = columns // 8 * 512 + rows * 8 + columns % 8
         partials = partials_ptr + piece.to(gl.int64) * splits * (64 * WIDTH) + within
         live = (m + (columns // 8 * 8 if SWAP else rows)) < work[0]
-        gl.store(partials + unit % splits * (64 * WIDTH), acc, live)
-        sync_threads()
-        finishes = gl.atomic_add(counters_ptr + piece, 1) == splits - 1
+        finishes = splits == 1
+        if splits > 1:
+            gl.store(partials + unit % splits * (64 * WIDTH), acc, live)
+            sync_threads()
+            finishes = gl.atomic_add(counters_ptr + piece, 1) == splits - 1
     if finishes:
         if partials_ptr is not None:
-            gl.store(counters_ptr + piece, 0)
-            acc = sum_partials(partials, live, splits, 64 * WIDTH)
+            if splits > 1:
+                gl.store(counters_ptr + piece, 0)
+                acc = sum_partials(partials, live, splits, 64 * WIDTH)
         out = acc.to(gl.float32)
         if vectors[0][0] is not None:
             out = out * _along(loaded[0], acc, M_AXIS) * _along(loaded[1], acc, 1 - M_AXIS)

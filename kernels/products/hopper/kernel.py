@@ -53,7 +53,6 @@ def _consume(
     output: gl.tuple,
     staging: gl.shared_memory_descriptor,
     work: gl.tuple,
-    lead: gl.tensor,
     CONSUMER: gl.constexpr,
     PROMOTE: gl.constexpr,
     BLOCKWISE: gl.constexpr,
@@ -80,9 +79,6 @@ def _consume(
     PAIRS: gl.constexpr = not TWO_PIECES and (PIECES > 1 or WIDTH <= 64)
     if CONSUMER == SECOND:
         end_turn(TURN)
-        if not PROMOTE:
-            if lead > 0:
-                await_turn(SECOND)
     part = gl.zeros((64, WIDTH), SUM, MMA)
     next_part = gl.zeros((64, WIDTH), SUM, MMA)
     for unit in range(gl.program_id(0), work[2], gl.num_programs(0)):
@@ -108,10 +104,7 @@ def _consume(
             pending = start_sum(part, ring, slot, phase, ROW)
             if not SWAP:
                 m, n, loaded = _begin_piece(unit, work, vectors, part, ROW, BLOCK_M, BLOCK_N, PDL)
-            LEADS: gl.constexpr = CONSUMER == FIRST and PIECES > 1
-            acc, slot, phase = complete_sum(
-                pending, ring, slot, phase, end - first, gl.where(unit == gl.program_id(0), lead, 0), ROW, LEADS
-            )
+            acc, slot, phase = complete_sum(pending, ring, slot, phase, end - first, ROW)
         finish(acc, m, n, loaded, vectors, output, staging, work, unit, PIECE, PIECES, SWAP)
         if TWO_PIECES:
             loaded = load_epilogue(vectors, m + 64, n, work, acc, SWAP)
@@ -125,7 +118,7 @@ def _consume(
 @gluon.jit(
     do_not_specialize=[
         *("M", "N", "K", "stride_bn", "stride_om", "stride_sam", "stride_sak", "stride_sbn", "stride_sbk"),
-        *("stride_bias", "stride_bias_rows", "units", "splits", "steps_per_split", "band", "lead", "prefetch_bytes"),
+        *("stride_bias", "stride_bias_rows", "units", "splits", "steps_per_split", "band", "prefetch_bytes"),
     ],
     do_not_specialize_on_alignment=["scale_a_ptr", "scale_b_ptr", "bias_ptr", "bias_rows_ptr", "out_ptr"],
 )
@@ -156,7 +149,6 @@ def hopper_product_kernel(
     splits: gl.tensor,
     steps_per_split: gl.tensor,
     band: gl.tensor,
-    lead: gl.tensor,
     prefetch_bytes: gl.tensor,
     PROMOTE: gl.constexpr,
     BLOCKWISE: gl.constexpr,
@@ -190,8 +182,6 @@ def hopper_product_kernel(
         # Each of the producer's threads arrives when its copies of the scales have landed.
         mbarrier.init(full.index(slot), count=33 if BLOCKWISE else 1)
         mbarrier.init(empty.index(slot), count=CONSUMERS)
-    warmed = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(warmed, count=1)
     fence_async_shared()
     ring = (a_ring, b_ring, scale_a_ring, scale_b_ring, full, empty)
     scales = (scale_a_ptr, scale_b_ptr, stride_sam, stride_sak, stride_sbn, stride_sbk)
@@ -211,8 +201,8 @@ def hopper_product_kernel(
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, vectors, output, staging, work, lead, FIRST, PROMOTE, BLOCKWISE, PDL)),
-                (produce, (a_tma, b_tma, ring, scales, work, warmed, prefetch_bytes > 0, BLOCKWISE, PDL)),
+                (_consume, (ring, vectors, output, staging, work, FIRST, PROMOTE, BLOCKWISE, PDL)),
+                (produce, (a_tma, b_tma, ring, scales, work, BLOCKWISE, PDL)),
             ],
             [1],
             [PRODUCER_REGISTERS],
@@ -220,12 +210,12 @@ def hopper_product_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, vectors, output, staging, work, lead, FIRST, PROMOTE, BLOCKWISE, PDL)),
+                (_consume, (ring, vectors, output, staging, work, FIRST, PROMOTE, BLOCKWISE, PDL)),
                 (
                     _consume,
-                    (ring, vectors, output, other_staging, work, lead, SECOND, PROMOTE, BLOCKWISE, PDL),
+                    (ring, vectors, output, other_staging, work, SECOND, PROMOTE, BLOCKWISE, PDL),
                 ),
-                (produce, (a_tma, b_tma, ring, scales, work, warmed, prefetch_bytes > 0, BLOCKWISE, PDL)),
+                (produce, (a_tma, b_tma, ring, scales, work, BLOCKWISE, PDL)),
             ],
             [4, 1],
             [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -51,20 +51,15 @@ def complete_sum(
     slot: gl.tensor,
     phase: gl.tensor,
     steps: gl.tensor,
-    lead: gl.tensor,
     ROW: gl.constexpr,
-    LEADS: gl.constexpr,
 ) -> gl.tuple:
-    """Sums in the tensor cores, queueing each step while the one before runs. The second consumer starts at `lead`."""
+    """Sums in the tensor cores, queueing each step while the one before runs."""
     full, empty = ring[4], ring[5]
-    for step in range(1, steps):
+    for _ in range(1, steps):
         next_slot, phase = advance(slot, phase, full.shape[0])
         mbarrier.wait(full.index(next_slot), phase)
         left, right = _operands(ring, next_slot, ROW, 64)
         pending = warpgroup_mma(left, right, pending, is_async=True)
-        if LEADS:
-            if step == lead:
-                end_turn(FIRST)
         acc = warpgroup_mma_wait(1, (pending,))
         release(empty, slot)
         slot = next_slot
@@ -135,11 +130,11 @@ def promoted_pair(
     full, empty = ring[4], ring[5]
     next_slot, next_phase = advance(slot, phase, full.shape[0])
     mbarrier.wait(full.index(slot), phase)
-    mbarrier.wait(full.index(next_slot), next_phase)
     left, right = _operands(ring, slot, ROW, 64)
     next_left, next_right = _operands(ring, next_slot, ROW, 64)
     await_turn(TURN)
     pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)
+    mbarrier.wait(full.index(next_slot), next_phase)
     next_pending = warpgroup_mma(next_left, next_right, next_part, use_acc=False, is_async=True)
     end_turn(TURN)
     scale = _step_scale(acc, ring, slot, ROW, BLOCKWISE)

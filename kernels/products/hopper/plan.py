@@ -75,10 +75,7 @@ def plan_hopper(plan: Plan, args: Operands, config: Config) -> None:
         if args.groups != _BLOCKWISE or max(spans) >= 2**30:
             raise Unsupported("scale groups must be 1 × 128 and 128 × 128")
     block_k = STEP_BYTES // shape.dtype.itemsize
-    steps = triton.cdiv(shape.k, block_k)
-    schedule = Schedule.of(plan, args, config, steps)
-    # The first consumer runs this many steps ahead of the second, so that each multiplies during the other's epilogue.
-    lead = min(config["lead"], steps - 1, config["num_stages"] - 1) if schedule.splits == 1 else 0
+    schedule = Schedule.of(plan, args, config, triton.cdiv(shape.k, block_k), one_binary=True)
     plan.launch(
         hopper_product_kernel,
         (schedule.programs,),
@@ -91,7 +88,7 @@ def plan_hopper(plan: Plan, args: Operands, config: Config) -> None:
         *(*scale_strides(args.scale_a), *scale_strides(args.scale_b)),
         *(scale_strides(args.bias)[0], scale_strides(args.bias_rows)[0]),
         shape.tiles(config["BLOCK_M"], config["BLOCK_N"]) * schedule.splits,
-        *(schedule.splits, schedule.steps_per_split, config["band"], lead, schedule.prefetch_bytes),
+        *(schedule.splits, schedule.steps_per_split, config["band"], schedule.prefetch_bytes),
         PROMOTE=shape.promotes(config["split_k"]),
         BLOCKWISE=args.groups is not None,
         STAGES=config["num_stages"],

@@ -43,8 +43,6 @@ def produce(
     ring: gl.tuple,
     scales: gl.tuple,
     work: gl.tuple,
-    warmed: gl.shared_memory_descriptor,
-    prefetches: gl.tensor,
     BLOCKWISE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
@@ -55,12 +53,6 @@ def produce(
     BLOCK_N: gl.constexpr = b_ring.shape[1]
     BLOCK_K: gl.constexpr = a_ring.shape[2]
     WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    if prefetches:
-        # Loading from past the last row reads nothing but the descriptors, which are then cached for the real loads.
-        mbarrier.expect(warmed, a_tma.block_type.nbytes + b_tma.block_type.nbytes)
-        tma_load(a_tma, [work[0], 0], warmed, a_ring.index(0))
-        tma_load(b_tma, [work[1], 0], warmed, b_ring.index(0))
-        mbarrier.wait(warmed, 0)
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for unit in range(gl.program_id(0), work[2], gl.num_programs(0)):
         m0, n0 = origin_of(unit, work, BLOCK_M, BLOCK_N)

@@ -1,5 +1,6 @@
 import threading
 
+import numpy
 import pytest
 import torch
 
@@ -136,3 +137,8 @@ a = torch.full((2, 3), 2, dtype=torch.int8)
 print(kernels.int8_scaled_mm(a, a.T, torch.ones(2), torch.tensor([1.0, -0.5]), torch.half).tolist())
 """
     assert python("-c", script, TRITON_INTERPRET=None).strip() == "[[12.0, -6.0], [12.0, -6.0]]"
+
+
+def test_numpy_scalars_are_taken_as_the_numbers_they_hold(device):
+    x = torch.ones(1, 128, dtype=torch.bfloat16, device=device)
+    assert kernels.per_token_quant_fp8_ue8m0(x, numpy.int64(32))[1].tolist() == [[0x77777777]]
