@@ -71,8 +71,7 @@ def _cache_tokens(
     BLOCK_L: tl.constexpr,
     BLOCK_R: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT_LOADS: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -86,16 +85,16 @@ def _cache_tokens(
         # No load waits for the slots, so all three share one trip to memory.
         slots = tl.load(slots_ptr + offs_m * stride_slots, offs_m < m, other=-1)
         latent_pointers = latent_ptr + offs_m * stride_lm + offs_l * stride_lk
-        latent = tl.load(latent_pointers, (offs_m < m) & (offs_l < LATENT), eviction_policy=EVICT_LOADS)
+        latent = tl.load(latent_pointers, (offs_m < m) & (offs_l < LATENT), eviction_policy=EVICT)
         rope_pointers = rope_ptr + offs_m * stride_rm + offs_r * stride_rk
-        rope = tl.load(rope_pointers, (offs_m < m) & (offs_r < ROPE), eviction_policy=EVICT_LOADS)
+        rope = tl.load(rope_pointers, (offs_m < m) & (offs_r < ROPE), eviction_policy=EVICT)
         if scale_ptr is not None:
             latent = cast(tl.div_rn(widen(latent), scale), cache_ptr.dtype.element_ty)
             rope = cast(tl.div_rn(widen(rope), scale), cache_ptr.dtype.element_ty)
         rows = cache_ptr + slots // PAGE * stride_page + slots % PAGE * stride_cm
         kept = slots >= 0
-        tl.store(rows + offs_l * stride_ck, latent, kept & (offs_l < LATENT), eviction_policy=EVICT_STORES)
-        tl.store(rows + (LATENT + offs_r) * stride_ck, rope, kept & (offs_r < ROPE), eviction_policy=EVICT_STORES)
+        tl.store(rows + offs_l * stride_ck, latent, kept & (offs_l < LATENT), eviction_policy=EVICT)
+        tl.store(rows + (LATENT + offs_r) * stride_ck, rope, kept & (offs_r < ROPE), eviction_policy=EVICT)
 
 
 def _stream(problem: MlaCache) -> Stream:

@@ -59,8 +59,7 @@ def _gather_rows(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT_LOADS: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -71,9 +70,9 @@ def _gather_rows(
         inside = offs_k < tl.cast(k, tl.int64) * VECTOR
         sources = tl.load(sources_ptr + offs_m * stride_sources, offs_m < m, other=-1).to(tl.int64)
         x_pointers = x_ptr + sources * stride_xm * VECTOR + offs_k * stride_xk
-        x = tl.load(x_pointers, (sources >= 0) & inside, other=0, eviction_policy=EVICT_LOADS)
+        x = tl.load(x_pointers, (sources >= 0) & inside, other=0, eviction_policy=EVICT)
         out_pointers = out_ptr + offs_m * stride_om * VECTOR + offs_k * stride_ok
-        tl.store(out_pointers, x, (offs_m < m) & inside, eviction_policy=EVICT_STORES)
+        tl.store(out_pointers, x, (offs_m < m) & inside, eviction_policy=EVICT)
 
 
 def _stream(problem: ShuffleRows) -> Stream:

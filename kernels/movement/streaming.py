@@ -3,7 +3,7 @@
 The knobs give a tile's size but not its shape, so that a config tuned for one row width suits the next.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ KNOBS: dict[str, tuple[Any, ...]] = {
     "per_thread": (8, 16, 32, 64),  # Elements that a thread holds, which sets the number of warps.
     "programs_per_sm": (0, 1, 2, 4, 8, 16, 32),
     "num_stages": (1, 3),
-    "evict": ("none", "loads", "all"),  # The accesses that the caches should drop first.
+    "evict": ("normal", "first"),  # How soon the caches drop the rows that pass through.
 }
 
 _WARP = 32
@@ -27,7 +27,7 @@ _MAX_THREADS = 1024
 _NARROWEST = 512
 _CROWDS_L2 = 8 << 20
 # Stages and threads on an SM. Buffers keep loads in flight with fewer threads.
-_PERSISTENT = ((1, 1024), (1, 2048), (3, 512), (3, 1024))
+_PERSISTENT = ((1, 2048), (3, 512))
 
 
 class Tile(NamedTuple):
@@ -48,16 +48,20 @@ class Stream(NamedTuple):
     """Read for each element."""
     unit: int = 1
     """The columns that one program must hold together: a power of two."""
-    one_row: bool = False
-    """Whether a tile may not span rows."""
+    scatters: bool = False
+    """Whether each row and its scales go to several places. A tile then holds one row."""
     has_dead_rows: bool = False
     """Whether the buffers may hold many more than `rows` rows, for which no programs should start."""
+
+    @property
+    def crowds_l2(self) -> bool:
+        return self.rows * self.columns * self.element_bytes >= _CROWDS_L2
 
     def tile(self, config: Config) -> Tile:
         """The widest tile that pads a row by at most a sixteenth."""
         size = max(config["block"], self.unit)
         columns = min(size, next_power_of_2(max(self.columns, self.unit)))
-        if self.one_row:
+        if self.scatters:
             return Tile(1, columns)
         while columns > max(self.unit, _NARROWEST) and -self.columns % columns > self.columns // 16:
             columns //= 2
@@ -70,8 +74,7 @@ class Stream(NamedTuple):
         """The launch's keywords that every streaming kernel takes."""
         return {
             "STAGES": config["num_stages"],
-            "EVICT_LOADS": "" if config["evict"] == "none" else "evict_first",
-            "EVICT_STORES": "evict_first" if config["evict"] == "all" else "",
+            "EVICT": "evict_first" if config["evict"] == "first" else "",
             "num_warps": self.threads(config) // _WARP,
         }
 
@@ -115,7 +118,7 @@ def streaming_variant(
 def _heuristic(stream: Stream, device: Device) -> Config:
     """Few rows are bound by latency, so they spread thinly. Many need about 64 bytes in flight for each thread."""
     share = stream.rows * stream.columns // device.sm_count
-    deepest = 16 if stream.element_bytes > 2 or stream.one_row else 32
+    deepest = 16 if stream.element_bytes > 2 or stream.scatters else 32
     per_thread = 8 if share <= 1024 else 16 if share <= 8192 else deepest
     block = 512 if share <= 512 else 128 * per_thread
     config = {
@@ -123,7 +126,8 @@ def _heuristic(stream: Stream, device: Device) -> Config:
         "per_thread": _clamp(stream.unit // 512, per_thread, KNOBS["per_thread"][-1]),
         "programs_per_sm": 0,
         "num_stages": 1,
-        "evict": "none",
+        # Scattered scales fill their cache lines slowly, so the rows should not push them out.
+        "evict": "first" if stream.scatters and stream.crowds_l2 else "normal",
     }
     if stream.has_dead_rows:
         config["programs_per_sm"] = _MAX_THREADS // stream.threads(config)
@@ -145,34 +149,32 @@ def _valid(stream: Stream, config: Config, device: Device) -> bool:
 
 @lru_cache(256)
 def _worth_trying(stream: Stream, device: Device) -> list[Config]:
-    """The guess's neighbours. Each binary costs a compile, so only those that are as deep as the guess vary further."""
+    """The guess, its neighbouring tiles, and the guess with another cache hint or a persistent loop."""
     guess = _heuristic(stream, device)
-    crowds_l2 = stream.rows * stream.columns * stream.element_bytes >= _CROWDS_L2
-    configs = []
+    configs = [guess, *_neighbours(stream, guess)]
+    if stream.crowds_l2:
+        configs += [guess | {"evict": evict} for evict in KNOBS["evict"]]
+    tile = stream.tile(guess)
+    tiles = cdiv(stream.rows, tile.rows) * cdiv(stream.columns, tile.columns)
+    for stages, resident in _PERSISTENT:
+        programs = resident // stream.threads(guess)
+        if programs in KNOBS["programs_per_sm"][1:] and tiles >= 2 * programs * device.sm_count:
+            configs.append(guess | {"programs_per_sm": programs, "num_stages": stages})
+    return configs
+
+
+def _neighbours(stream: Stream, guess: Config) -> Iterator[Config]:
     for block, per_thread in product(KNOBS["block"], KNOBS["per_thread"]):
         config = guess | {"block": block, "per_thread": per_thread}
-        tile, threads = stream.tile(config), stream.threads(config)
-        if not (
+        size, threads = stream.tile(config).size, stream.threads(config)
+        if (
             _within_double(per_thread, guess["per_thread"])
-            and _within_double(tile.size, stream.tile(guess).size)
+            and _within_double(size, stream.tile(guess).size)
             and _within_double(threads, stream.threads(guess))
-            and threads * per_thread == tile.size
+            and threads * per_thread == size
             and block == _least_block(stream, block)
         ):
-            continue
-        if stream.has_dead_rows:
-            config["programs_per_sm"] = _MAX_THREADS // threads
-        configs.append(config)
-        if per_thread != guess["per_thread"]:
-            continue
-        if crowds_l2:
-            configs += [config | {"evict": evict} for evict in KNOBS["evict"][1:]]
-        tiles = cdiv(stream.rows, tile.rows) * cdiv(stream.columns, tile.columns)
-        for stages, resident in _PERSISTENT:
-            programs = resident // threads
-            if programs in KNOBS["programs_per_sm"][1:] and tiles >= 2 * programs * device.sm_count:
-                configs.append(config | {"programs_per_sm": programs, "num_stages": stages})
-    return configs
+            yield config | {"programs_per_sm": _MAX_THREADS // threads if stream.has_dead_rows else 0}
 
 
 def _within_double(value: int, centre: int) -> bool:

@@ -96,8 +96,7 @@ def _quantize_groups(
     BLOCK_G: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT_LOADS: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # Small calls are all latency, so a program finds its addresses while the kernel ahead still runs. It cannot if
@@ -137,9 +136,9 @@ def _quantize_groups(
 
         x_rows = x_ptr + expert * stride_xe + offs_m[:, None] * stride_xm
         await_inputs(PDL and WAITS_LATE)
-        x = load_floats(x_rows + offs_k * stride_xk, mask, EVICT_LOADS)
+        x = load_floats(x_rows + offs_k * stride_xk, mask, EVICT)
         if FUSED:
-            up = load_floats(x_rows + (offs_k + groups * GROUP) * stride_xk, mask, EVICT_LOADS)
+            up = load_floats(x_rows + (offs_k + groups * GROUP) * stride_xk, mask, EVICT)
             x = widen(cast(widen(cast(silu(x), x_ptr.dtype.element_ty)) * up, x_ptr.dtype.element_ty))
 
         amax = tl.maximum(tl.max(tl.abs(x), 1), eps)
@@ -158,7 +157,7 @@ def _quantize_groups(
             y = tl.minimum(tl.maximum(y, least), most)
         codes = y.to(tl.int8) if q_ptr.dtype.element_ty == tl.int8 else cast(y, tl.float8e4nv)
         q_rows = q_ptr + expert * stride_qe + offs_m[:, None] * stride_qm
-        tl.store(q_rows + offs_k * stride_qk, codes, mask, eviction_policy=EVICT_STORES)
+        tl.store(q_rows + offs_k * stride_qk, codes, mask, eviction_policy=EVICT)
 
         s_rows = expert * stride_se + offs_m * stride_sm
         if s_ptr.dtype.element_ty == tl.int32:

@@ -91,8 +91,7 @@ def _quantize_rows(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT_LOADS: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -111,11 +110,11 @@ def _quantize_rows(
         q_rows = q_ptr + offs_m[:, None] * stride_qm
         scale = tl.full((BLOCK_M,), 1.0, tl.float32)
         if WHOLE:
-            x = _values(x_rows, lanes, live, k, stride_xk, GATED, EVICT_LOADS)
+            x = _values(x_rows, lanes, live, k, stride_xk, GATED, EVICT)
             if SCALED:
                 scale = tl.div_rn(tl.max(tl.abs(x), 1), LIMIT)
             pointers = q_rows + lanes.to(tl.int64) * stride_qk
-            tl.store(pointers, _encode(x, scale, CODES), live[:, None] & (lanes < k), eviction_policy=EVICT_STORES)
+            tl.store(pointers, _encode(x, scale, CODES), live[:, None] & (lanes < k), eviction_policy=EVICT)
         else:
             if SCALED:
                 largest = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
@@ -124,9 +123,9 @@ def _quantize_rows(
                 scale = tl.div_rn(tl.max(largest, 1), LIMIT)
             for start in tl.range(0, k, BLOCK_K, num_stages=STAGES):
                 offs_k = start + lanes
-                codes = _encode(_values(x_rows, offs_k, live, k, stride_xk, GATED, EVICT_LOADS), scale, CODES)
+                codes = _encode(_values(x_rows, offs_k, live, k, stride_xk, GATED, EVICT), scale, CODES)
                 pointers = q_rows + offs_k.to(tl.int64) * stride_qk
-                tl.store(pointers, codes, live[:, None] & (offs_k < k), eviction_policy=EVICT_STORES)
+                tl.store(pointers, codes, live[:, None] & (offs_k < k), eviction_policy=EVICT)
         tl.store(s_ptr + offs_m * stride_s, scale, live)
 
 

@@ -80,8 +80,7 @@ def _quantize_and_scatter(
     BLOCK_G: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    EVICT_LOADS: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
@@ -94,7 +93,7 @@ def _quantize_and_scatter(
         offs_g = tile % column_tiles * BLOCK_G + tl.arange(0, BLOCK_G)
         offs_k = offs_g.to(tl.int64)[:, None] * GROUP + lanes
         mask = (offs_g < groups)[:, None] & (lanes < GROUP)
-        x = load_floats(x_ptr + token * stride_xm + offs_k * stride_xk, mask, EVICT_LOADS)
+        x = load_floats(x_ptr + token * stride_xm + offs_k * stride_xk, mask, EVICT)
         destinations = tl.load(destinations_ptr + token * stride_dm + choices * stride_dc, choices < topk, other=-1)
         ids = tl.load(ids_ptr + token * stride_im + choices * stride_ic, choices < topk, other=-1)
         routed = (destinations >= 0) & (ids >= 0)
@@ -108,7 +107,7 @@ def _quantize_and_scatter(
             q_rows[:, None, None] + (offs_k * stride_qk)[None, :, :],
             codes[None, :, :],
             routed[:, None, None] & mask[None, :, :],
-            eviction_policy=EVICT_STORES,
+            eviction_policy=EVICT,
         )
         s_rows = experts * stride_se + rows * stride_sm
         tl.store(
@@ -120,7 +119,7 @@ def _quantize_and_scatter(
 
 def _stream(problem: QuantScatter) -> Stream:
     unit = triton.next_power_of_2(problem.group)
-    return Stream(problem.m, problem.k // problem.group * unit, 2, unit, one_row=True)
+    return Stream(problem.m, problem.k // problem.group * unit, 2, unit, scatters=True)
 
 
 def _plan(plan: Plan, problem: QuantScatter, args: ScatterArgs, config: Config) -> None:
