@@ -149,6 +149,7 @@ def test_a_lookup_needs_no_sqlalchemy(where, python):
 @pytest.mark.parametrize("head_start", [0, 3600])
 def test_a_large_database_answers_alike_while_it_loads_and_after(where, monkeypatch, head_start):
     monkeypatch.setattr(impatient, "_MAX_READ_AT_ONCE", 2)
+    monkeypatch.setattr(impatient, "PATIENCE_S", 60)
     monkeypatch.setattr(impatient, "_HEAD_START_S", head_start)
     races = [race(day=1), race(variants=("portable", "gluon")), race(32), race(fields={"n": 8})]
     filled(where, *races)
