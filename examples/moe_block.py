@@ -117,17 +117,18 @@ def captured(forward: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -
     return replay
 
 
-def microseconds(run: Callable[[], torch.Tensor]) -> float:
-    rounds, calls = (5, 20) if ON_GPU else (1, 1)
-    samples = []
-    for _ in range(rounds):
+def microseconds(runs: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
+    """The median time of a call. The runs take turns, so that a change in the card's clock favours none."""
+    rounds, calls = (15, 20) if ON_GPU else (1, 1)
+    samples: dict[str, list[float]] = {label: [] for label in runs}
+    for label, run in list(runs.items()) * rounds:
         began = time.perf_counter()
         for _ in range(calls):
             run()
         if ON_GPU:
             torch.cuda.synchronize()
-        samples.append((time.perf_counter() - began) / calls * 1e6)
-    return statistics.median(samples)
+        samples[label].append((time.perf_counter() - began) / calls * 1e6)
+    return {label: statistics.median(times) for label, times in samples.items()}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -168,8 +169,8 @@ def main() -> None:
         x.normal_()  # New tokens go to other experts than those that the graphs saw.
         want = block.with_pytorch(x).float()
         errors = {label: ((run().float() - want).norm() / want.norm()).item() for label, run in runs.items()}
-        for label, run in runs.items():
-            print(f"{label:<17} {microseconds(run):>10.1f} µs   differs from PyTorch by {errors[label]:.1%}")
+        for label, us in microseconds(runs).items():
+            print(f"{label:<17} {us:>10.1f} µs   differs from PyTorch by {errors[label]:.1%}")
     if not all(error <= ALLOWED_ERROR for error in errors.values()):
         raise SystemExit(f"FAILED: the results should differ by at most {ALLOWED_ERROR:.0%}")
     print("OK: the results are as close as fp8 allows")

@@ -2,8 +2,10 @@
 
 It sorts and quantizes, multiplies by the gate and up weights with SiLU, multiplies by the down weights, and sums. An
 fp8 intermediate is quantized by the first product if a tile holds a whole scale group, else by a launch of its own.
+That launch also adds the partial sums when a few tokens would leave SMs idle, and the first product splits K.
 """
 
+import torch
 import triton.language as tl
 
 from tilefit.kernels.core.device import Device
@@ -17,11 +19,13 @@ from tilefit.kernels.grouped.reference import BLOCK
 from tilefit.kernels.grouped.rows import rows_kernel
 from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
 
+_SPLITS = 4
+_MOST_SPLIT_ROWS = 256
 _KNOBS = {
     "BLOCK_M": KNOBS["BLOCK_M"],
     "UP_BLOCK_N": (64, 128),
     "DOWN_BLOCK_N": (64, 128, 256),
-    "BLOCK_K": (64, 128, 256),
+    "split_k": (1, _SPLITS),
     "num_stages": KNOBS["num_stages"],
     "down_stages": (1, 2, 3, 4),
     # The most: a product whose tiles are too large for that many runs as many as fit.
@@ -29,61 +33,101 @@ _KNOBS = {
 }
 
 
-def _works(problem: Problem) -> tuple[Work, Work]:
+def _works(problem: Problem, splits: int = 1) -> tuple[Work, Work]:
     m, n, k, experts, topk, quant, ep = problem[:7]
-    up = Work(-(-m * topk // ep), experts, n, k, 2 if quant == "none" else 1, quant == "fp8-block", gated=True)
-    return up, up._replace(n=k, k=n, gated=False)
+    down = Work(-(-m * topk // ep), experts, k, n, 2 if quant == "none" else 1, quant == "fp8-block")
+    if splits == 1:
+        return down._replace(n=n, k=k, gated=True), down
+    return down._replace(n=2 * n * splits, k=-(-k // splits)), down
 
 
-def _tiling(work: Work, config: Config, device: Device) -> Tiling:
-    block_m = config["BLOCK_M"]
-    block_n = config["UP_BLOCK_N" if work.gated else "DOWN_BLOCK_N"]
-    stages = config["num_stages" if work.gated else "down_stages"]
-    tiling = Tiling(block_m, 32 if block_m == 128 else 0, block_n, config["BLOCK_K"], 4, stages, 0)
-    if block_m == 128 or tiling.sums_per_thread(work) > 128:
-        tiling = tiling._replace(num_warps=8)
-    return tiling._replace(programs_per_sm=min(config["programs_per_sm"], tiling.resident(work, device)))
+def _tilings(problem: Problem, config: Config, device: Device) -> list[tuple[Tiling, Work]]:
+    def tiling(work: Work, block_n: int, stages: int) -> tuple[Tiling, Work]:
+        tall = config["BLOCK_M"] == 128
+        chosen = Tiling(config["BLOCK_M"], 32 if tall else 0, block_n, 128 // work.itemsize, 4, stages, 0)
+        if tall or chosen.sums_per_thread(work) > 128:
+            chosen = chosen._replace(num_warps=8)
+        return chosen._replace(programs_per_sm=min(config["programs_per_sm"], chosen.resident(work, device))), work
+
+    up, down = _works(problem, config["split_k"])
+    return [
+        tiling(up, config["UP_BLOCK_N"], config["num_stages"]),
+        tiling(down, config["DOWN_BLOCK_N"], config["down_stages"]),
+    ]
 
 
-def _knobs(up: Tiling, down: Tiling) -> Config:
-    values = up.BLOCK_M, up.BLOCK_N, down.BLOCK_N, up.BLOCK_K, up.num_stages, min(down.num_stages, 4), 4
+def _knobs(up: Tiling, down: Tiling, splits: int, programs_per_sm: int) -> Config:
+    values = up.BLOCK_M, up.BLOCK_N, down.BLOCK_N, splits, up.num_stages, min(down.num_stages, 3), programs_per_sm
     return dict(zip(_KNOBS, values, strict=True))
+
+
+def _occupied(problem: Problem, device: Device) -> float:
+    """The share of SMs that the first product's narrowest tiles fill, or infinity if K is too short to split."""
+    up, _ = _works(problem)
+    splittable = up.k * up.itemsize >= 2048 and up.block_m == 16 and problem.m * problem.topk <= _MOST_SPLIT_ROWS
+    return min(up.rows, up.groups) * -(-up.n // 64) / device.sm_count if splittable else torch.inf
+
+
+def _heuristic(problem: Problem, device: Device) -> Config:
+    splits = _SPLITS if _occupied(problem, device) < 0.6 else 1
+    up, down = (guess(work, device) for work in _works(problem, splits))
+    # Under expert parallelism the load on this rank is uncertain, which a persistent grid does not mind.
+    return _knobs(up, down, splits, 0 if up.BLOCK_M < 64 and problem.ep == 1 else 4)
+
+
+def _batch_invariant(problem: Problem, device: Device) -> Config:
+    up, down = (invariant(work, device) for work in _works(problem))
+    return {"variant": "triton", **_knobs(up, down, 1, 4)}
+
+
+def _shortlist(problem: Problem, device: Device) -> dict[str, tuple[int, ...]]:
+    return {
+        "split_k": (1, _SPLITS) if _occupied(problem, device) < 1.1 else (1,),
+        "num_stages": (1, 2, 3, 4, 6),
+        "down_stages": (1, 2, 3),
+        "programs_per_sm": (0, 4),
+    }
 
 
 def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
     if not args.out.numel():
         return
-    m, n, k, experts, topk = problem[:5]
-    up_work, down_work = _works(problem)
-    blockwise, fp8 = up_work.blockwise, problem.quant != "none"
-    tokens = routing.Quantized(plan, m, k, blockwise) if fp8 else None
+    m, n, k, experts, topk, quant = problem[:6]
+    (up_tiling, work), (down_tiling, _) = _tilings(problem, config, plan.device)
+    dtype, rounding = args.x.dtype, tl.bfloat16 if problem.dtype == "bf16" else tl.float16
+    tokens = None if quant == "none" else routing.Rows(plan, m, k, quant, dtype)
     ends, sources, places = routing.plan_route(plan, args.x, args.topk_ids, args.expert_map, experts, tokens)
-    hidden = routing.Quantized(plan, m * topk, n, blockwise) if fp8 else None
 
-    fuses = hidden is not None and blockwise and config["UP_BLOCK_N"] == BLOCK
-    activated = hidden.codes if hidden and fuses else plan.empty((m * topk, n), args.x.dtype)
-    up = Product(args.x, args.w1, activated, ends, blockwise=blockwise, activation="silu", gated=True, sources=sources)
+    hidden = routing.Rows(plan, m * topk, n, quant, dtype)
+    up = Product(args.x, args.w1, hidden.values, ends, blockwise=work.blockwise, sources=sources)
     if tokens:
-        up = up._replace(a=tokens.codes, scale_a=tokens.scales, scale_w=args.w1_scale)
-    if hidden and fuses:
-        up = up._replace(scale_out=hidden.scales, rounding=tl.bfloat16 if problem.dtype == "bf16" else tl.float16)
-    plan_rows(plan, up, _tiling(up_work, config, plan.device), up_work.rows)
-    if hidden and not fuses:
-        routing.plan_quantize(plan, activated, ends, hidden)
+        up = up._replace(a=tokens.values, scale_a=tokens.scales, scale_w=args.w1_scale)
+    if config["split_k"] > 1:
+        up = up._replace(out=plan.empty((config["split_k"], m * topk, 2 * n), torch.float32), splits=config["split_k"])
+    else:
+        up = up._replace(activation="silu", gated=True)
+        if work.blockwise and up_tiling.BLOCK_N == BLOCK:
+            up = up._replace(scale_out=hidden.scales, rounding=rounding)
+        elif tokens:
+            up = up._replace(out=plan.empty((m * topk, n), dtype))
+    plan_rows(plan, up, up_tiling, work.rows)
+    if up.out is not hidden.values:
+        routing.plan_hidden(plan, up.out, ends, hidden, rounding)
 
-    down = Product(activated, args.w2, plan.empty((m * topk, k), args.x.dtype), ends, blockwise=blockwise)
-    if hidden:
-        down = down._replace(a=hidden.codes, scale_a=hidden.scales, scale_w=args.w2_scale)
-    plan_rows(plan, down, _tiling(down_work, config, plan.device), down_work.rows)
-    routing.plan_combine(plan, down.out, places, args.topk_weights, args.factor, args.out)
+    results = plan.empty((m * topk, k), dtype)
+    down = Product(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, work.blockwise)
+    plan_rows(plan, down, down_tiling, work.rows)
+    routing.plan_combine(plan, results, places, args.topk_weights, args.factor, args.out)
 
 
 def _valid(problem: Problem, config: Config, device: Device) -> bool:
-    return all(_tiling(work, config, device).is_valid(work, device) for work in _works(problem))
+    # Partial sums are worth their memory only for a few rows.
+    splits_fit = config["split_k"] == 1 or problem.m * problem.topk <= _MOST_SPLIT_ROWS
+    return splits_fit and all(tiling.is_valid(work, device) for tiling, work in _tilings(problem, config, device))
 
 
 def _promising(problem: Problem, config: Config, device: Device) -> bool:
-    return all(_tiling(work, config, device).is_promising(work, device) for work in _works(problem))
+    return all(tiling.is_promising(work, device) for tiling, work in _tilings(problem, config, device))
 
 
 FUSED_EXPERTS = declare(
@@ -103,17 +147,14 @@ FUSED_EXPERTS = declare(
                 name="triton",
                 knobs=_KNOBS,
                 plan=_plan,
-                heuristic=lambda problem, device: _knobs(*(guess(work, device) for work in _works(problem))),
-                sources=(routing.route_kernel, rows_kernel, routing.quantize_kernel, routing.combine_kernel),
+                heuristic=_heuristic,
+                sources=(routing.route_kernel, rows_kernel, routing.hidden_kernel, routing.combine_kernel),
                 valid=_valid,
                 promising=_promising,
-                shortlist=lambda problem, device: {"num_stages": (1, 2, 3, 4, 6), "programs_per_sm": (0, 4)},
+                shortlist=_shortlist,
             ),
         ),
-        batch_invariant=lambda problem, device: {
-            "variant": "triton",
-            **_knobs(*(invariant(work, device) for work in _works(problem))),
-        },
+        batch_invariant=_batch_invariant,
         make_args=layer.make_args,
         reference=layer.reference,
         outputs=lambda problem: {"out": layer.TOLERANCES[problem.quant]},
@@ -125,8 +166,8 @@ FUSED_EXPERTS = declare(
             Problem(21, 40, 72, 3, 2, "none"),
         ),
         usual=(
-            *(Problem(m, 256, 7168, 256, 8) for m in (16, 64, 256, 4096)),
-            *(Problem(m, 768, 2048, 128, 8) for m in (16, 64, 256, 4096)),
+            *(Problem(m, 256, 7168, 256, 8) for m in (1, 16, 64, 256, 4096)),
+            *(Problem(m, 768, 2048, 128, 8) for m in (1, 16, 64, 256, 4096)),
             *(Problem(m, 768, 2048, 128, 8, quant) for m in (16, 256) for quant in ("fp8", "none")),
         ),
     )

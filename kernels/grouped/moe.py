@@ -122,7 +122,7 @@ def fused_experts(
     With experts shared among ranks, `expert_map` gives the local index of each id, or -1. If the ids are already
     local, `global_num_experts` says how many will be skipped, which affects only speed. A given `out`, which may be
     `hidden_states`, is filled and returned. The workspace is at most
-    `M · topk · (2K + 3.1N + 8) + 1.1 · M · K` bytes.
+    `M · topk · (2K + 3.1N + 8) + 1.1 · M · K` bytes, and for a few tokens up to `8192 · N` more.
     """
     checks.one_of("activation", activation, ("silu",))
     quant = "fp8" if use_fp8_w8a8 else "none"

@@ -38,6 +38,8 @@ class Product(NamedTuple):
     scale_out: torch.Tensor | None = None
     """[M, tile columns]. The result is rounded to `rounding`, then each tile's rows are quantized to fp8."""
     rounding: tl.dtype | None = None
+    splits: int = 1
+    """With more than one, `out` is [splits, M, N] and gets the partial sum over each range of K."""
 
 
 def strides_of(tensor: torch.Tensor | None, axes: int) -> tuple[int, ...]:
@@ -71,7 +73,11 @@ def plan_rows(plan: Plan, product: Product, tiling: Tiling, expected_rows: int) 
             w, read_w = columns, "tma_transposed"
     plan.launch(
         rows_kernel,
-        (tiling.programs(plan.device, max(expected_rows, 1), experts, n) if product.out.numel() else 0,),
+        (
+            tiling.programs(plan.device, max(expected_rows, 1), experts, n * product.splits)
+            if product.out.numel()
+            else 0,
+        ),
         a,
         a_tail if tiling.TAIL_M else None,
         w,
@@ -107,6 +113,7 @@ def plan_rows(plan: Plan, product: Product, tiling: Tiling, expected_rows: int) 
         TAIL_M=tiling.TAIL_M,
         BLOCK_N=tiling.BLOCK_N,
         BLOCK_K=tiling.BLOCK_K,
+        SPLITS=product.splits,
         STAGES=tiling.num_stages,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,

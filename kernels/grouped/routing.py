@@ -7,36 +7,31 @@ import triton.language as tl
 from tilefit.kernels.core.numerics import cast, widen
 from tilefit.kernels.core.overlap import await_inputs
 from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.grouped.tiles import SCALE_BLOCK, quantize
+from tilefit.kernels.grouped.tiles import SCALE_BLOCK, activate, quantize
 
 _WARPS = 8
 _QUANTIZED_PER_PROGRAM = 4096
+_ADDED_PER_PROGRAM = 1024
 _SUMMED_PER_PROGRAM = 1024
 _SORTED_PER_STEP = tl.constexpr(2048)
 
 
 @triton.jit
-def _quantize_groups(
-    program: tl.tensor,
-    x_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    rows: tl.tensor,
-    K: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_xk: tl.tensor,
-    WIDTH: tl.constexpr,
-    COUNT: tl.constexpr,
-) -> None:
-    """Quantizes `COUNT` consecutive groups of `WIDTH` columns, which may span rows."""
-    groups = program.to(tl.int64) * COUNT + tl.arange(0, COUNT)
+def _groups(program: tl.tensor, rows: tl.tensor, K: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """A program's `COUNT` consecutive groups of `WIDTH` columns, which may span rows, and their elements."""
+    numbers = program.to(tl.int64) * COUNT + tl.arange(0, COUNT)
     per_row = tl.cdiv(K, WIDTH)
-    row = (groups // per_row)[:, None]
-    columns = (groups % per_row * WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
-    live = (row < rows) & (columns < K)
-    codes, scales = quantize(widen(tl.load(x_ptr + row * stride_xm + columns * stride_xk, live, other=0.0)))
+    row = (numbers // per_row)[:, None]
+    columns = (numbers % per_row * WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
+    return numbers, numbers // per_row < rows, row, columns, (row < rows) & (columns < K)
+
+
+@triton.jit
+def _store_quantized(x: tl.tensor, groups: tl.tuple, codes_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.tensor) -> None:
+    numbers, live_groups, row, columns, live = groups
+    codes, scales = quantize(widen(x))
     tl.store(codes_ptr + row * K + columns, codes, live)
-    tl.store(scales_ptr + groups, scales, groups // per_row < rows)
+    tl.store(scales_ptr + numbers, scales, live_groups)
 
 
 @triton.jit
@@ -109,22 +104,42 @@ def route_kernel(
             end += tl.sum(mine.to(tl.int32), 0)
         tl.store(ends_ptr + program, end)
     elif codes_ptr is not None:
-        _quantize_groups(program - experts, x_ptr, codes_ptr, scales_ptr, tokens, K, stride_xm, stride_xk, WIDTH, COUNT)
+        groups = _groups(program - experts, tokens, K, WIDTH, COUNT)
+        x = tl.load(x_ptr + groups[2] * stride_xm + groups[3] * stride_xk, groups[4], other=0.0)
+        _store_quantized(x, groups, codes_ptr, scales_ptr, K)
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows_ptr"])
-def quantize_kernel(
-    x_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
+@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["rows_ptr"])
+def hidden_kernel(
+    x_ptr: tl.tensor,  # [capacity, K], or with SPLITS the partial sums of gate and up, [SPLITS, capacity, 2K]
+    out_ptr: tl.tensor,  # [capacity, K]
     scales_ptr: tl.tensor,
     rows_ptr: tl.tensor,
+    capacity: tl.tensor,
     K: tl.tensor,
+    SPLITS: tl.constexpr,
+    ROUNDING: tl.constexpr,
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Does for the intermediate what the first product could not: adding partial sums with SiLU, and quantizing."""
     await_inputs(PDL)
-    _quantize_groups(tl.program_id(0), x_ptr, codes_ptr, scales_ptr, tl.load(rows_ptr), K, K, 1, WIDTH, COUNT)
+    groups = _groups(tl.program_id(0), tl.load(rows_ptr), K, WIDTH, COUNT)
+    _, _, row, columns, live = groups
+    if SPLITS == 1:
+        x = tl.load(x_ptr + row * K + columns, live, other=0.0)
+    else:
+        gate, up = tl.zeros((COUNT, WIDTH), tl.float32), tl.zeros((COUNT, WIDTH), tl.float32)
+        for split in tl.static_range(SPLITS):
+            pointers = x_ptr + (row + split * capacity) * (2 * K) + columns
+            gate += tl.load(pointers, live, other=0.0)
+            up += tl.load(pointers + K, live, other=0.0)
+        x = cast(activate(gate, "silu") * up, ROUNDING)
+    if scales_ptr is None:
+        tl.store(out_ptr + row * K + columns, x, live)
+    else:
+        _store_quantized(x, groups, out_ptr, scales_ptr, K)
 
 
 @triton.jit(do_not_specialize=["stride_wm", "stride_wk"])
@@ -157,15 +172,19 @@ def combine_kernel(
     )
 
 
-class Quantized:
-    """Workspace for fp8 rows with a scale for each 128 columns, or for each row, and how programs share them out."""
+class Rows:
+    """Workspace for a product's input: plain rows, or fp8 with a scale for each 128 columns or for each row."""
 
-    def __init__(self, plan: Plan, rows: int, k: int, blockwise: bool) -> None:
-        width = SCALE_BLOCK.value if blockwise else triton.next_power_of_2(k)
-        self.codes = plan.empty((rows, k), torch.float8_e4m3fn)
-        self.scales = plan.empty((rows, triton.cdiv(k, width)), torch.float32)
-        self.sizes = {"WIDTH": width, "COUNT": max(1, _QUANTIZED_PER_PROGRAM // width)}
-        self.programs = triton.cdiv(self.scales.numel(), self.sizes["COUNT"])
+    def __init__(self, plan: Plan, rows: int, k: int, quant: str, dtype: torch.dtype) -> None:
+        self._width = triton.next_power_of_2(k) if quant == "fp8" else SCALE_BLOCK.value
+        self._groups = rows * triton.cdiv(k, self._width)
+        self.values = plan.empty((rows, k), dtype if quant == "none" else torch.float8_e4m3fn)
+        self.scales = None if quant == "none" else plan.empty((rows, triton.cdiv(k, self._width)), torch.float32)
+
+    def shared_out(self, elements: int) -> tuple[int, dict[str, int]]:
+        """How many programs write it at about `elements` each, and the constants that tell them how."""
+        count = max(1, elements // self._width)
+        return triton.cdiv(self._groups, count), {"WIDTH": self._width, "COUNT": count}
 
 
 def plan_route(
@@ -174,21 +193,22 @@ def plan_route(
     ids: torch.Tensor,
     expert_map: torch.Tensor | None,
     experts: int,
-    into: Quantized | None,
+    into: Rows | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Sorts the pairs by expert and quantizes `x`. Returns the experts' ends, rows' tokens and pairs' rows."""
     ends = plan.empty((experts,), torch.int32)
     sources, places = (plan.empty((ids.numel(),), torch.int32) for _ in range(2))
+    programs, sizes = into.shared_out(_QUANTIZED_PER_PROGRAM) if into else (0, {"WIDTH": 0, "COUNT": 0})
     plan.launch(
         route_kernel,
-        (experts + (into.programs if into else 0),),
+        (experts + programs,),
         ids,
         expert_map,
         ends,
         sources,
         places,
         x,
-        into.codes if into else None,
+        into.values if into else None,
         into.scales if into else None,
         len(x),
         experts,
@@ -198,16 +218,18 @@ def plan_route(
         0 if expert_map is None else expert_map.stride(0),
         *x.stride(),
         TOPK=ids.shape[1],
-        **(into.sizes if into else {"WIDTH": 0, "COUNT": 0}),
+        **sizes,
         num_warps=_WARPS,
     )
     return ends, sources, places
 
 
-def plan_quantize(plan: Plan, x: torch.Tensor, ends: torch.Tensor, into: Quantized) -> None:
-    """Quantizes the rows of a contiguous `x` up to the last of `ends`."""
-    arguments = x, into.codes, into.scales, ends[-1:], x.shape[1]
-    plan.launch(quantize_kernel, (into.programs,), *arguments, **into.sizes, num_warps=_WARPS)
+def plan_hidden(plan: Plan, x: torch.Tensor, ends: torch.Tensor, into: Rows, rounding: tl.dtype) -> None:
+    """Fills `into`, up to the last of `ends`, from activated rows or from partial sums."""
+    splits = len(x) if x.dim() == 3 else 1
+    programs, sizes = into.shared_out(_QUANTIZED_PER_PROGRAM if splits == 1 else _ADDED_PER_PROGRAM)
+    arguments = x, into.values, into.scales, ends[-1:], *into.values.shape
+    plan.launch(hidden_kernel, (programs,), *arguments, SPLITS=splits, ROUNDING=rounding, **sizes, num_warps=_WARPS)
 
 
 def plan_combine(

@@ -183,6 +183,7 @@ def rows_kernel(
     TAIL_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -191,7 +192,7 @@ def rows_kernel(
     index = tl.arange(0, GROUPS)
     starts, ends = group_bounds(sizes_ptr, stride_sizes, index, groups, M, SIZES)
     running_tiles = tl.cumsum(tl.where(index < skipped, 0, tile_rows(ends - starts, BLOCK_M, TAIL_M)), 0)
-    columns = tl.cdiv(N, BLOCK_N)
+    columns = tl.cdiv(N, BLOCK_N) * SPLITS
     strides = (
         (stride_ae, stride_am, stride_ak),
         (stride_we, stride_wn, stride_wk),
@@ -202,7 +203,12 @@ def rows_kernel(
     )
     for tile in tl.range(tl.program_id(0), tl.max(running_tiles, 0) * columns, tl.num_programs(0), disable_licm=True):
         group, m0, column, end = locate(tile, index, starts, ends, running_tiles, columns, BLOCK_M, TAIL_M)
-        expert, n0 = group - skipped, column * BLOCK_N
+        expert, n0, split = group - skipped, column // SPLITS * BLOCK_N, column % SPLITS
+        if SPLITS == 1:
+            k_start, k_end = 0, K
+        else:
+            span = tl.cdiv(K, BLOCK_K * SPLITS) * BLOCK_K
+            k_start, k_end = split * span, tl.minimum((split + 1) * span, K)
         place = group * (SIZES == "masks"), m0, end, expert, n0
         w_rows = operand(w, expert, n0, N, strides[1], BLOCK_N, READ_W)
         up_rows = operand(w, expert, N + n0, 2 * N, strides[1], BLOCK_N, READ_W)
@@ -214,7 +220,7 @@ def rows_kernel(
                 if with_tail:
                     tail = _tokens(a_tail, scale_a_ptr, sources_ptr, place, strides, BLOCK_M, TAIL_M, READ_A)
                     tail_sums = (empty_sum(TAIL_M, BLOCK_N, SUM), empty_sum(TAIL_M, BLOCK_N, SUM))
-                for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+                for first in tl.range(k_start, k_end, BLOCK_K, num_stages=STAGES):
                     for part in tl.static_range(0, BLOCK_K, STEP):
                         k0 = tl.cast(first + part, tl.int32)
                         scale, scale_up = 1.0, 1.0
@@ -237,7 +243,7 @@ def rows_kernel(
                         None if BLOCKWISE else scale_w_ptr,
                         bias_ptr,
                         scale_out_ptr,
-                        place,
+                        place if SPLITS == 1 else (split, m0, end, expert, n0),
                         strides,
                         N,
                         BLOCK_M * is_tail,

@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
         steps = _cdiv(work.k, self.BLOCK_K)
         short_tile = self.BLOCK_M in (16, 32)
         longer = self.BLOCK_K == 2 * guessed.BLOCK_K and short_tile and steps > 1
-        narrower = self.BLOCK_N * 2 == guessed.BLOCK_N and self.BLOCK_M < 128 and _is_small(work, device, 8)
+        narrower = self.BLOCK_N * 2 == guessed.BLOCK_N and short_tile and _is_small(work, device, 4)
         # With few steps, finding a tile and filling the pipeline are much of its time.
         wider = self.BLOCK_N == 2 * guessed.BLOCK_N < 2 * work.n and (
             self.BLOCK_N <= 128 or not short_tile or steps <= 8
@@ -119,7 +119,8 @@ class Tiling(NamedTuple):
             and (self.BLOCK_N == guessed.BLOCK_N or narrower or wider)
             and (self.BLOCK_K == guessed.BLOCK_K or longer)
             and self.sums_per_thread(work) <= 160
-            and min(3, steps) <= self.num_stages <= steps + 1
+            and min(3, steps) <= self.num_stages <= min(steps + 1, 6 if short_tile and not longer else 4)
+            and self.num_stages != 5
             and self.programs_per_sm in (0, self.resident(work, device))
         )
 
@@ -131,7 +132,7 @@ def _is_small(work: Work, device: Device, waves: int) -> bool:
 
 def _heights(work: Work) -> tuple[int, ...]:
     """The guess, and the neighbour that the load is nearer to."""
-    if work.rows_per_group <= 4 or work.rows_per_group > 160:
+    if work.rows_per_group <= 4 or work.rows_per_group > 96:
         return (work.block_m,)
     lower = work.block_m == 128 or (work.block_m > 16 and work.rows_per_group <= work.block_m / 2)
     return work.block_m, work.block_m // 2 if lower else work.block_m * 2
@@ -144,17 +145,17 @@ def guess(work: Work, device: Device, block_m: int | None = None) -> Tiling:
         tiling = Tiling(min(block_m, 64), 0, 64, block_k, 4, 3, 0)
     elif block_m == 128:
         block_n = (128 if work.blockwise or work.n <= 128 else 256) // (1 + work.gated)
-        tiling = Tiling(128, 0 if work.splits_k else 32, block_n, block_k, 8, 3, 0)
+        tiling = Tiling(128, 0 if work.splits_k else 32, block_n, block_k, 8, 4, 0)
     else:
         few = _is_small(work, device, 2) and work.rows_per_group <= block_m
-        stages = 6 if few else 3 if block_m == 64 else 4
+        stages = 6 if few else 4
         tiling = Tiling(block_m, 0, 64 if few or work.gated else 128, block_k, 4, stages, 0)
     tiling = tiling._replace(num_stages=min(tiling.num_stages, _cdiv(work.k, block_k) + 1))
     while tiling.shared_bytes(work) > device.shared_memory:
         tiling = tiling._replace(num_stages=tiling.num_stages - 1)
-    # Long tiles that stream weights end more evenly if the hardware hands them out: by 5% on an H200.
-    streams = block_m < 64 and work.k >= 32 * block_k
-    return tiling._replace(programs_per_sm=0 if streams else tiling.resident(work, device))
+    # Long tiles end more evenly if the hardware hands them out: by 3 to 15% on an H100.
+    long = work.k >= 16 * block_k and not (work.blockwise and work.rows_per_group > block_m)
+    return tiling._replace(programs_per_sm=0 if long else tiling.resident(work, device))
 
 
 def invariant(work: Work, device: Device) -> Tiling:

@@ -55,7 +55,7 @@ def hopper(work_of: WorkOf) -> Variant:
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
         rows = work_of(problem).rows_per_group
-        return rows >= _BUSY_ROWS / 4 and config["num_stages"] > 2 and (config["band"] == 4 or rows > 512)
+        return rows >= _BUSY_ROWS / 4 and config["num_stages"] == 4 and (config["band"] == 4 or rows > 512)
 
     return Variant(
         name="gluon",

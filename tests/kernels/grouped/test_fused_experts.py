@@ -85,10 +85,13 @@ def test_one_scale_for_each_expert(device):
     [
         (Problem(140, 128, 32, 1, 1), {"BLOCK_M": 128, "UP_BLOCK_N": 64}),
         (Problem(5, 256, 272, 2, 1), {"UP_BLOCK_N": 128, "DOWN_BLOCK_N": 256}),
+        (Problem(2, 128, 528, 2, 1), {"split_k": 4, "UP_BLOCK_N": 128}),
+        (Problem(2, 24, 272, 2, 1, "fp8"), {"split_k": 4}),
+        (Problem(2, 24, 400, 2, 1, "none", dtype="fp16"), {"split_k": 4}),
     ],
-    ids=["tails", "quantizing-in-the-product"],
+    ids=["tails", "quantizing-in-the-product", "split-blockwise", "split-per-channel", "split-fp16"],
 )
-def test_paths_that_small_batches_miss(problem, knobs, device):
+def test_paths_that_the_heuristic_takes_only_at_real_sizes(problem, knobs, device):
     args = make_args(problem, Draw(device))
     reference(problem, args)
     with override("fused_experts", **knobs):
