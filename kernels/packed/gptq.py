@@ -128,7 +128,7 @@ GPTQ_GEMM = declare(
         variants=(
             stream(shape_of, plan_stream, gptq_stream_kernel, best_up_to=16, takes=_suits_gluon),
             ring(shape_of, plan_ring, (gptq_ring_kernel, gptq_join_kernel), _ring_tiles, num_warps=(4, 8)),
-            variants.dense(plan_unpack, gptq_unpack_kernel, lambda problem: 768),
+            variants.dense(plan_unpack, gptq_unpack_kernel, lambda problem: 256 if maps_groups(problem) else 768),
             variants.fused(shape_of, plan_fused, (gptq_kernel, gptq_join_kernel), num_warps=(4, 8)),
         ),
         batch_invariant=variants.batch_invariant(shape_of),
@@ -229,7 +229,7 @@ def gptq_gemm(
     that rows are in order, in `G` equal groups.
 
     Workspace: at most 512 KiB an SM for partial sums, a copy of `a` with a `q_perm`, and `2 · N · K` bytes for
-    `W` in the `dense` variant, which is for batches of several hundred rows or more.
+    `W` in the `dense` variant, which is for batches of a few hundred rows or more.
     """
     return _GPTQ_GEMM(a, b_q_weight, b_gptq_qzeros, b_gptq_scales, index_or_none(b_g_idx), use_shuffle, bit)
 

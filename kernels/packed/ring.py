@@ -219,7 +219,7 @@ def ring(
 
     def shortlist(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
         configs = ranked(problem, device)
-        values = {knob: sorted({config[knob] for config in configs}) for knob in knobs}
+        values: dict[str, Sequence[Any]] = {knob: sorted({config[knob] for config in configs}) for knob in knobs}
         return values | {"join": JOINS} if problem.m <= 16 else values
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
