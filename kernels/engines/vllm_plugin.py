@@ -18,7 +18,7 @@ LEFT = (
 )
 
 # vLLM's own `register_linear_kernel` appends to these lists, where a class is never reached.
-_LINEAR_KERNELS = {
+_LINEAR_KERNELS: dict[str, dict[str, type]] = {
     "products": {
         "_POSSIBLE_FP8_KERNELS": vllm_linear.TilefitFp8Kernel,
         "_POSSIBLE_FP8_BLOCK_KERNELS": vllm_linear.TilefitFp8BlockKernel,
