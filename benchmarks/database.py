@@ -86,7 +86,7 @@ def main(db: str, sizes: list[int]) -> None:
     store, run = Store(db), Run(kind="tune", device=DEVICE, versions={})
     if store.runs():
         raise SystemExit(f"{store.location} holds results, and this would add made-up ones; name an empty database")
-    store.add_run(run)
+    store.add([run])
     print("| Winners | Trials | First lookup | Reading every trial |\n| ---: | ---: | ---: | ---: |")
     for have, size in itertools.pairwise([0, *sizes]):
         for start in range(have, size, 1000):

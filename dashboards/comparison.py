@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tilefit.dashboards.results import Results
 from tilefit.dashboards.subjects import KernelInfo
 from tilefit.dashboards.timings import Timing
-from tilefit.db import transfer
+from tilefit.db import jsonl, transfer
 from tilefit.db.location import Where, locate, uses_shipped
 from tilefit.db.records import DeviceId, Run
 
@@ -56,7 +56,7 @@ def timings_named(name: str, db: Where, kernels: Mapping[str, KernelInfo], op: s
         run = _run_named(name.strip().lower(), results)
         return [timing for timing in results.timings if timing.run_id == run.id]
     with tempfile.TemporaryDirectory() as folder:
-        if location.path and location.path.suffix.lower() in (".jsonl", ".ndjson"):
+        if location.path and location.path.suffix.lower() in jsonl.SUFFIXES:
             location = locate(Path(folder, "export.sqlite"))
             transfer.merge([name], location)
         return Results(location, shipped=False, kernels=kernels, op=op).timings

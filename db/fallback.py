@@ -13,14 +13,14 @@ from tilefit.db.errors import DatabaseError, SetupError
 from tilefit.db.location import Where, locate
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import Run, new_id, now
-from tilefit.db.store import Store, Writer
+from tilefit.db.store import Store
 from tilefit.db.tables import Record
 from tilefit.db.transfer import merge
 
 _RETRY_AFTER_S = 60
 
 
-class FallbackStore(Writer):
+class FallbackStore:
     """Writes to the database if it can, else to a local file, which it merges in if the database comes back."""
 
     def __init__(self, where: Where = None) -> None:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tilefit.db import models, rows
+from tilefit.db.records import canonical
 from tilefit.db.tables import TableRow, checked
 
 FORMAT = "tilefit-export"
 VERSION = 1
+SUFFIXES = (".jsonl", ".ndjson")
 
 _END = {"end": FORMAT}
 _MAX_LINE = 1 << 22
@@ -77,5 +79,5 @@ def _row(value: Any) -> TableRow:
         raise ValueError(f"expected an object whose `table` is one of {', '.join(_TABLES)}")
     table = _TABLES[value["table"]]
     row = {column.name: value.get(column.name) if column.nullable else value[column.name] for column in table.c}
-    row |= {name: rows.to_json(row[name]) for name in _NESTED[table] if row[name] is not None}
+    row |= {name: canonical(row[name]) for name in _NESTED[table] if row[name] is not None}
     return table, checked(table, row)

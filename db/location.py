@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 import platformdirs
 
 from tilefit.db.errors import DatabaseError, SetupError
+from tilefit.db.settings import switch
 
 SHIPPED = Path(__file__).with_name("shipped.sqlite")
 
@@ -109,7 +110,7 @@ def locate(where: Where = None) -> Location:
 
 
 def uses_shipped() -> bool:
-    return os.environ.get("TILEFIT_SHIPPED", "").strip().lower() not in ("0", "false", "no", "off")
+    return switch("TILEFIT_SHIPPED", default=True)
 
 
 def _file(name: str | Path, is_default: bool = False) -> Location:

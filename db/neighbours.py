@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilefit.db import rows
-from tilefit.db.records import Fields, KernelFacts
+from tilefit.db.records import Fields, KernelFacts, canonical
 
 _BATCH_REACH = 2
 
@@ -79,7 +79,7 @@ class Neighbourhood:
         self._kernel = kernel
         self._families: dict[frozenset[Any], _Family] = collections.defaultdict(lambda: _Family(kernel))
         # With the batch sizes blanked in the text, each shape's JSON is parsed only once.
-        field = f"{rows.to_json(kernel.batch)}:"
+        field = f"{canonical(kernel.batch)}:"
         shapes = re.sub(re.escape(field) + r"\d+", field.replace("\\", "\\\\") + "0", problems)
         grouped = collections.defaultdict(list)
         for shape, problem in zip(shapes.split("\n"), problems.split("\n"), strict=True):

@@ -15,9 +15,9 @@ Status = Literal["ok", "wrong", "compile_error", "launch_error", "crash", "timeo
 INTERPRETER_NAME = "cpu-interpreter"
 
 
-def canonical(fields: Fields) -> str:
-    """The one spelling under which a problem or config is stored and compared."""
-    return json.dumps(dict(fields), sort_keys=True, separators=(",", ":"))
+def canonical(value: object) -> str:
+    """The one spelling under which a problem, a config or any other JSON is stored and compared."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=dict)
 
 
 def words(fields: Fields) -> str:

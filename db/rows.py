@@ -7,17 +7,25 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, Finalist, Race, Run, SearchLog, Status, Trial
+from tilefit.db.records import (
+    Benchmark,
+    Cost,
+    DeviceId,
+    Fields,
+    Finalist,
+    Race,
+    Run,
+    SearchLog,
+    Status,
+    Trial,
+    canonical,
+)
 
 Row = Mapping[str, Any]
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 _STATUSES = get_args(Status)
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=dict)
 
 
 def timestamp(moment: datetime) -> str:
@@ -54,8 +62,8 @@ def run_row(run: Run) -> Row:
         "id": run.id,
         "kind": run.kind,
         "device_id": device_key(run.device),
-        "versions": to_json(run.versions),
-        "ceilings": to_json(run.ceilings),
+        "versions": canonical(run.versions),
+        "ceilings": canonical(run.ceilings),
         "created": timestamp(run.created),
     }
 
@@ -76,10 +84,10 @@ def race_row(race: Race) -> Row:
         "id": race.id,
         "run_id": race.run_id,
         "kernel": race.kernel,
-        "problem": to_json(race.problem),
+        "problem": canonical(race.problem),
         "device_id": device_key(race.device),
         "triton": race.triton,
-        "evidence": to_json({"finalists": race.finalists, "heuristic_us": race.heuristic_us, "cost": race.cost}),
+        "evidence": canonical({"finalists": race.finalists, "heuristic_us": race.heuristic_us, "cost": race.cost}),
         "created": timestamp(race.created),
     }
 
@@ -107,7 +115,7 @@ def race_from(row: Row) -> Race:
 
 
 def search_row(search: SearchLog) -> Row:
-    return {"id": search.id, "run_id": search.run_id, "kernel": search.kernel, "problem": to_json(search.problem)}
+    return {"id": search.id, "run_id": search.run_id, "kernel": search.kernel, "problem": canonical(search.problem)}
 
 
 def search_from(row: Row, trials: tuple[Trial, ...] = ()) -> SearchLog:
@@ -125,7 +133,7 @@ def trial_row(search_id: str, position: int, trial: Trial) -> Row:
         **trial._asdict(),
         "search_id": search_id,
         "position": position,
-        "config": to_json(trial.config),
+        "config": canonical(trial.config),
         "reason": storable(trial.reason),
     }
 
@@ -151,8 +159,8 @@ def trial_from(row: Row) -> Trial:
 def benchmark_row(benchmark: Benchmark) -> Row:
     return {
         **{key: getattr(benchmark, key) for key in ("id", "run_id", "op", "kernel", "role", "name", "us", "spread")},
-        "problem": to_json(benchmark.problem),
-        "config": None if benchmark.config is None else to_json(benchmark.config),
+        "problem": canonical(benchmark.problem),
+        "config": None if benchmark.config is None else canonical(benchmark.config),
         **benchmark.cost._asdict(),
     }
 

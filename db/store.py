@@ -1,6 +1,5 @@
 """Writes and reads results."""
 
-import abc
 import collections
 import dataclasses
 import warnings
@@ -12,41 +11,13 @@ import sqlalchemy as sa
 from tilefit.db import models, rows
 from tilefit.db.database import Database
 from tilefit.db.location import Where, locate
-from tilefit.db.records import Benchmark, DeviceId, Fields, Race, Run, SearchLog, Trial
+from tilefit.db.records import Benchmark, DeviceId, Race, Run, SearchLog
 from tilefit.db.tables import Record, checked, rows_of
 
 _Record = TypeVar("_Record")
 
 
-class Writer(abc.ABC):
-    """What a tuner hands its results to."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:  # noqa: B027
-        """No connection outlives its transaction, so there is nothing to release."""
-
-    def add_run(self, run: Run) -> None:
-        self.add([run])
-
-    def add_race(self, race: Race, trials: Iterable[Trial] = ()) -> None:
-        log = SearchLog(id=race.id, run_id=race.run_id, kernel=race.kernel, problem=race.problem, trials=tuple(trials))
-        self.add([race, log] if log.trials else [race])
-
-    def add_trials(self, run_id: str, kernel: str, problem: Fields, trials: Iterable[Trial]) -> None:
-        """For a problem that has no winner."""
-        self.add([SearchLog(run_id=run_id, kernel=kernel, problem=problem, trials=tuple(trials))])
-
-    def add_benchmarks(self, benchmarks: Iterable[Benchmark]) -> None:
-        self.add(benchmarks)
-
-    @abc.abstractmethod
-    def add(self, records: Iterable[Record]) -> None:
-        """Keeps all the records or none. Adding one again changes nothing."""
-
-
-class Store(Writer):
+class Store:
     """A database of results.
 
     Opening it creates or migrates the database, unless `read_only` or not `create`. Then an empty database, or a
@@ -63,7 +34,14 @@ class Store(Writer):
             raise FileNotFoundError(f"there is no database at {self.location}")
         self.has_tables = migrates or self.database.has_tables()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """No connection outlives its transaction, so there is nothing to release."""
+
     def add(self, records: Iterable[Record]) -> None:
+        """Keeps all the records or none. Adding one again changes nothing."""
         with self.database.transaction(write=True) as connection:
             self.add_within(connection, records)
 

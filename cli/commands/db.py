@@ -9,7 +9,6 @@ import typer
 
 from tilefit.cli.output import AsJson, Database, print_json
 
-_TEXT_SUFFIXES = (".jsonl", ".ndjson")
 _SQLITE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _DAYS = {"h": 1 / 24, "d": 1, "w": 7}
 
@@ -45,6 +44,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the database as diffable JSON Lines, or its winners as a small SQLite file for a container image."""
+    from tilefit.db import jsonl
     from tilefit.db.distill import distill
     from tilefit.db.location import locate
     from tilefit.db.store import Store
@@ -54,12 +54,12 @@ def export(
     if named is None or (file and out):
         raise ValueError("name one file to write, as in `tilefit db export results.jsonl`")
     target = named.expanduser()
-    if target.suffix.lower() not in _TEXT_SUFFIXES + _SQLITE_SUFFIXES:
+    if target.suffix.lower() not in jsonl.SUFFIXES + _SQLITE_SUFFIXES:
         raise ValueError(f"{target} must end in .jsonl (every result, as text) or .sqlite (the winners)")
     store = Store(db, read_only=True)
     if is_same(store.location, locate(target)):
         raise ValueError(f"{target} is the database itself; export to another file")
-    if target.suffix.lower() in _TEXT_SUFFIXES:
+    if target.suffix.lower() in jsonl.SUFFIXES:
         count, kind = export_lines(store, target), "rows"
     else:
         count, kind = len(distill([store.location], target)), "races"

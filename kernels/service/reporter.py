@@ -40,9 +40,8 @@ class Reporter(Chore):
             return
         calls: Counter[Item] = Counter()
         for each, count in taken.items():
-            calls[Item(identify(each.device).id, each.kernel.name, canonical(each.kernel.stored(each.problem)))] += (
-                count
-            )
+            problem = canonical(each.kernel.stored(each.problem))
+            calls[Item(identify(each.device).id, each.kernel.name, problem)] += count
         report(locate(), calls)
         for each, count in taken.items():
             with self._counting:

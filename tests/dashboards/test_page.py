@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from reported import MARKUP, benched, raced, read, run
+from results import with_trials
 
 from tilefit.dashboards.report import Report
 from tilefit.db.records import Trial
@@ -129,7 +130,7 @@ def test_100_000_trials_stay_under_15_mb(database):
         return Trial(number, config, "ok", draw.uniform(5, 500))
 
     store = Store(database)
-    store.add_run(tune)
+    store.add([tune])
     for m in range(1, 101):
-        store.add_race(raced(tune, m, 5.0), map(trial, range(1000)))
+        store.add(with_trials(raced(tune, m, 5.0), map(trial, range(1000))))
     assert len(Report(read(database)).html().encode()) < 15e6

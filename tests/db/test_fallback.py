@@ -2,7 +2,7 @@ import shlex
 
 import postgres
 import pytest
-from results import H100, RUN, TRIALS, filled, race
+from results import H100, RUN, TRIALS, filled, race, with_trials
 
 from tilefit.cli import main
 from tilefit.db.errors import SetupError
@@ -20,9 +20,9 @@ def test_the_advice_is_a_command_that_works(database):
     database.write_text("no database" * 100)
     won, store = race(), FallbackStore(database)
     assert store.catalog().devices() == []
-    store.add_run(RUN)
+    store.add([RUN])
     assert store.advice is None
-    store.add_race(won, TRIALS)
+    store.add(with_trials(won))
     assert "not a database" in store.advice
 
     database.unlink()
@@ -43,7 +43,7 @@ def test_results_wait_out_an_outage(data_folder):
     store = FallbackStore(filled(server.new_database()).location)
     store.add([RUN, races[0]])
     with server.stopped():
-        store.add_race(races[1], TRIALS)
+        store.add(with_trials(races[1]))
     assert str(data_folder) in store.advice and postgres.PASSWORD not in store.advice
 
     assert store.catch_up().races() == races

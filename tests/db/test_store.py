@@ -5,19 +5,18 @@ import sys
 
 import pytest
 import sqlalchemy as sa
-from results import H100, RUN, TRIALS, benchmark, contents, filled, problem, race
+from results import H100, RUN, TRIALS, benchmark, contents, filled, problem, race, with_trials
 
 from tilefit.db import models
 from tilefit.db.errors import DatabaseError
-from tilefit.db.records import Trial
+from tilefit.db.records import SearchLog, Trial
 from tilefit.db.store import Store
 
 
 def test_records_come_back_as_they_went_in(where):
     won, timed = race(), benchmark(config={"variant": "portable"})
     store = filled(where, won)
-    store.add_trials(RUN.id, "other", problem(8), TRIALS[1:])
-    store.add_benchmarks([timed])
+    store.add([SearchLog(run_id=RUN.id, kernel="other", problem=problem(8), trials=TRIALS[1:]), timed])
 
     reader = Store(where, read_only=True)
     assert (reader.devices(), reader.runs(), reader.races(), reader.benchmarks()) == ([H100], [RUN], [won], [timed])
@@ -36,14 +35,14 @@ def test_writing_again_changes_nothing(where):
 
 def test_a_reason_may_hold_any_bytes(where):
     store = filled(where)
-    store.add_race(race(), [Trial(0, {}, "crash", None, "a\0b\udcff")] * 2)
+    store.add(with_trials(race(), [Trial(0, {}, "crash", None, "a\0b\udcff")] * 2))
     assert [trial.reason for trial in store.searches()[0].trials] == ["ab?", "ab?"]
 
 
 def test_a_refused_write_keeps_nothing(where):
     store = filled(where)
     with pytest.raises(ValueError, match="finite"):
-        store.add_race(race(), [Trial(0, {}, "ok", math.nan)])
+        store.add(with_trials(race(), [Trial(0, {}, "ok", math.nan)]))
     with pytest.raises(DatabaseError, match=r"(?i)foreign key"):
         store.add([race(), benchmark(run_id="unknown")])
     assert store.races() == []
@@ -66,14 +65,14 @@ def test_reading_creates_nothing(database, monkeypatch, tmp_path):
     store = Store(read_only=True)
     assert store.races() == []
     with pytest.raises(DatabaseError, match="read-only"):
-        store.add_run(RUN)
+        store.add([RUN])
     assert list(tmp_path.iterdir()) == []
 
 
 CROWD = """
 import json, os, sys, time, traceback
 import alembic.command
-from results import FACTS, H100, TRIALS, filled, problem, race
+from results import FACTS, H100, filled, problem, race, with_trials
 from tilefit.db.lookup import Catalog
 
 where, each = sys.argv[1], 8
@@ -86,7 +85,7 @@ def winners():
 def write(number):
     store = filled(where)
     for m in range(number * each + 1, (number + 1) * each + 1):
-        store.add_race(race(m), TRIALS)
+        store.add(with_trials(race(m)))
 
 def read(number):
     seen, deadline = set(), time.monotonic() + 200

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from results import FACTS, H100, RUN, TRIALS, benchmark, contents, filled, problem, race
+from results import FACTS, H100, RUN, benchmark, contents, filled, problem, race, with_trials
 
 from tilefit.cli import main
 from tilefit.db.distill import distill
@@ -34,7 +34,7 @@ def db(capsys):
 @pytest.fixture
 def exported(tmp_path):
     source = filled(tmp_path / "source.sqlite", race(1), race(2, fields={"dtype": "Ünï"}), race(3, kernel="Zed"))
-    source.add_benchmarks([benchmark(), benchmark(config={"BLOCK": 8})])
+    source.add([benchmark(), benchmark(config={"BLOCK": 8})])
     export_lines(source, tmp_path / "source.jsonl")
     return tmp_path / "source.jsonl"
 
@@ -105,7 +105,7 @@ def test_a_failed_merge_changes_nothing(where, exported, tmp_path, db):
 def test_an_interrupted_import_changes_nothing(where, tmp_path, ending):
     filled(where, race(9))
     before, source, pipe = contents(where), filled(tmp_path / "large.sqlite", race(1)), tmp_path / "pipe"
-    source.add_race(race(2), [Trial(number, {}, "ok", 1.0) for number in range(2000)])
+    source.add(with_trials(race(2), [Trial(number, {}, "ok", 1.0) for number in range(2000)]))
     export_lines(source, tmp_path / "large.jsonl")
     os.mkfifo(pipe)
     code = (
@@ -124,7 +124,7 @@ def test_an_interrupted_import_changes_nothing(where, tmp_path, ending):
 
 def test_a_winners_file_keeps_what_any_lookup_could_prefer(where, tmp_path, db):
     kept = [race(day=1), race(day=2, triton="3.9.0"), race(day=3, fingerprint="next"), race(32, day=4)]
-    filled(where, race(day=0), *kept).add_benchmarks([benchmark()])
+    filled(where, race(day=0), *kept).add([benchmark()])
     target = tmp_path / "image/winners.sqlite"
     assert db("export", "--out", target, "--db", where)[0] == 0
     assert contents(target) == ([H100], [RUN], kept, [], [])
@@ -155,7 +155,7 @@ def test_pruning_drops_only_old_trials(where, db):
     old, new = race(1), race(2, run_id=recent.id, day=1)
     store = filled(where, old)
     store.add([recent, benchmark()])
-    store.add_race(new, TRIALS)
+    store.add(with_trials(new))
     assert "Would remove 2 trials" in db("prune", "--older-than", "1h", "--dry-run", "--db", where)[1]
     assert db("prune", "--older-than", "soon", "--db", where)[0] == 2
     assert "Removed 2 trials" in db("prune", "--older-than", "1h", "--db", where)[1]

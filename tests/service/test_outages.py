@@ -25,7 +25,7 @@ from tilefit.db.location import Location
 from tilefit.db.queue import Queue
 from tilefit.db.records import Finalist
 from tilefit.db.store import Store
-from tilefit.kernels import reload
+from tilefit.kernels import reload, service
 from tilefit.kernels.core import operator
 from tilefit.kernels.core.device import identify
 from tilefit.kernels.core.registry import KERNELS
@@ -189,6 +189,16 @@ def test_a_refresh_prepares_before_it_switches_and_a_failed_one_changes_nothing(
     with truncated(database), pytest.raises(DatabaseError):
         refresher.step()
     assert launch() == "user"
+
+
+@pytest.mark.parametrize(
+    ("text", "intervals"), [("1", [1]), ("0.5s", [0.5]), ("1h30m", [5400]), ("0", []), ("Off", [])]
+)
+def test_the_refresh_interval_is_typed_like_any_duration(monkeypatch, text, intervals):
+    monkeypatch.setenv("TILEFIT_REFRESH", text)
+    monkeypatch.setattr(service, "observers", [])
+    start_if_asked()
+    assert [chore._interval for chore in service.observers] == intervals
 
 
 @pytest.mark.parametrize("name", ["TILEFIT_REPORT", "TILEFIT_REFRESH"])

@@ -3,11 +3,11 @@
 import dataclasses
 from datetime import timedelta
 
-from results import FACTS, H100, RUN, START, benchmark, problem, race
+from results import FACTS, H100, RUN, START, benchmark, problem, race, with_trials
 
 from tilefit.dashboards.results import Results
 from tilefit.dashboards.subjects import KernelInfo
-from tilefit.db.records import Cost, DeviceId, Finalist, Trial
+from tilefit.db.records import Cost, DeviceId, Finalist, SearchLog, Trial
 from tilefit.db.store import Store
 
 H200 = DeviceId("h200", 90, 132)
@@ -48,8 +48,6 @@ def benched(during, m, us, *rivals, **changes):
 def fill(where):
     tune, bench = run("tune-h100"), run("bench-h100", "bench", day=1)
     other, slow = run("tune-h200", device=H200), run("tune-cpu", device=INTERPRETER)
-    store = Store(where)
-    store.add([tune, bench, other, slow])
     tried = [
         Trial(0, config(16), "ok", 20.0),
         Trial(1, config(128), "compile_error", None, MARKUP),
@@ -57,14 +55,18 @@ def fill(where):
         Trial(3, config(64), "ok", 11.0),
         Trial(4, config(8), "wrong", None, "=1+1"),
     ]
-    store.add_race(raced(tune, 16, 10.0, heuristic_us=20.0), tried)
-    store.add_race(raced(tune, 1024, 200.0, heuristic_us=200.0, fingerprint="yesterday"))
-    store.add_race(raced(tune, 16, 12.0, heuristic_us=15.0, fields={"dtype": "int8", "bias": True}))
-    store.add_trials(tune.id, "product", problem(7), [Trial(0, config(16), "crash", None, "illegal access")])
-    store.add_benchmarks(benched(bench, 16, 10.0, ("heuristic", "heuristic", 20.0), ("peer", "torch", 30.0)))
-    store.add_benchmarks(benched(bench, 1024, 200.0, ("peer", "torch", 400.0), ("recorded", MARKUP, 100.0)))
-    store.add_race(raced(other, 16, 8.0, heuristic_us=8.0))
-    store.add_race(raced(slow, 16, 54321.0, heuristic_us=60000.0))
+    crashed = (Trial(0, config(16), "crash", None, "illegal access"),)
+    records = [
+        *with_trials(raced(tune, 16, 10.0, heuristic_us=20.0), tried),
+        raced(tune, 1024, 200.0, heuristic_us=200.0, fingerprint="yesterday"),
+        raced(tune, 16, 12.0, heuristic_us=15.0, fields={"dtype": "int8", "bias": True}),
+        SearchLog(run_id=tune.id, kernel="product", problem=problem(7), trials=crashed),
+        *benched(bench, 16, 10.0, ("heuristic", "heuristic", 20.0), ("peer", "torch", 30.0)),
+        *benched(bench, 1024, 200.0, ("peer", "torch", 400.0), ("recorded", MARKUP, 100.0)),
+        raced(other, 16, 8.0, heuristic_us=8.0),
+        raced(slow, 16, 54321.0, heuristic_us=60000.0),
+    ]
+    Store(where).add([tune, bench, other, slow, *records])
     return where
 
 

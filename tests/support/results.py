@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from tilefit.db.records import Benchmark, Cost, DeviceId, Finalist, KernelFacts, Race, Run, Trial
+from tilefit.db.records import Benchmark, Cost, DeviceId, Finalist, KernelFacts, Race, Run, SearchLog, Trial
 from tilefit.db.store import Store
 
 H100 = DeviceId("h100", 90, 132)
@@ -47,12 +47,15 @@ def benchmark(**changes):
     return Benchmark(**values | {"name": "torch", "config": None, "us": 2.5, "spread": 0.1, "cost": Cost(8)} | changes)
 
 
+def with_trials(won, trials=TRIALS):
+    """A race and the search that it ended."""
+    return [won, SearchLog(id=won.id, run_id=won.run_id, kernel=won.kernel, problem=won.problem, trials=tuple(trials))]
+
+
 def filled(where, *races):
     """A store with these races, each with its trials."""
     store = Store(where)
-    store.add_run(RUN)
-    for each in races:
-        store.add_race(each, TRIALS)
+    store.add([RUN, *(record for each in races for record in with_trials(each))])
     return store
 
 
