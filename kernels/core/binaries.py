@@ -77,7 +77,13 @@ class Binary:
 @functools.lru_cache(_MAX_LOADED)
 def load(binary: Binary, device_index: int) -> Any:
     """The binary, compiled and loaded on a device."""
-    compiled = binary.compile()
+    if binary in _uncompilable:
+        raise RuntimeError(_uncompilable[binary])
+    try:
+        compiled = binary.compile()
+    except (triton.TritonError, RuntimeError) as error:
+        _uncompilable[binary] = str(error)  # Or every new batch size would wait for the same failure.
+        raise
     with torch.cuda.device(device_index):
         compiled[1, 1, 1]  # Indexing loads it, and raises if the device lacks the registers or shared memory.
     compiled.asm.clear()  # Half a megabyte of intermediate code, which a loaded binary never reads.
@@ -86,6 +92,7 @@ def load(binary: Binary, device_index: int) -> Any:
     return _resident[compiled.hash, device_index]
 
 
+_uncompilable: dict[Binary, str] = {}
 _resident: dict[tuple[str, int], Any] = {}
 
 

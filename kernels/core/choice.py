@@ -124,7 +124,7 @@ def current_chooser() -> Chooser:
     global _chooser
     with _chooser_lock:
         if _chooser is None:
-            _chooser = Chooser(Catalog.from_environment())
+            _chooser = Chooser(Catalog())
         return _chooser
 
 

@@ -7,6 +7,7 @@ graph: graphs captured on one stream can be replayed on two.
 import ctypes
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -34,10 +35,10 @@ class Counters:
         if stream not in self._eager or not self._spare:
             with self._lock:
                 if stream not in self._eager:
-                    self._kept.append(self._zeros(1))
+                    self._keep(1)
                     self._eager[stream] = self._kept[-1].data_ptr()
                 if not self._spare:
-                    self._kept.append(self._zeros(_BLOCKS_PER_POOL))
+                    self._keep(_BLOCKS_PER_POOL)
                     self._spare += self._kept[-1].unbind()
         return self._eager[stream]
 
@@ -55,6 +56,17 @@ class Counters:
                 # With no block zeroed in advance, the graph gets a node that zeroes one in its own memory.
                 self._captured[stream] = capture, self._spare.pop() if self._spare else self._zeros(1)
             return self._captured[stream][1].data_ptr()
+
+    def _keep(self, blocks: int) -> None:
+        """On another thread: `torch.compile` may be sending this one's allocations to a pool where none may stay."""
+        stream = torch.cuda.current_stream(self._device)
+
+        def make() -> torch.Tensor:
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):
+                return self._zeros(blocks)
+
+        with ThreadPoolExecutor(1) as other:
+            self._kept.append(other.submit(make).result())
 
     def _zeros(self, blocks: int) -> torch.Tensor:
         return torch.zeros((blocks, MAX_COUNTERS), dtype=torch.int32, device=self._device)

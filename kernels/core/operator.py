@@ -4,6 +4,7 @@ An operator is a `bind` function, which checks its arguments, asks for its outpu
 traced once for each layout of the arguments; later calls with that layout only allocate and launch.
 """
 
+import contextvars
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
@@ -152,11 +153,13 @@ class Operator:
                 addresses.append(address)
                 layout += arg.shape, arg.stride(), arg.dtype, arg.device, address % ALIGNMENT
             else:
-                layout.append(arg)
+                layout += arg, type(arg)
         key = tuple(layout)
         try:
-            prepared = self._prepared[key]
-        except (KeyError, TypeError):
+            prepared = self._prepared.get(key)
+        except TypeError:  # An unhashable argument, which `bind` will name.
+            prepared = None
+        if prepared is None:
             args = tuple(arg.item() if isinstance(arg, numpy.generic) else arg for arg in args)
             device = self._device(args)
             if device.type == "meta" or (device.type == "cpu" and not INTERPRETING):
@@ -217,7 +220,7 @@ def reload() -> None:
 
     Captured CUDA graphs keep their configs until they are recaptured.
     """
-    switch_to(Chooser(Catalog.from_environment()))
+    switch_to(Chooser(Catalog()))
 
 
 def forget() -> None:
@@ -229,9 +232,10 @@ def forget() -> None:
 
 def switch_to(chooser: Chooser) -> None:
     """Compiles what `chooser` picks for the layouts in use, then switches, so that no call waits for the compiler."""
+    without_overrides = contextvars.Context()
     ready = [
         {
-            key: operator._prepare(old.stand_ins, old.device, chooser)
+            key: without_overrides.run(operator._prepare, old.stand_ins, old.device, chooser)
             for key, old in operator._prepared.copy().items()
             if not key[0]
         }

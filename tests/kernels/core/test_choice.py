@@ -142,3 +142,10 @@ print(kernels.int8_scaled_mm(a, a.T, torch.ones(2), torch.tensor([1.0, -0.5]), t
 def test_numpy_scalars_are_taken_as_the_numbers_they_hold(device):
     x = torch.ones(1, 128, dtype=torch.bfloat16, device=device)
     assert kernels.per_token_quant_fp8_ue8m0(x, numpy.int64(32))[1].tolist() == [[0x77777777]]
+
+
+def test_reloading_inside_an_override_does_not_keep_it(launch):
+    before = launch()
+    with kernels.override("int8_scaled_mm", num_stages=1):
+        kernels.reload()
+    assert launch() == before

@@ -138,3 +138,15 @@ class TestOnEachVariant:
                 graph.replay()
         torch.cuda.synchronize()
         assert all(torch.equal(out, want) for each, want in zip(outs, wanted, strict=True) for out in each)
+
+
+@pytest.mark.gpu
+def test_split_k_under_inductors_cuda_graphs(python):
+    script = """
+import torch, tilefit.kernels as kernels
+weights = torch.ones(256, 8192, dtype=torch.bfloat16, device="cuda")
+compiled = torch.compile(kernels.dsv3_router_gemm, mode="reduce-overhead", fullgraph=True)
+with kernels.override("dsv3_router_gemm", variant="triton", split_k=8):
+    print([compiled(weights[:16] * value, weights).unique().item() for value in (1, 2, 3, 4)])
+"""
+    assert python("-c", script).strip() == "[8192.0, 16384.0, 24576.0, 32768.0]"
