@@ -1,29 +1,14 @@
-"""The options that commands share, and how they print: results on stdout, everything else on stderr."""
+"""How commands print: results on stdout, everything else on stderr."""
 
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-Database = Annotated[
-    str | None,
-    typer.Option(
-        "--db",
-        metavar="PATH|URL",
-        help="An SQLite file or an SQLAlchemy URL. By default TILEFIT_DB, or a file in your data folder.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Imports = Annotated[
-    list[str] | None,
-    typer.Option("--import", metavar="MODULE", help="A module or .py file that registers kernels of your own."),
-]
 
 _UNWRAPPED_WIDTH = 10_000
 _GAP = 2
@@ -52,3 +37,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, numeri
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def microseconds(us: float | None) -> str | None:
+    return None if us is None else f"{us:,.{2 if us < 100 else 0}f}"
+
+
+def speed_up(other_us: float | None, us: float | None) -> str | None:
+    return f"{other_us / us:.2f}×" if other_us and us else None

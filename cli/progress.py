@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
@@ -15,23 +15,6 @@ from tilefit.tuner.results import AnyResult, Result, troubles
 if TYPE_CHECKING:
     from tilefit.kernels.core.device import Device
     from tilefit.tuner.session import Session
-
-Timeout = Annotated[
-    str | None,
-    typer.Option("--timeout", metavar="TIME", help="How long one candidate may run. By default 10s on a GPU."),
-]
-Suite = Annotated[
-    bool,
-    typer.Option("--suite", help="The benchmark suite: real shapes of each family.", rich_help_panel="Which problems"),
-]
-
-
-def microseconds(us: float | None) -> str | None:
-    return None if us is None else f"{us:,.{2 if us < 100 else 0}f}"
-
-
-def speed_up(other_us: float | None, us: float | None) -> str | None:
-    return f"{other_us / us:.2f}×" if other_us and us else None
 
 
 def follow(

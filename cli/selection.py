@@ -1,27 +1,22 @@
 """The arguments that choose problems, which several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from tilefit.tuner.workloads import Job
 
-
-def _option(name: str, metavar: str, text: str, **settings: Any) -> Any:
+def _option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Which problems", **settings)
 
 
 Op = Annotated[
     str | None,
-    typer.Argument(metavar="[OP]", help="An operator. With --model or --workload, only its problems are kept."),
+    typer.Argument(metavar="OP", help="An operator. With --model or --workload, only its problems are kept."),
 ]
 Words = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[KEY=VALUE]...", help="Its problem, as in m=1,16 n=4096 k=7168. With none, its usual problems."
-    ),
+    typer.Argument(metavar="KEY=VALUE", help="Its problem, as in m=1,16 n=4096 k=7168. With none, its usual problems."),
 ]
 Model = Annotated[str | None, _option("--model", "MODEL", "A config.json, its folder, a hub id or a preset's name.")]
 Tp = Annotated[int, _option("--tp", "N", "How many GPUs share the model.", min=1)]
@@ -32,13 +27,10 @@ BatchSizes = Annotated[
 ]
 Quant = Annotated[
     str | None,
-    _option("--quant", "FORMAT", "Replaces the model's format: fp8, fp8-block, int8, awq, gptq, qserve or none."),
+    _option("--quant", "FORMAT", "Instead of the model's: fp8, fp8-block, int8, awq, gptq, qserve[-channel] or none."),
 ]
 Workload = Annotated[Path | None, _option("--workload", "FILE", "Recorded traffic, or a CSV, JSON or YAML list.")]
-
-
-def selected(op: str | None, words: list[str] | None, **selectors: Any) -> "list[Job]":
-    """The jobs that a command line names. `selectors` are the keywords of `select`."""
-    from tilefit.tuner.workloads import parse_words, select
-
-    return select(op, parse_words(words or []), **selectors)
+Suite = Annotated[bool, _option("--suite", None, "The benchmark suite: real shapes of each family.")]
+Stale = Annotated[
+    bool, _option("--stale", None, "Race stale problems' finalists again, and search only where they lost ground.")
+]

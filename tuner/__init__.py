@@ -1,6 +1,5 @@
 """Tuning and benchmarking from Python. Importing this is quick: PyTorch and Optuna load when they are needed."""
 
-from tilefit.tuner.api import bench, tune
-from tilefit.tuner.warming import warmup
+from tilefit.tuner.api import bench, tune, warmup
 
 __all__ = ["bench", "tune", "warmup"]

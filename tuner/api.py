@@ -1,13 +1,17 @@
-"""`tune` and `bench` for Python. Both run in worker processes, and leave the caller's CUDA state alone."""
+"""`tune`, `bench` and `warmup` for Python. They run in worker processes, and leave the caller's CUDA state alone."""
 
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, Tuned, in_order_of, troubles
 from tilefit.tuner.settings import Settings, seconds
+from tilefit.tuner.warming.pool import Pool
+
+if TYPE_CHECKING:
+    from tilefit.tuner.warming.sweep import Warmed
 
 Path = str | os.PathLike[str]
 
@@ -92,6 +96,41 @@ def bench(
         results = in_order_of(jobs, session.bench(jobs, store))
     _warn(troubles(results, store.advice))
     return results
+
+
+def warmup(
+    op: str | Callable[..., Any] | None = None,
+    problem: Mapping[str, Any] | None = None,
+    /,
+    *,
+    model: Path | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    dp: int = 1,
+    batch_sizes: Sequence[int] | None = None,
+    quant: str | None = None,
+    workload: Path | None = None,
+    out: Path | None = None,
+    device: str | None = None,
+    db: Path | None = None,
+    **fields: Any,
+) -> "Warmed":
+    """Compiles every binary that the problems launch, at each batch size from 1 to their largest.
+
+    Problems are chosen as for `tune`, and the options are those of `tilefit warmup`. Bad input raises ValueError, and
+    a problem that no config can launch RuntimeError.
+    """
+    request = Request(
+        op=op,
+        fields={**(problem or {}), **fields},
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+    )
+    with Pool() as pool:
+        from tilefit.tuner.warming.sweep import warm
+
+        warmed = warm(pool, request.jobs(), out=out, device=device, db=db)
+    _warn(warmed.notes)
+    return warmed
 
 
 def _warn(messages: Iterable[str]) -> None:

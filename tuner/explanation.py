@@ -7,23 +7,9 @@ import triton
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import Race, minor_version, words
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
-from tilefit.kernels.core.device import INTERPRETER, Device, default_torch_device, identify, normalized_name
+from tilefit.kernels.core.device import Device
 from tilefit.tuner.results import label
 from tilefit.tuner.workloads import Job
-
-
-def named_device(name: str | None, catalog: Catalog) -> Device:
-    """This machine's device, or the known one whose name has all the words of `name`."""
-    if name is None:
-        return identify(default_torch_device())
-    known = sorted({INTERPRETER, identify(default_torch_device()), *(Device(*each) for each in catalog.devices())})
-    wanted = normalized_name(name)
-    found = [each for each in known if each.name == wanted]
-    found = found or [each for each in known if set(wanted.split("-")) <= set(each.name.split("-"))]
-    if len(found) != 1:
-        listed = ", ".join(each.name for each in found or known)
-        raise ValueError(f"{'several devices match' if found else 'no device matches'} {name!r}; choose from {listed}")
-    return found[0]
 
 
 def explanation(job: Job, device: Device, catalog: Catalog) -> dict[str, Any]:

@@ -22,13 +22,17 @@ if TYPE_CHECKING:
 class Selectors(NamedTuple):
     """The keywords of `select`."""
 
-    model: Any
-    tp: int
-    ep: int
-    dp: int
-    batch_sizes: Sequence[int] | str | None
-    quant: str | None
-    workload: Any
+    model: Any = None
+    tp: int = 1
+    ep: int = 1
+    dp: int = 1
+    batch_sizes: Sequence[int] | str | None = None
+    quant: str | None = None
+    workload: Any = None
+
+    def given(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
 
 
 @dataclass(kw_only=True)
@@ -37,13 +41,26 @@ class Request:
     fields: Mapping[str, Any] = field(default_factory=dict)
     words: Sequence[str] = ()
     """More fields, as `key=value`."""
-    selectors: Selectors
+    selectors: Selectors = field(default_factory=Selectors)
     stale: bool = False
     suite: bool = False
     imports: Sequence[str] = ()
     db: Where = None
     timeout: float | None = None
     made: float = field(default_factory=time.monotonic)
+
+    def jobs(self) -> "list[Job]":
+        """All that it selects, stale or not."""
+        from tilefit.kernels.custom import load_user_kernels
+        from tilefit.tuner.suite import suite_jobs
+        from tilefit.tuner.workloads import parse_words, select
+
+        load_user_kernels(self.imports)
+        if not self.suite:
+            return select(self._op_name, {**self.fields, **parse_words(self.words)}, **self.selectors._asdict())
+        if self._is_narrowed:
+            raise ValueError("--suite has its own problems, and only an operator's name narrows it")
+        return suite_jobs(self._op_name)
 
     @contextlib.contextmanager
     def open(self) -> "Iterator[tuple[Session, FallbackStore, list[Job]]]":
@@ -71,34 +88,34 @@ class Request:
         with open_fleet(address, desk, self.imports, self.timeout, note) as fleet, _advising(desk.store):
             yield fleet, desk.store, {device: distinct_races(jobs_for(device)) for device in fleet.devices}
 
-    def _selected(self, op: str | None) -> "list[Job] | None":
-        """None stands for whatever is stale."""
-        from tilefit.tuner.suite import suite_jobs
-        from tilefit.tuner.workloads import parse_words, select
-
-        fields = {**self.fields, **parse_words(list(self.words))}
-        narrowed = fields or self.selectors.model or self.selectors.workload or self.selectors.batch_sizes
-        if not self.suite:
-            return select(op, fields, **self.selectors._asdict()) if narrowed or not self.stale else None
-        if narrowed:
-            raise ValueError("--suite has its own problems, and only an operator's name narrows it")
-        return suite_jobs(op)
-
     def remaining(self, settings: Settings) -> Settings:
         """A budget counts from the moment of the request, so that starting up is part of it."""
         if settings.budget is None:
             return settings
         return replace(settings, budget=settings.budget - (time.monotonic() - self.made))
 
+    @property
+    def _op_name(self) -> str | None:
+        return getattr(self.op, "__name__", self.op)
+
+    @property
+    def _is_narrowed(self) -> bool:
+        return bool(self.fields or self.words or self.selectors.given())
+
     def _selection(self) -> "Callable[[Device], list[Job]]":
         """Checks the selectors now. Only what is stale depends on the device."""
         from tilefit.kernels.custom import load_user_kernels
         from tilefit.tuner.stale import select_stale
 
-        load_user_kernels(self.imports)
-        op = getattr(self.op, "__name__", self.op)
-        jobs = self._selected(op)
-        return lambda device: select_stale(locate(self.db), device, op, jobs) if self.stale or jobs is None else jobs
+        if not self.stale:
+            jobs = self.jobs()
+            return lambda device: jobs
+        among = None
+        if self.suite or self._is_narrowed:
+            among = self.jobs()
+        else:
+            load_user_kernels(self.imports)
+        return lambda device: select_stale(locate(self.db), device, self._op_name, among)
 
 
 @contextlib.contextmanager

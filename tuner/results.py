@@ -40,6 +40,10 @@ class Tuned(Result):
     failures: Mapping[str, int] = field(default_factory=dict)
     """How many trials failed, by cause."""
 
+    @classmethod
+    def of(cls, job: "Job", device: str, **fields: Any) -> Self:
+        return super().of(job, device, count=job.count, **fields)
+
     @property
     def saved_us(self) -> float:
         """Over all `count` calls."""

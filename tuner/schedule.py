@@ -20,15 +20,16 @@ _SMALLEST_TILE = 16  # Batches up to this size want much the same config.
 _GRACE_SECONDS = 3
 
 
-def shape_of(job: Job) -> tuple[Any, ...]:
+def stored_shape(job: Job) -> tuple[Any, ...]:
+    """Equal for problems whose races differ only in their batch size."""
     return job.kernel, *(value for key, value in job.kernel.stored(job.problem).items() if key != job.kernel.batch)
 
 
 def are_neighbours(one: Job, other: Job) -> bool:
     """Whether one's winner would be a good start for the other, which is then worth waiting for."""
-    if one.kernel.batch is None or shape_of(one) != shape_of(other):
+    if one.kernel.batch is None or stored_shape(one) != stored_shape(other):
         return False
-    small, large = sorted(max(getattr(job.problem, one.kernel.batch), _SMALLEST_TILE) for job in (one, other))
+    small, large = sorted(max(job.batch, _SMALLEST_TILE) for job in (one, other))
     return large < small * _FAR_APART
 
 

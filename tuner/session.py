@@ -4,7 +4,6 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Literal, Self
 
 from tilefit.db.records import Run, canonical
@@ -18,8 +17,9 @@ from tilefit.tuner.results import Benched, Tuned
 from tilefit.tuner.schedule import run_all
 from tilefit.tuner.settings import Settings
 from tilefit.tuner.station import Berth, Demand, Station
-from tilefit.tuner.tuning import Tuning, outcome
+from tilefit.tuner.tuning import Tuning
 from tilefit.tuner.workloads import Job
+from tilefit.tuner.workloads.jobs import merged
 
 
 class Session:
@@ -88,7 +88,7 @@ class Session:
             return Tuning(Berth(self._station, demand), settings, priors, ledger, deadline).run()
 
         for demand, result in run_all(self._station, wanted, start, deadline=deadline):
-            yield result or outcome(demand.job, self.device.name, status="unfinished")
+            yield result or Tuned.of(demand.job, self.device.name, status="unfinished")
 
     def bench(
         self, jobs: Iterable[Job], store: ResultStore, recorded: Mapping[Job, Mapping[str, float]] | None = None
@@ -137,14 +137,14 @@ class Session:
 
     def _without_measuring(self, job: Job, settings: Settings, priors: Priors) -> Tuned | None:
         if error := self._unsupported(job):
-            return outcome(job, self.device.name, status="failed", error=error)
+            return Tuned.of(job, self.device.name, status="failed", error=error)
         own = priors.own(job)
         if settings.force or own is None or own.stale or own.source != "user":
             return None
         winner = own.race.finalists[0]
         if config := job.kernel.validated(job.problem, winner.config, self.device):
             times = {"us": winner.us, "heuristic_us": own.race.heuristic_us}
-            return outcome(job, self.device.name, status="skipped", config=config, **times)
+            return Tuned.of(job, self.device.name, status="skipped", config=config, **times)
         return None
 
 
@@ -155,8 +155,4 @@ def race_key(job: Job) -> tuple[str, str]:
 
 def distinct_races(jobs: Iterable[Job]) -> list[Job]:
     """One job for each stored problem, with the counts added up."""
-    found: dict[tuple[str, str], Job] = {}
-    for job in jobs:
-        key = race_key(job)
-        found[key] = replace(found[key], count=found[key].count + job.count) if key in found else job
-    return list(found.values())
+    return merged(jobs, race_key)

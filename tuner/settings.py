@@ -23,12 +23,16 @@ class Settings:
     """In seconds. With one, the most valuable problems go first."""
 
     def __post_init__(self) -> None:
-        if self.trials < 1:
-            raise ValueError(f"trials must be at least 1, got {self.trials}")
-        if self.sampler not in SAMPLER_NAMES:
-            raise ValueError(f"there is no sampler {self.sampler!r}; choose from {', '.join(SAMPLER_NAMES)}")
-        if self.seed < 0:
-            raise ValueError(f"seed must not be negative, got {self.seed}")
+        check_search(self.trials, self.sampler, self.seed)
+
+
+def check_search(trials: int, sampler: str, seed: int) -> None:
+    if trials < 1:
+        raise ValueError(f"trials must be at least 1, got {trials}")
+    if sampler not in SAMPLER_NAMES:
+        raise ValueError(f"there is no sampler {sampler!r}; choose from {', '.join(SAMPLER_NAMES)}")
+    if seed < 0:
+        raise ValueError(f"seed must not be negative, got {seed}")
 
 
 def seconds(name: str, duration: str | float | None) -> float | None:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -19,15 +20,10 @@ from tilefit.tuner.search import Search
 from tilefit.tuner.settings import Settings
 from tilefit.tuner.station import Berth, ProblemFailed, failing_alone
 from tilefit.tuner.trials import Trials
-from tilefit.tuner.workloads import Job
 
 # A search learns best from few open trials, and the pool is busiest with many. So it widens only to wait for compiles.
 _OPEN_TRIALS, _OPEN_WHILE_COMPILING, _OPEN_EXHAUSTIVE = 3, 8, 32
 _LEAST_SHARE_OF_TRIALS = 1 / 3
-
-
-def outcome(job: Job, device: str, **fields: Any) -> Tuned:
-    return Tuned.of(job, device, count=job.count, **fields)
 
 
 class Tuning:
@@ -147,14 +143,14 @@ class Tuning:
 
     def _commit(self, race: Race | None) -> None:
         kernel, trials = self._job.kernel, tuple(self._trials.ended)
-        log: dict[str, Any] = {"run_id": self._ledger.run.id, "kernel": kernel.name, "trials": trials}
-        log["problem"] = kernel.stored(self._job.problem)
+        problem = kernel.stored(self._job.problem)
+        log = SearchLog(run_id=self._ledger.run.id, kernel=kernel.name, problem=problem, trials=trials)
         if race:
-            self._ledger.add([race, SearchLog(id=race.id, **log)])
+            self._ledger.add([race, replace(log, id=race.id)])
         elif trials:
-            self._ledger.add([SearchLog(**log)])
+            self._ledger.add([log])
 
     def _result(self, **fields: Any) -> Tuned:
         ended = self._trials.ended
         failures = dict(Counter(trial.status for trial in ended if trial.status != "ok"))
-        return outcome(self._job, self._berth.device.name, trials=len(ended), failures=failures, **fields)
+        return Tuned.of(self._job, self._berth.device.name, trials=len(ended), failures=failures, **fields)

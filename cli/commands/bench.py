@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
-from tilefit.cli.progress import Suite, Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
+from tilefit.cli.options import AsJson, Database, Imports, Timeout
+from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
+from tilefit.cli.progress import exit_on_trouble, follow, note_time
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Suite, Tp, Words, Workload
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, in_order_of
 from tilefit.tuner.settings import seconds

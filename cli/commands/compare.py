@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
-from tilefit.cli.progress import microseconds
+from tilefit.cli.options import AsJson, Database, Imports
+from tilefit.cli.output import microseconds, note, print_json, print_table
 
 if TYPE_CHECKING:
     from tilefit.dashboards.comparison import Change, Comparison

@@ -4,23 +4,25 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefit.cli.output import AsJson, Database, Imports, print_json, print_table
-from tilefit.cli.progress import microseconds, speed_up
-from tilefit.cli.selection import selected
+from tilefit.cli.options import AsJson, Database, Imports
+from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
+from tilefit.db.location import locate
 from tilefit.db.records import INTERPRETER_NAME, words
+from tilefit.tuner.request import Request
+from tilefit.tuner.results import label
 
 _SOURCES = {
     "user": "a race in your database",
     "shipped": "a race in the shipped database",
     "nearest": "the race of the nearest tuned problem",
-    "heuristic": "the heuristic",
+    "heuristic": "since no race applies",
 }
 
 
 def explain(
     op: Annotated[str, typer.Argument(metavar="OP", help="An operator.")],
     fields: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="One problem, as in m=24 n=4096 k=7168.")
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="One problem, as in m=24 n=4096 k=7168.")
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="A device that has races, as in h100. By default this one.")
@@ -31,13 +33,15 @@ def explain(
 ) -> None:
     """Show which config a launch gets, from where, and on what evidence."""
     from tilefit.db.lookup import Catalog
-    from tilefit.kernels.custom import load_user_kernels
-    from tilefit.tuner.explanation import explanation, named_device
+    from tilefit.tuner.devices import named_device
+    from tilefit.tuner.explanation import explanation
 
-    load_user_kernels(imports)
-    jobs = selected(op, fields)
+    jobs = Request(op=op, words=fields or (), imports=imports or ()).jobs()
     if len(jobs) != 1:
-        raise ValueError(f"explain takes one problem, and these words name {len(jobs)}; give each key one value")
+        example = f"{jobs[0].op} {label(jobs[0])}"
+        raise ValueError(f"explain takes one problem, and these words name {len(jobs)}; write one, as in `{example}`")
+    if db and (location := locate(db)).is_missing:
+        note(f"warning: there is no database at {location}")
     catalog = Catalog(db, strict=True)
     found = explanation(jobs[0], named_device(device, catalog), catalog)
     if as_json:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.cli.output import AsJson, Imports, print_json, print_table
+from tilefit.cli.options import AsJson, Imports
+from tilefit.cli.output import print_json, print_table
 from tilefit.db.records import words
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def ops(
-    op: Annotated[str | None, typer.Argument(metavar="[OP]", help="Show this operator in full.")] = None,
+    op: Annotated[str | None, typer.Argument(metavar="OP", help="Show this operator in full.")] = None,
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:

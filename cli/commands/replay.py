@@ -6,15 +6,17 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.output import AsJson, note, print_json, print_table
+from tilefit.cli.options import AsJson, Sampler, Seed, Trials
+from tilefit.cli.output import note, print_json, print_table
 from tilefit.db.records import words
+from tilefit.tuner.settings import Settings
 
 
 def replay(
     file: Annotated[Path, typer.Argument(metavar="FILE.csv", help="Columns `problem.*`, `knob.*` and `us`.")],
-    trials: Annotated[int, typer.Option(metavar="N", min=1, help="The most configs to look up for a problem.")] = 40,
-    sampler: Annotated[str, typer.Option(metavar="NAME", help="tilefit, tpe, random or exhaustive.")] = "tilefit",
-    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the search.")] = 0,
+    trials: Trials = 40,
+    sampler: Sampler = Settings.sampler,
+    seed: Seed = Settings.seed,
     as_json: AsJson = False,
 ) -> None:
     """Run the search on recorded timings, and show how close it comes to each optimum."""

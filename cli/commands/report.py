@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.output import AsJson, Database, Imports, print_json
+from tilefit.cli.options import AsJson, Database, Imports
+from tilefit.cli.output import print_json
 from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Quant, Tp, Workload
 from tilefit.tuner.request import Selectors
 
@@ -53,8 +54,7 @@ def report(
     if kind == "html" and table:
         raise ValueError("--table goes with a .csv or .md file; the dashboard shows every table")
 
-    options = Selectors(model, tp, ep, dp, batch_sizes, quant, workload)._asdict()
-    selectors = {name: value for name, value in options.items() if value not in (None, 1)}
+    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload).given()
     if selectors and model is None and workload is None:
         raise ValueError("--tp, --ep, --dp, --quant and --batch-sizes need a --model or a --workload")
 

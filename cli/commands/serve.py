@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.commands.tune import Trials
-from tilefit.cli.output import Database, Imports, note
-from tilefit.cli.progress import Timeout, microseconds
+from tilefit.cli.options import Database, Imports, Timeout, Trials
+from tilefit.cli.output import microseconds, note
 from tilefit.db.records import words
 from tilefit.tuner.settings import Settings, seconds
 

@@ -1,8 +1,10 @@
-"""`tilefit shapes`"""
+"""`tilefit shapes`."""
 
-from tilefit.cli.output import AsJson, Imports, note, print_json, print_table
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload, selected
+from tilefit.cli.options import AsJson, Imports
+from tilefit.cli.output import note, print_json, print_table
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.db import records
+from tilefit.tuner.request import Request, Selectors
 
 
 def shapes(
@@ -19,12 +21,8 @@ def shapes(
     as_json: AsJson = False,
 ) -> None:
     """List the problems that a model or a workload runs, and how often. The JSON is itself a workload."""
-    from tilefit.kernels.custom import load_user_kernels
-
-    load_user_kernels(imports)
-    jobs = selected(
-        op, words, model=model, tp=tp, ep=ep, dp=dp, batch_sizes=batch_sizes, quant=quant, workload=workload
-    )
+    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload)
+    jobs = Request(op=op, words=words or (), selectors=selectors, imports=imports or ()).jobs()
     totals = ["count", "missed"] if any(job.missed for job in jobs) else ["count"]
     if as_json:
         print_json(
@@ -38,9 +36,7 @@ def shapes(
     # Problems that differ only in their batch size share a row, written as the words that select them.
     rows: dict[tuple[object, ...], list[dict[str, object]]] = {}
     for job in jobs:
-        fields = job.problem._asdict()
-        shape = tuple(value for key, value in fields.items() if key != job.kernel.batch)
-        rows.setdefault((job.op, shape, *(getattr(job, key) for key in totals)), []).append(fields)
+        rows.setdefault((job.op, job.shape, *(getattr(job, key) for key in totals)), []).append(job.problem._asdict())
     print_table(
         ["op", "problem", *totals],
         [(name, _listed(problems), *counts) for (name, _, *counts), problems in rows.items()],

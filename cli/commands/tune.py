@@ -7,25 +7,15 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.output import AsJson, Database, Imports, note, print_json, print_table
-from tilefit.cli.progress import Suite, Timeout, exit_on_trouble, follow, microseconds, note_time, speed_up
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
+from tilefit.cli.options import AsJson, Database, Imports, Sampler, Seed, Timeout, Trials
+from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
+from tilefit.cli.progress import exit_on_trouble, follow, note_time
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Stale, Suite, Tp, Words, Workload
 from tilefit.db.records import words
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Tuned, in_order_of
 from tilefit.tuner.settings import Settings, seconds
 
-Stale = Annotated[
-    bool,
-    typer.Option(
-        "--stale",
-        help="Race stale problems' finalists again, and search only where they lost ground.",
-        rich_help_panel="Which problems",
-    ),
-]
-Trials = Annotated[int, typer.Option(metavar="N", help="How many configs the search tries for each problem.")]
-Sampler = Annotated[str, typer.Option(metavar="NAME", help="tilefit, tpe, random or exhaustive.")]
-Seed = Annotated[int, typer.Option(metavar="N", help="Seeds the search.")]
 Budget = Annotated[
     str | None, typer.Option(metavar="TIME", help="Stop after 90s, 5m, 1h... The most valuable problems go first.")
 ]
@@ -63,7 +53,7 @@ def tune(
 ) -> None:
     """Find each problem's fastest config on this GPU, and store it for launches."""
     limit = seconds("--budget", budget)
-    settings = Settings(trials=trials, sampler=sampler.lower(), seed=seed, force=force, recheck=stale, budget=limit)
+    settings = Settings(trials=trials, sampler=sampler, seed=seed, force=force, recheck=stale, budget=limit)
     request = Request(
         op=op,
         words=fields or (),
@@ -99,7 +89,7 @@ def tune(
             f"Nothing is stale on {', '.join(each.name for each in devices)}." if stale else "There is nothing to tune."
         )
         return
-    _summarize(results)
+    _summarize(results, force)
     if not store.advice and any(result.trials and result.config for result in results):
         note(f"Winners are stored in {store.location}.")
     if ray is None:
@@ -126,13 +116,13 @@ def _print_table(results: Sequence[Tuned]) -> None:
     print_table(("operator", "problem", "status", *numeric, "config"), rows, numeric=numeric)
 
 
-def _summarize(results: Sequence[Tuned]) -> None:
+def _summarize(results: Sequence[Tuned], force: bool) -> None:
     statuses = Counter(result.status for result in results)
     note(", ".join(f"{count} {status}" for status, count in statuses.items()).capitalize() + ".")
     if statuses["skipped"]:
         note("Skipped problems were tuned before; --force tunes them again.")
     if statuses["unfinished"]:
-        note("The budget ran out; the same command goes on from here.")
+        note("The budget ran out." if force else "The budget ran out; the same command goes on from here.")
     if failures := sum((Counter(result.failures) for result in results), Counter()):
         note(f"Failed trials: {', '.join(f'{count} {cause}' for cause, count in failures.items())}.")
     if before := sum(result.previous_us * result.count for result in results if result.previous_us):

@@ -11,8 +11,10 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from tilefit.cli.output import AsJson, Database, Imports, note, print_json
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload, selected
+from tilefit.cli.options import AsJson, Database, Imports
+from tilefit.cli.output import note, print_json
+from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
+from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.warming.pool import Pool
 
 Out = Annotated[
@@ -42,23 +44,19 @@ def warmup(
     as_json: AsJson = False,
 ) -> None:
     """Compile all that will launch, at every batch size up to the largest, so that no request waits."""
-    began = time.monotonic()
+    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload)
+    request = Request(op=op, words=fields or (), selectors=selectors, imports=imports or ())
     with Pool() as pool:
-        from tilefit.kernels.custom import load_user_kernels
         from tilefit.tuner.warming.sweep import warm
 
-        load_user_kernels(imports)
-        jobs = selected(
-            op, fields, model=model, tp=tp, ep=ep, dp=dp, batch_sizes=batch_sizes, quant=quant, workload=workload
-        )
-        warmed = warm(pool, jobs, out=out, device=device, db=db, track=_track)
+        warmed = warm(pool, request.jobs(), out=out, device=device, db=db, track=_track)
     for remark in warmed.notes:
         note(f"note: {remark}")
     if as_json:
         print_json(asdict(warmed))
     elif warmed.problems:
         print(
-            f"Ready for {warmed.device} in {time.monotonic() - began:.1f} s. "
+            f"Ready for {warmed.device} in {time.monotonic() - request.made:.1f} s. "
             f"Shapes: {warmed.shapes:,}. Problems: {warmed.problems:,}. Binaries: {warmed.binaries:,}."
         )
     if warmed.out:

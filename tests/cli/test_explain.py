@@ -6,7 +6,6 @@ import pytest
 import triton
 from results import filled, race
 
-from tilefit.cli import main
 from tilefit.db.records import DeviceId, Finalist
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import OPERATORS, find
@@ -15,19 +14,6 @@ OP = "fp8_blockwise_scaled_mm"
 CARD = DeviceId("h900-test", 90, 132)
 KERNEL = find(OP).kernel
 PROBLEM = KERNEL.problem(1024, 4096, 7168)
-
-
-@pytest.fixture
-def tilefit(capsys, monkeypatch):
-    monkeypatch.setenv("TILEFIT_SHIPPED", "0")
-
-    def run(arguments, code=0):
-        with pytest.raises(SystemExit, match=str(code)):
-            main(arguments.split())
-        printed = capsys.readouterr()
-        return printed.err if code else printed.out
-
-    return run
 
 
 def store_race(database, release):
@@ -41,7 +27,7 @@ def store_race(database, release):
 @pytest.mark.parametrize(("m", "source"), [(1024, "user"), (777, "nearest"), (1, "heuristic")])
 def test_explain_names_the_source_and_its_evidence(tilefit, database, m, source):
     winner, *_ = store_race(database, triton.__version__)
-    found = json.loads(tilefit(f"explain {OP} m={m} n=4096 k=7168 --device H900 --json"))
+    found = json.loads(tilefit(f"explain {OP} m={m} n=4096 k=7168 --device H900 --json").out)
     assert (found["source"], found["device"], found["stale"]) == (source, CARD.name, False)
     if source == "heuristic":
         assert found["race"] is None
@@ -53,7 +39,7 @@ def test_explain_names_the_source_and_its_evidence(tilefit, database, m, source)
 def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(tilefit, database):
     locked, portable = store_race(database, "3.0.0")
     assert KERNEL.variant(locked["variant"]).needs_proof
-    printed = tilefit(f"explain {OP} m=1024 n=4096 k=7168 --device h900")
+    printed = tilefit(f"explain {OP} m=1024 n=4096 k=7168 --device h900").out
     assert f"config: variant={portable['variant']} " in printed
     assert "1.50×" in printed
     assert f"To unlock it: tilefit tune {OP} m=1024 n=4096 k=7168 --force" in printed
@@ -61,15 +47,20 @@ def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(til
 
 
 def test_explain_refuses_several_problems_and_unknown_devices(tilefit, database):
-    assert "these words name 2" in tilefit(f"explain {OP} m=1,2 n=128 k=128", 2)
-    assert "no device matches 'z80'; choose from" in tilefit(f"explain {OP} m=1 n=128 k=128 --device z80", 2)
+    assert "these words name 2" in tilefit(f"explain {OP} m=1,2 n=128 k=128", 2).err
+    assert "no device matches 'z80'; choose from" in tilefit(f"explain {OP} m=1 n=128 k=128 --device z80", 2).err
     assert not database.exists()
 
 
+def test_explain_warns_of_a_mistyped_database(tilefit, tmp_path):
+    printed = tilefit(f"explain {OP} m=1 n=128 k=128 --db typo.sqlite")
+    assert printed.err == f"warning: there is no database at {tmp_path / 'typo.sqlite'}\n"
+
+
 def test_ops_lists_every_operator_with_keys_and_knobs(tilefit):
-    listed = {each["op"]: each for each in json.loads(tilefit("ops --json"))}
+    listed = {each["op"]: each for each in json.loads(tilefit("ops --json").out)}
     assert listed.keys() >= OPERATORS.keys()
     assert listed[OP]["keys"]["m"]["kind"] == "batch size"
     assert "dtype" not in listed[OP]["keys"]
-    assert f"{OP} m n k [out=bf16] " in " ".join(tilefit("ops").split())
-    assert all(word in tilefit(f"ops {OP}") for word in ("num_stages", "programs_per_sm", f"tilefit tune {OP} m="))
+    assert f"{OP} m n k [out=bf16] " in " ".join(tilefit("ops").out.split())
+    assert all(word in tilefit(f"ops {OP}").out for word in ("num_stages", "programs_per_sm", f"tilefit tune {OP} m="))

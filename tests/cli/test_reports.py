@@ -2,31 +2,14 @@
 
 import gc
 import json
-import shlex
 
 import pandas as pd
 import pytest
 from reported import H200, benched, raced, run
 
-from tilefit.cli import main
 from tilefit.db.store import Store
 
 PROBLEM = {"m": 16, "n": 6144, "k": 4096, "dtype": "fp8"}
-
-
-@pytest.fixture
-def tilefit(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("TILEFIT_SHIPPED", "0")
-    monkeypatch.chdir(tmp_path)
-
-    def command(line, code=0):
-        with pytest.raises(SystemExit) as stopped:
-            main(shlex.split(line))
-        printed = capsys.readouterr()
-        assert stopped.value.code == code, printed.err
-        return printed
-
-    return command
 
 
 @pytest.fixture

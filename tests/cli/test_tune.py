@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import sqlite3
 import subprocess
@@ -13,18 +12,15 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tilefit.cli import main
 from tilefit.cli.commands.bench import _print_tables
 from tilefit.db.store import Store
 from tilefit.tuner.results import Benched
-
-pytestmark = pytest.mark.kernel
 
 TILEFIT = [sys.executable, "-m", "tilefit.cli"]
 TOYS = ["--import", "toy_operators"]
 
 
-def tilefit(*arguments, code=0, **variables):
+def in_a_process(*arguments, code=0, **variables):
     # With no GPU the commands turn to the interpreter by themselves.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
     done = subprocess.run([*TILEFIT, *map(str, arguments)], env=environment, capture_output=True, text=True)
@@ -33,9 +29,10 @@ def tilefit(*arguments, code=0, **variables):
     return done
 
 
-def test_tune_then_recheck_then_bench(database, device):
+@pytest.mark.kernel
+def test_tune_then_recheck_then_bench(tilefit, database, device):
     problem = "fp8_scaled_mm", "m=2", "n=32", "k=128"
-    done = tilefit("tune", *problem, "--trials", 2, "--json")
+    done = in_a_process("tune", *problem, "--trials", 2, "--json")
     (tuned,) = json.loads(done.stdout)
     assert (tuned["op"], tuned["problem"]["n"], tuned["status"]) == ("fp8_scaled_mm", 32, "tuned")
     assert tuned["us"] == Store(database).races()[0].finalists[0].us
@@ -44,11 +41,11 @@ def test_tune_then_recheck_then_bench(database, device):
 
     with closing(sqlite3.connect(database)) as connection, connection:
         connection.execute("UPDATE races SET triton = '3.0.0'")
-    table = tilefit("tune", "--stale", "--trials", 2, TILEFIT_SHIPPED="0").stdout
+    table = tilefit("tune --stale --trials 2").out
     assert "fp8_scaled_mm m=2 n=32 k=128" in " ".join(table.split())
     _, rechecked = Store(database).races()
 
-    (benched,) = json.loads(tilefit("bench", *problem, "--json").stdout)
+    (benched,) = json.loads(in_a_process("bench", *problem, "--json").stdout)
     assert (benched["source"], benched["config"]) == ("user", rechecked.finalists[0].config)
     assert benched["us"] in [row.us for row in Store(database).benchmarks()]
 
@@ -78,13 +75,12 @@ def test_the_bench_table_tells_peers_of_this_run_from_recorded_ones(capsys):
     assert legend == ["[1] fast, in this run", "[2] elsewhere, recorded earlier"]
 
 
-def test_results_that_the_database_cannot_take_are_kept_for_a_merge(tmp_path, database):
+def test_results_that_the_database_cannot_take_are_kept_for_a_merge(tilefit, tmp_path, database):
     database.write_bytes(b"not a database" * 100)
-    done = tilefit("tune", "doubler", "m=3", *TOYS, code=1, XDG_DATA_HOME=str(tmp_path))
+    done = in_a_process("tune", "doubler", "m=3", *TOYS, code=1, XDG_DATA_HOME=str(tmp_path))
     assert "tuned" in done.stdout
     database.unlink()
-    with pytest.raises(SystemExit, match="0"):
-        main(shlex.split(done.stderr.splitlines()[-1])[1:])
+    tilefit(done.stderr.splitlines()[-1].strip().removeprefix("tilefit "))
     assert [race.problem["m"] for race in Store(database).races()] == [3]
 
 
@@ -127,13 +123,13 @@ def test_being_stopped_loses_no_finished_problem_and_leaves_no_process(tmp_path,
         ("tune fp8_scaled_mm --budget soon", "--budget must be a positive time"),
         ("tune fp8_scaled_mm --sampler best", "choose from tilefit, tpe"),
         ("bench fp8_scaled_mm m=1 --suite", "only an operator's name narrows it"),
+        ("tune --suite --quant int8", "only an operator's name narrows it"),
+        ("tune --stale --tp 8", "need a --model"),
         ("bench fp8_scaled_mm --import absent.py", "no such file"),
         ("bench fp8_scaled_mm --db mysql://db/x", "must be a path"),
     ],
 )
-def test_bad_input_exits_2_with_one_message(capsys, database, arguments, message):
-    with pytest.raises(SystemExit, match="2"):
-        main(arguments.split())
-    printed = capsys.readouterr()
+def test_bad_input_exits_2_with_one_message(tilefit, database, arguments, message):
+    printed = tilefit(arguments, code=2)
     assert message in printed.err
     assert (printed.out, printed.err.count("\n"), database.exists()) == ("", 1, False)

@@ -1,17 +1,13 @@
 """Recorded timings: a table with `problem.*` and `knob.*` columns and `us`, which is empty for a failed config."""
 
-import csv
-import io
 import itertools
-import json
 import math
 import re
 import statistics
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MAX_BYTES = 64 << 20
+from tilefit.tuner.text import MIB, possible_headers, read_text, rows_of
 
 Frozen = tuple[tuple[str, Any], ...]
 """A problem or a config, as a key."""
@@ -20,7 +16,7 @@ Timings = dict[Frozen, float | None]
 
 _COLUMN = re.compile(r"(problem|knob)\s*\.\s*(.+)", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
-_MAX_LINES_ABOVE_HEADER = 100
+_MAX_BYTES = 64 * MIB
 _FAILED = {"", "-", "nan", "na", "n/a", "#n/a", "null", "none", "inf"}
 _NOTE = re.compile(r"#|([-=:\s]+|(grand |sub)?total:?|average)$", re.IGNORECASE)
 _NUMBER_AND_UNIT = re.compile(r"\d+\s+[^\W\d]+")
@@ -32,13 +28,9 @@ _NUMBERS = {
 
 def read_recording(path: Path) -> dict[Frozen, Timings]:
     """The problems in file order. A config that is recorded several times gets its median, unless it ever failed."""
-    with open(path, "rb") as file:
-        data = file.read(MAX_BYTES + 1)
     try:
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-        return _parse(data.decode(json.detect_encoding(data), errors="replace"))
-    except (ValueError, csv.Error) as error:
+        return _parse(read_text(path, _MAX_BYTES))
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
@@ -46,7 +38,7 @@ def _parse(text: str) -> dict[Frozen, Timings]:
     delimiter, header_line, header = _find_header(text)
     rows = [
         (line, cells)
-        for line, cells in _rows(text, delimiter)
+        for line, cells in rows_of(text, delimiter)
         if line > header_line and _holds_data(cells) and list(map(_column, cells)) != header
     ]
     if not rows:
@@ -78,12 +70,6 @@ def _parse(text: str) -> dict[Frozen, Timings]:
     }
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        yield reader.line_num, [cell.strip("\ufeff\u200b").strip() for cell in cells]
-
-
 def _holds_data(cells: list[str]) -> bool:
     """A note is a comment, a rule, a total, or words that are alone on their line."""
     filled = list(filter(None, cells))
@@ -98,8 +84,7 @@ def _column(title: str) -> tuple[str, str] | None:
 
 
 def _find_header(text: str) -> tuple[str, int, list[tuple[str, str] | None]]:
-    top = "".join(text.splitlines(keepends=True)[:_MAX_LINES_ABOVE_HEADER])
-    headers = ((each, line, list(map(_column, cells))) for each in _DELIMITERS for line, cells in _rows(top, each))
+    headers = ((each, line, list(map(_column, cells))) for each, line, cells in possible_headers(text, _DELIMITERS))
     delimiter, line, header = max(headers, key=lambda found: sum(map(bool, found[2])), default=("", 0, []))
     columns = list(filter(None, header))
     kinds = {kind for kind, _ in columns}

@@ -12,6 +12,7 @@ from tilefit.db.records import Fields, words
 from tilefit.tuner.search.guided import GuidedSampler
 from tilefit.tuner.search.samplers import PARAMETER, ExhaustiveSampler, RandomSampler, SpaceSampler, TpeSampler
 from tilefit.tuner.search.space import Space
+from tilefit.tuner.settings import check_search
 
 SAMPLERS: dict[str, type[SpaceSampler]] = {
     "tilefit": GuidedSampler,
@@ -41,12 +42,7 @@ class Search:
     def __init__(
         self, space: Sequence[Fields], *, trials: int, starts: Sequence[Fields], sampler: str = "tilefit", seed: int = 0
     ) -> None:
-        if sampler not in SAMPLERS:
-            raise ValueError(f"there is no sampler {sampler!r}; choose from {', '.join(SAMPLERS)}")
-        if trials < 1:
-            raise ValueError(f"trials must be at least 1, got {trials}")
-        if seed < 0:
-            raise ValueError(f"seed must not be negative, got {seed}")
+        check_search(trials, sampler, seed)
         self._space = Space(space)
         size = len(self._space)
         self.trials = size if sampler == "exhaustive" else min(trials, size)

@@ -16,13 +16,12 @@ from tilefit.db.queue import MAX_ATTEMPTS
 from tilefit.kernels.core.device import Device
 from tilefit.tuner.priors import Priors
 from tilefit.tuner.results import Tuned
-from tilefit.tuner.schedule import shape_of
+from tilefit.tuner.schedule import stored_shape
 from tilefit.tuner.service.actors import Lane, Lost, pack, seats
 from tilefit.tuner.service.cluster import connected
 from tilefit.tuner.service.desk import Desk
 from tilefit.tuner.service.rounds import item_of
 from tilefit.tuner.settings import Settings
-from tilefit.tuner.tuning import outcome
 from tilefit.tuner.workloads import Job
 
 _POLL_S = 1
@@ -83,7 +82,7 @@ class Fleet:
         priors = Priors(self._desk.catalog_if_any(), device)
         shapes: dict[Any, list[Job]] = {}
         for job in sorted(jobs, key=priors.value, reverse=True):
-            shapes.setdefault(shape_of(job), []).append(job)
+            shapes.setdefault(stored_shape(job), []).append(job)
         for shape in shapes.values():
             self._rounds[device].put(shape)
 
@@ -110,7 +109,7 @@ class Fleet:
         device = lane.device
         if settings.budget is not None and settings.budget <= 0:
             for job in jobs:
-                self._news.put((device, outcome(job, device.name, status="unfinished")))
+                self._news.put((device, Tuned.of(job, device.name, status="unfinished")))
             return True
         open_jobs = {item_of(job, device.id): job for job in jobs}
         survived = True
@@ -139,7 +138,7 @@ class Fleet:
         return survived
 
     def _give_up(self, device: Device, job: Job, reason: str) -> None:
-        self._news.put((device, outcome(job, device.name, status="failed", error=reason)))
+        self._news.put((device, Tuned.of(job, device.name, status="failed", error=reason)))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from tilefit.db.queue import Entry
 from tilefit.kernels.core.registry import KERNELS, find
 from tilefit.tuner.priors import Priors
 from tilefit.tuner.results import Tuned
-from tilefit.tuner.schedule import shape_of
+from tilefit.tuner.schedule import stored_shape
 from tilefit.tuner.service.contention import contention
 from tilefit.tuner.service.desk import Desk
 from tilefit.tuner.service.rounds import item_of, run_round
@@ -104,9 +104,9 @@ class Service:
         refused: dict[Item, str | None] = {}
         for item in ranked:
             job = wanted[item]
-            if len(chosen) == _MAX_ROUND or shape_of(job) != shape_of(wanted[ranked[0]]):
+            if len(chosen) == _MAX_ROUND or stored_shape(job) != stored_shape(wanted[ranked[0]]):
                 continue
-            if not any(_covers(job, _batch(other)) for other in chosen.values()):
+            if not any(_covers(job, other.batch) for other in chosen.values()):
                 try:
                     self._session.check(job)
                     chosen[item] = job
@@ -123,7 +123,7 @@ class Service:
         tuned = {**kernel.facts.defaults, **match.race.problem}
         return (
             all(tuned[key] == problem[key] for key in kernel.sizes)
-            and _covers(job, tuned[kernel.batch] if kernel.batch else 0)
+            and _covers(job, tuned[kernel.batch] if kernel.batch else 1)
             and kernel.validated(job.problem, match.race.finalists[0].config, self._session.device) is not None
         )
 
@@ -153,10 +153,5 @@ def _job_of(entry: Entry) -> Job:
     return job
 
 
-def _batch(job: Job) -> int:
-    return getattr(job.problem, job.kernel.batch) if job.kernel.batch else 0
-
-
 def _covers(job: Job, tuned_batch: int) -> bool:
-    batch = _batch(job)
-    return batch <= tuned_batch <= batch * (_CLOSE_ENOUGH if batch > _EXACT_UP_TO else 1)
+    return job.batch <= tuned_batch <= job.batch * (_CLOSE_ENOUGH if job.batch > _EXACT_UP_TO else 1)

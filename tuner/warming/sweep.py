@@ -6,9 +6,8 @@ multiples of 16 can each change at any of them.
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 from tilefit.kernels.core import warm_cache
 from tilefit.kernels.core.device import INTERPRETING, Device
-from tilefit.tuner.explanation import named_device
+from tilefit.tuner.devices import target_device
 from tilefit.tuner.processes.parcel import Parcels
 from tilefit.tuner.warming.pool import Pool
 from tilefit.tuner.warming.warmer import Recipe
@@ -26,8 +25,6 @@ from tilefit.tuner.workloads import Job
 MAX_LAUNCHES = 5_000_000
 
 _BATCHES_PER_REQUEST = 512
-_USUAL_SM_COUNTS = {80: 108, 86: 72, 89: 142, 90: 132, 100: 148, 120: 188}
-"""Of the A100, A10, L40S, H100 SXM, B200 and RTX PRO 6000."""
 
 Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Passes items through while it shows progress. It is given them, their number and a description."""
@@ -53,8 +50,8 @@ def warm(
     db: Where = None,
     track: Track = lambda items, total, description: items,
 ) -> Warmed:
-    shapes = _at_largest_batch(jobs)
-    problems = sum(map(_batch, shapes))
+    shapes = list({job.shape: job for job in sorted(jobs, key=lambda job: job.batch)}.values())  # Each at its largest.
+    problems = sum(job.batch for job in shapes)
     if problems > MAX_LAUNCHES:
         raise ValueError(
             f"every batch size up to the largest makes {problems:,} problems, above the limit of {MAX_LAUNCHES:,}"
@@ -107,9 +104,9 @@ class _Sweep:
 
     def run(self, shapes: Sequence[Job]) -> None:
         stretches = [
-            (job, range(first, min(first + _BATCHES_PER_REQUEST, _batch(job) + 1)))
+            (job, range(first, min(first + _BATCHES_PER_REQUEST, job.batch + 1)))
             for job in shapes
-            for first in range(1, _batch(job) + 1, _BATCHES_PER_REQUEST)
+            for first in range(1, job.batch + 1, _BATCHES_PER_REQUEST)
         ]
         while stretches:
             needs = self._survey(stretches)
@@ -139,32 +136,3 @@ class _Sweep:
                 self.notes.append(f"passing over {recipe.subject.kernel} {words(recipe.config)}: {ticket.fault.reason}")
             else:
                 self.built.add(name)
-
-
-def _batch(job: Job) -> int:
-    return getattr(job.problem, job.kernel.batch) if job.kernel.batch else 1
-
-
-def _at_largest_batch(jobs: Sequence[Job]) -> list[Job]:
-    """One job for each shape."""
-
-    def shape(job: Job) -> Job:
-        problem = job.problem._replace(**{job.kernel.batch: 1}) if job.kernel.batch else job.problem
-        return replace(job, op="", problem=problem, count=1)
-
-    return list({shape(job): job for job in sorted(jobs, key=_batch)}.values())
-
-
-def target_device(name: str | None, catalog: Catalog) -> Device:
-    """This machine's device, one that the databases know, or an architecture such as `sm_90` or `sm_90:114`."""
-    match = re.fullmatch(r"sm_?(\d{2,3})a?(?::([1-9]\d{0,3}))?", (name or "").strip().lower())
-    if match is None:
-        try:
-            return named_device(name, catalog)
-        except ValueError as error:
-            raise ValueError(f"{error}, or give an architecture, as in sm_90") from None
-    arch = int(match[1])
-    sm_count = int(match[2] or _USUAL_SM_COUNTS.get(arch, 0))
-    if not sm_count:
-        raise ValueError(f"add the number of SMs to {name}, as in sm_{arch}:132, since configs depend on it")
-    return Device(f"sm_{arch}:{sm_count}", arch, sm_count)

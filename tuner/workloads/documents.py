@@ -1,29 +1,14 @@
 """Reads JSON and YAML that came from anywhere, within limits that keep a bad file from stalling the process."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-MIB = 1 << 20
 MAX_DEPTH = 32
 _MAX_YAML_VALUES = 200_000
 _TOO_DEEP = f"it is nested more deeply than the limit of {MAX_DEPTH} levels"
 _YamlLoader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
-
-
-def read_text(path: Path, limit: int) -> str:
-    with open(path, "rb") as file:
-        data = file.read(limit + 1)
-    require_small(len(data), limit)
-    # Only titles and notes go beyond ASCII, so a legacy code page costs nothing that is read.
-    return data.decode(json.detect_encoding(data), errors="replace")
-
-
-def require_small(size: int, limit: int) -> None:
-    if size > limit:
-        raise ValueError(f"it is larger than the limit of {limit // MIB} MiB")
 
 
 def load_json(text: str) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -28,6 +28,16 @@ class Job:
     missed: float = 0
     """How many of a recording's launches found no race for this exact problem."""
 
+    @property
+    def batch(self) -> int:
+        """The batch size, or 1 for a kernel that has none."""
+        return getattr(self.problem, self.kernel.batch) if self.kernel.batch else 1
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for problems that differ only in their batch size."""
+        return self.kernel, *(value for key, value in self.problem._asdict().items() if key != self.kernel.batch)
+
     def __str__(self) -> str:
         return f"{self.op} {words(self.problem._asdict())}"
 
@@ -40,11 +50,11 @@ def require_few(problems: int) -> None:
         )
 
 
-def merged(jobs: Iterable[Job]) -> list[Job]:
+def merged(jobs: Iterable[Job], key_of: Callable[[Job], Hashable] = lambda job: (job.kernel, job.problem)) -> list[Job]:
     """One job for each problem, in order of first appearance, with the counts added up."""
-    found: dict[tuple[Kernel, Problem], Job] = {}
+    found: dict[Hashable, Job] = {}
     for job in jobs:
-        key = job.kernel, job.problem
+        key = key_of(job)
         old = found.get(key)
         found[key] = replace(old, count=old.count + job.count, missed=old.missed + job.missed) if old else job
     return list(found.values())

@@ -31,7 +31,7 @@ def select(
     """
     if isinstance(op, str) and "=" in op:
         raise ValueError(f"name the operator before {op}; for a model's batch sizes, use --batch-sizes")
-    target = None if op is None else find(getattr(op, "__name__", op))
+    target = None if op is None else find(op)
     sizes = _batch_sizes(batch_sizes)
     if model is None and ((tp, ep, dp) != (1, 1, 1) or quant is not None):
         raise ValueError("--tp, --ep, --dp and --quant need a --model")

@@ -1,13 +1,11 @@
 """Tables that a person typed or a spreadsheet saved."""
 
-import csv
-import io
-import itertools
 import re
 from collections.abc import Callable, Iterator
 
+from tilefit.tuner.text import possible_headers, rows_of
+
 _DELIMITERS = (",", ";", "\t", "|", " ")
-_MAX_ROWS_ABOVE_HEADER = 100
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.'’\s\ufffd])\d{3}(\1\d{3})*(?P<fraction>[.,]0{1,2})?")
 _DECIMAL_COMMA = re.compile(r"\d+,\d+([eE][+-]?\d+)?")
 _NOT_DATA = re.compile(r"#|//|```|(grand |sub)?totals?:?$", re.IGNORECASE)
@@ -18,37 +16,28 @@ Row = dict[str, str]
 
 def read_table(text: str, column_of: Callable[[str], str], known: set[str]) -> Iterator[tuple[int, Row]]:
     """Each data row's line number and filled cells. The header is the first row with the most `known` columns."""
-    try:
-        delimiter, header_line, header = _find_header(text, column_of, known)
-        for line, cells in _rows(text, delimiter):
-            filled = [cell for cell in cells if cell]
-            if line <= header_line or not filled or _NOT_DATA.match(filled[0]):
-                continue
-            if [column_of(cell) for cell in filled] == [column for column in header if column]:
-                continue
-            if any(cells[len(header) :]):
-                raise ValueError(f"line {line} has more cells than the header on line {header_line}")
-            named = ((column, cell) for column, cell in zip(header, cells, strict=False) if column and cell)
-            yield (
-                line,
-                {key: _plain(line, key, cell, delimiter) if key in known else cell for key, cell in named},
-            )
-    except csv.Error as error:
-        raise ValueError(f"it is not a valid table: {error}") from None
+    delimiter, header_line, header = _find_header(text, column_of, known)
+    for line, written in rows_of(text, delimiter):
+        cells = _blanked(written)
+        filled = [cell for cell in cells if cell]
+        if line <= header_line or not filled or _NOT_DATA.match(filled[0]):
+            continue
+        if [column_of(cell) for cell in filled] == [column for column in header if column]:
+            continue
+        if any(cells[len(header) :]):
+            raise ValueError(f"line {line} has more cells than the header on line {header_line}")
+        named = ((column, cell) for column, cell in zip(header, cells, strict=False) if column and cell)
+        yield line, {key: _plain(line, key, cell, delimiter) if key in known else cell for key, cell in named}
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        stripped = (cell.strip().strip("\ufeff\u200b") for cell in cells)
-        yield reader.line_num, ["" if _BLANK.fullmatch(cell) else cell for cell in stripped]
+def _blanked(cells: list[str]) -> list[str]:
+    return ["" if _BLANK.fullmatch(cell) else cell for cell in cells]
 
 
 def _find_header(text: str, column_of: Callable[[str], str], known: set[str]) -> tuple[str, int, list[str]]:
     candidates = [
-        (delimiter, line, [column_of(cell) for cell in cells])
-        for delimiter in _DELIMITERS
-        for line, cells in itertools.islice(_rows(text, delimiter), _MAX_ROWS_ABOVE_HEADER)
+        (delimiter, line, [column_of(cell) for cell in _blanked(cells)])
+        for delimiter, line, cells in possible_headers(text, _DELIMITERS)
     ]
     # A title in prose must not pass for a header whose delimiter is the space.
     candidates = [each for each in candidates if each[0] != " " or known.issuperset(filter(None, each[2]))]

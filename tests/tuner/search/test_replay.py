@@ -88,7 +88,7 @@ def test_bad_files_exit_2_and_name_the_cause(saved, command, text, message):
 def test_regret_is_the_best_found_over_the_optimum(saved, command):
     rows = [f"{m},{x},{10 + abs(x - 30)}" for m in (1, 2) for x in range(60)]
     path = saved("\n".join(["problem.m,knob.x,us", *rows, "3,1,"]))
-    code, out, err = command(path, "--trials", 3, "--sampler", "random", "--json")
+    code, out, err = command(path, "--trials", 3, "--sampler", "Random", "--json")
     first, second, failed = json.loads(out)
     assert code == 0 and "1 of 3 problems" in err
     assert (first["problem"], first["measured"], first["configs"]) == ({"m": 1}, 3, 60)

@@ -1,6 +1,7 @@
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import DeviceId, Finalist
 from tilefit.kernels.core.device import INTERPRETING, Device
 from tilefit.tuner import warmup
-from tilefit.tuner.warming.sweep import target_device, warm
+from tilefit.tuner.devices import target_device
+from tilefit.tuner.warming.sweep import warm
 from tilefit.tuner.workloads import select
 
 SUPPORT = Path(results.__file__).parent
@@ -75,6 +77,12 @@ def test_naming_a_device(name, device):
 def test_bad_requests_are_refused_before_any_work(sizes, device, message):
     with pytest.raises(ValueError, match=message):
         warm(None, select("fp8_scaled_mm", {"n": 64, "k": 64} | sizes), device=device)
+
+
+def test_a_recorded_shape_is_swept_once_whatever_its_misses():
+    jobs = select("fp8_scaled_mm", {"m": [3_000_000, 6_000_000], "n": 64, "k": 64})
+    with pytest.raises(ValueError, match="makes 6,000,000 problems"):
+        warm(None, [replace(job, missed=missed) for missed, job in enumerate(jobs)])
 
 
 @pytest.mark.skipif(not INTERPRETING, reason="is about machines without a GPU")

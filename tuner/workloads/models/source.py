@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tilefit.tuner.workloads.documents import MIB, load_json, read_text
+from tilefit.tuner.text import MIB, read_text
+from tilefit.tuner.workloads.documents import load_json
 from tilefit.tuner.workloads.models.presets import PRESETS
 from tilefit.tuner.workloads.models.section import Section
 

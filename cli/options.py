@@ -1,0 +1,28 @@
+"""The options that several commands share, apart from those that choose problems."""
+
+from typing import Annotated
+
+import typer
+
+Database = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        metavar="PATH|URL",
+        help="An SQLite file or an SQLAlchemy URL. By default TILEFIT_DB, or a file in your data folder.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="A module or .py file that registers kernels of your own."),
+]
+Timeout = Annotated[
+    str | None,
+    typer.Option("--timeout", metavar="TIME", help="How long one candidate may run. By default 10s on a GPU."),
+]
+Trials = Annotated[int, typer.Option(metavar="N", help="How many configs the search tries for each problem.")]
+Sampler = Annotated[
+    str, typer.Option(metavar="NAME", callback=lambda name: name.lower(), help="tilefit, tpe, random or exhaustive.")
+]
+Seed = Annotated[int, typer.Option(metavar="N", help="Seeds the search.")]
