@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilefit.db.settings import seconds
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, Tuned, in_order_of, troubles
-from tilefit.tuner.settings import Settings, seconds
+from tilefit.tuner.settings import Settings
 from tilefit.tuner.warming.pool import Pool
 
 if TYPE_CHECKING:

@@ -1,13 +1,8 @@
 """The options of a tuning run. This module imports nothing heavy."""
 
-import math
-import re
 from dataclasses import dataclass
 
 SAMPLER_NAMES = "tilefit", "tpe", "random", "exhaustive"
-
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|$)\s*")
-_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +28,3 @@ def check_search(trials: int, sampler: str, seed: int) -> None:
         raise ValueError(f"there is no sampler {sampler!r}; choose from {', '.join(SAMPLER_NAMES)}")
     if seed < 0:
         raise ValueError(f"seed must not be negative, got {seed}")
-
-
-def seconds(name: str, duration: str | float | None) -> float | None:
-    """Reads `90`, `90s`, `5m` or `1h30m`."""
-    if duration is None:
-        return None
-    text = str(duration).strip().lower()
-    total = sum(float(number) * _UNIT_SECONDS[unit[:1]] for number, unit in _DURATION.findall(text))
-    if _DURATION.sub("", text) or not 0 < total < math.inf:
-        raise ValueError(f"{name} must be a positive time such as 90s, 5m or 1h30m, got {duration!r}")
-    return total

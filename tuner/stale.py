@@ -19,8 +19,8 @@ def _stale_jobs(location: Location, device: Device) -> list[Job]:
     def races(where: Location | None) -> list[Race]:
         if where is None or where.is_missing:
             return []
-        with Store(where, read_only=True) as store:
-            return [race for race in store.races() if race.device == device.id and race.kernel in KERNELS]
+        stored = Store(where, read_only=True).races()
+        return [race for race in stored if race.device == device.id and race.kernel in KERNELS]
 
     shipped = Location(str(SHIPPED), SHIPPED) if uses_shipped() else None
     facts = {name: kernel.facts for name, kernel in KERNELS.items()}

@@ -9,9 +9,9 @@ from tilefit.cli.options import AsJson, Database, Imports, Timeout
 from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
 from tilefit.cli.progress import exit_on_trouble, follow, note_time
 from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Suite, Tp, Words, Workload
+from tilefit.db.settings import seconds
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, in_order_of
-from tilefit.tuner.settings import seconds
 
 if TYPE_CHECKING:
     from tilefit.tuner.suite import Score

@@ -9,7 +9,8 @@ import typer
 from tilefit.cli.options import Database, Imports, Timeout, Trials
 from tilefit.cli.output import microseconds, note
 from tilefit.db.records import words
-from tilefit.tuner.settings import Settings, seconds
+from tilefit.db.settings import seconds
+from tilefit.tuner.settings import Settings
 
 Once = Annotated[bool, typer.Option("--once", help="Exit when the queue has nothing more for this kind of device.")]
 

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from results import race
 
 from tilefit.db.records import Cost, Finalist, Trial
+from tilefit.db.settings import seconds
 from tilefit.tuner import finals
 from tilefit.tuner.finals import Placed
 from tilefit.tuner.measure.inputs import Inputs, copy_count
 from tilefit.tuner.measure.timers import Timing
 from tilefit.tuner.search import SAMPLERS
-from tilefit.tuner.settings import SAMPLER_NAMES, seconds
+from tilefit.tuner.settings import SAMPLER_NAMES
 
 GIB = 1 << 30
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+from tilefit.db.settings import BOOLEANS
+
 _DTYPES = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -81,8 +82,8 @@ def converted(key: str, value: Any, kind: type, choices: Sequence[Any]) -> Any:
         raise ValueError(f"{key} must be a single value, got {shown(value)}")
     text = str(value).strip()
     if kind is bool:
-        if text.lower() not in _BOOLEANS:
+        if text.lower() not in BOOLEANS:
             raise ValueError(f"{key} must be true or false, got {shown(value)}")
-        return _BOOLEANS[text.lower()]
+        return BOOLEANS[text.lower()]
     spellings = {str(choice).lower(): choice for choice in choices}
     return spellings.get(text.lower(), spellings.get(dtype_name(text), text))
