@@ -1,5 +1,7 @@
 """Why a launch gets the config that it gets."""
 
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -12,7 +14,8 @@ from tilefit.tuner.results import label
 from tilefit.tuner.workloads import Job
 
 
-def explanation(job: Job, device: Device, catalog: Catalog) -> dict[str, Any]:
+def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[str]) -> dict[str, Any]:
+    """The commands that it advises repeat `imports`, the modules that hold the user's kernels."""
     choices = list(ranked(job.kernel, job.problem, device, catalog))
     chosen = next(choice for choice in choices if not choice.locked)
     return {
@@ -23,7 +26,7 @@ def explanation(job: Job, device: Device, catalog: Catalog) -> dict[str, Any]:
         "source": chosen.source,
         "stale": chosen.stale,
         "race": chosen.race and _evidence(chosen.race),
-        "notes": _notes(job, device, chosen, choices[0]),
+        "notes": _notes(job, device, chosen, choices[0], imports),
     }
 
 
@@ -39,10 +42,11 @@ def _evidence(race: Race) -> dict[str, Any]:
     }
 
 
-def _notes(job: Job, device: Device, chosen: Choice, first: Choice) -> list[str]:
+def _notes(job: Job, device: Device, chosen: Choice, first: Choice, imports: Sequence[str]) -> list[str]:
     if deterministic() and job.kernel.batch_invariant:
         return ["TILEFIT_DETERMINISTIC is set, so races are ignored for a config that is the same at every batch size."]
-    command = f"tilefit tune {job.op} {label(job)}"
+    flags = "".join(f" --import {shlex.quote(module)}" for module in imports)
+    command = f"tilefit tune {job.op} {label(job)}{flags}"
     release = minor_version(triton.__version__)
     notes = []
     if first.locked:
@@ -53,7 +57,7 @@ def _notes(job: Job, device: Device, chosen: Choice, first: Choice) -> list[str]
     if chosen.race and chosen.stale:
         raced_under = minor_version(chosen.race.triton)
         cause = f"Triton is now {release}, not {raced_under}" if raced_under != release else "the kernel has changed"
-        remedy = " To recheck it: tilefit tune --stale" if chosen.race.device == device.id else ""
+        remedy = f" To recheck it: tilefit tune --stale{flags}" if chosen.race.device == device.id else ""
         notes.append(f"The race is stale: {cause}.{remedy}")
     if chosen.source in ("nearest", "heuristic"):
         notes.append(f"To tune this very problem: {command}")

@@ -43,7 +43,7 @@ def explain(
     if db and (location := locate(db)).is_missing:
         note(f"warning: there is no database at {location}")
     catalog = Catalog(db, strict=True)
-    found = explanation(jobs[0], named_device(device, catalog), catalog)
+    found = explanation(jobs[0], named_device(device, catalog), catalog, imports or ())
     if as_json:
         print_json(found)
     else:

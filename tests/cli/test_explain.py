@@ -46,6 +46,12 @@ def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(til
     assert "not 3.0. To recheck it: tilefit tune --stale" in printed
 
 
+def test_the_advised_command_imports_what_explain_did(tilefit, tmp_path):
+    (tmp_path / "no kernels.py").touch()
+    problem = f"{OP} m=3 n=384 k=128 --import 'no kernels.py'"
+    assert f"tilefit tune {problem}\n" in tilefit(f"explain {problem}").out
+
+
 def test_explain_refuses_several_problems_and_unknown_devices(tilefit, database):
     assert "these words name 2" in tilefit(f"explain {OP} m=1,2 n=128 k=128", 2).err
     assert "no device matches 'z80'; choose from" in tilefit(f"explain {OP} m=1 n=128 k=128 --device z80", 2).err
