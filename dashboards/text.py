@@ -41,11 +41,8 @@ _HEADINGS = {
     "tflop_per_s": "TFLOP/s",
     "created": "when (UTC)",
 }
-_FORMATS = {
-    **dict.fromkeys(("speedup", "least", "geometric mean", "most"), "{:.2f}×"),
-    "share_of_limit": "{:.0%}",
-    "created": "{:%Y-%m-%d %H:%M}",
-}
+_RATIOS = ("speedup", "least", "geometric mean", "most")
+_FORMATS = {"share_of_limit": "{:.0%}", "created": "{:%Y-%m-%d %H:%M}"}
 _RIVALS = {"peer": "best peer, same run", "recorded": "best peer, recorded"}
 _EMPTY = "There are no results yet. Run `tilefit tune --model MODEL` or `tilefit bench OP`, then report again."
 
@@ -105,6 +102,8 @@ def _table_lines(frame: pd.DataFrame) -> Iterator[str]:
 def _cell(column: str, value: Any) -> str:
     if pd.isna(value):
         return ""
+    if column in _RATIOS:
+        return f"{value:.2g}×" if value < 0.1 else f"{value:.2f}×"
     if column in _FORMATS:
         return _FORMATS[column].format(value)
     if isinstance(value, bool | np.bool_):

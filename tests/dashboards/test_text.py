@@ -7,7 +7,7 @@ import pandas as pd
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from reported import MARKUP, read
+from reported import MARKUP, benched, read, run
 
 from tilefit.dashboards.report import Report
 from tilefit.dashboards.text import as_csv, as_markdown
@@ -45,6 +45,12 @@ def test_markdown_keeps_devices_apart_and_sums_up_the_losses(sample):
     assert "| fp8_mm | best peer, recorded | 1 | 0.50× | 0.50× | 0.50× |" in h100
     assert "| fp8_mm | best peer, same run | 2 | 2.00× | 2.45× | 3.00× |" in h100
     assert "| fp8_mm | heuristic | 2 | 1.00× | 1.41× | 2.00× |" in h100
+
+
+def test_a_heavy_loss_is_not_rounded_to_nothing(database):
+    bench = run("bench", "bench")
+    Store(database).add([bench, *benched(bench, 16, 1000.0, ("peer", "torch", 2.8))])
+    assert "| 1 | 0.0028× | 0.0028× | 0.0028× |" in Report(read(database)).markdown()
 
 
 def test_an_empty_database_says_what_to_run(database):
