@@ -59,15 +59,18 @@ def _objects(path: Path) -> Iterator[tuple[int, Any]]:
 
 def _rows(path: Path, lines: Iterator[tuple[int, Any]]) -> Iterator[TableRow]:
     last = None
-    for number, last in lines:
+    for number, value in lines:
         try:
-            if isinstance(last, dict) and "format" in last:
-                _check_header(path, last)  # Exports may be concatenated.
-            elif last != _END:
-                yield _row(last)
+            if isinstance(value, dict) and "format" in value:
+                _check_header(path, value)  # Exports may be concatenated.
+                if last != _END:
+                    raise ValueError("the export above this line is cut off")
+            elif value != _END:
+                yield _row(value)
         except rows.MALFORMED as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path}, line {number}: {reason}") from None
+        last = value
     if last != _END:
         raise ValueError(f"{path} is cut off: its last line should be {json.dumps(_END)}")
 

@@ -71,6 +71,7 @@ def test_merging_is_idempotent_and_independent_of_order(where, tmp_path):
 
 DAMAGE = {
     "cut off": lambda text: text[: text.rindex('{"table"')],
+    "above this line is cut off": lambda text: text[: text.rindex('{"table"')] + text,
     "line 17: it is not JSON": lambda text: text[:-60],
     "finite number": lambda text: text.replace('"us": 2.5', '"us": NaN'),
     "lacks 'role'": lambda text: text.replace('"role"', '"part"'),
