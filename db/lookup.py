@@ -38,10 +38,6 @@ class Catalog:
             self._snapshots = {"shipped": self._read_shipped(), "user": read_snapshot(locate(location))}
 
     @classmethod
-    def from_environment(cls) -> "Catalog":
-        return cls()
-
-    @classmethod
     def of(cls, races: Iterable[Race], *, shipped: bool | None = None) -> "Catalog":
         """With these races in the place of the user's database."""
         catalog = cls(shipped=shipped)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import Race, words
+from tilefit.db.settings import switch
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import find
 from tilefit.kernels.core.spec import Config, Kernel, Problem
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 
 
 def deterministic() -> bool:
-    return os.environ.get("TILEFIT_DETERMINISTIC", "").strip().lower() in ("1", "true", "yes", "on")
+    return switch("TILEFIT_DETERMINISTIC")
 
 
 def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -> Iterator[Choice]:

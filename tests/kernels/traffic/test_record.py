@@ -92,8 +92,7 @@ def test_only_a_race_for_the_exact_problem_is_no_miss(device, database, tmp_path
         heuristic_us=1.0,
         cost=kernel.cost(job.problem),
     )
-    with Store(database) as store:
-        store.add([run, race])
+    Store(database).add([run, race])
     kernels.reload()
 
     with kernels.record(tmp_path / "traffic.jsonl"):
