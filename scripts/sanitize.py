@@ -1,5 +1,6 @@
 """Runs every variant on ragged shapes under compute-sanitizer, once that has caught a planted overrun."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -10,11 +11,12 @@ import triton
 import triton.language as tl
 
 import tilefit.kernels  # noqa: F401
-from tilefit.kernels.core.device import identify
+from tilefit.kernels.core.device import Device, identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.plan import Unsupported
 from tilefit.kernels.core.program import Runner
 from tilefit.kernels.core.registry import KERNELS
+from tilefit.kernels.core.spec import Config, Kernel, Problem
 
 PLANTED = "planted"
 FOUND_ERRORS = 9
@@ -25,6 +27,16 @@ def overrun(x_ptr: tl.tensor) -> None:
     tl.store(x_ptr + tl.arange(0, 128), 1.0)
 
 
+def one_config_each(kernel: Kernel, problem: Problem, card: Device) -> dict[str, Config]:
+    """A variant that no search would try at this size is run all the same."""
+    found = {config["variant"]: config for config in kernel.space(problem, card)}
+    for variant in (each for each in kernel.variants if each.name not in found):
+        every = dataclasses.replace(variant, shortlist=lambda problem, device: {}).combinations(problem, card)
+        if config := next((each for each in every if kernel.validated(problem, each, card)), None):
+            found[variant.name] = config
+    return found
+
+
 def launch(name: str) -> None:
     device = torch.device("cuda", 0)
     if name == PLANTED:
@@ -33,13 +45,15 @@ def launch(name: str) -> None:
         kernel, card, launched = KERNELS[name], identify(device), set()
         for problem in (each for each in kernel.examples if kernel.min_arch(each) <= card.arch):
             args = kernel.make_args(problem, Draw(device))
-            configs = [*kernel.space(problem, card), *kernel.heuristics(problem, card)]
-            for variant, config in {config["variant"]: config for config in configs}.items():
+            for variant, config in one_config_each(kernel, problem, card).items():
                 try:
                     Runner(kernel, problem, args, config)(args)
                 except Unsupported:
                     continue
                 launched.add(variant)
+        missed = {variant.name for variant in kernel.variants if variant.runs_on(card)} - launched
+        if launched and missed:
+            sys.exit(f"no example runs {', '.join(missed)}")
         print(*sorted(launched))
     torch.cuda.synchronize()
 

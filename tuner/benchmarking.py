@@ -91,7 +91,9 @@ class Benchmarking:
         kernel = self._job.kernel
         while True:
             barred = {name: why for (owner, name), why in self._fatal_peers.items() if owner == kernel.name}
-            peers = [name for name in kernel.peers if name not in barred]
+            peers = [
+                name for name in kernel.peers if name not in barred and kernel.peer_applies(name, self._job.problem)
+            ]
             ticket = yield from self._berth.race(configs, peers, one_by_one=True)
             if ticket.fault is None:
                 return ticket.value._replace(refused=ticket.value.refused | barred)

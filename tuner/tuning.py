@@ -48,10 +48,9 @@ class Tuning:
     def _tune(self) -> Task[Tuned]:
         job = self._job
         with failing_alone("looking its config up"):
-            choices = self._priors.choices(job)
-            self._incumbent = choices[0].config
-            self._heuristic = next(choice.config for choice in choices if choice.source == "heuristic")
-            self._invited = [self._incumbent, self._heuristic, *job.kernel.heuristics(job.problem, self._berth.device)]
+            self._incumbent = self._priors.choices(job)[0].config
+            self._heuristics = job.kernel.heuristics(job.problem, self._berth.device)
+            self._invited = [self._incumbent, *self._heuristics]
         own = self._priors.own(job)
         if self._settings.recheck and own and not self._settings.force:
             if ranked := (yield from self._recheck(own.race)):
@@ -132,7 +131,8 @@ class Tuning:
                 Finalist(config, *timing, kernel.variant(config["variant"]).fingerprint)
                 for config, timing in finals.worth_storing(ranked)
             ),
-            heuristic_us=us_of(self._heuristic),
+            # The first that passed, even if its variant was locked: this race unlocks it.
+            heuristic_us=next(filter(None, map(us_of, self._heuristics)), None),
             cost=self._berth.cost,
         )
         self._commit(race)

@@ -16,7 +16,8 @@ from tilefit.kernels.core.registry import find
 from tilefit.kernels.core.spec import Config, Kernel, Problem
 
 _MAX_MEMOIZED = 16384
-_MAX_RACES_TRIED = 4
+_MAX_RACES_TRIED, _MAX_RACES_READ = 4, 32
+_TOLERATED_MISFIT = 1.04
 
 Overrides = tuple[tuple[str, tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]], ...]
 """Innermost first: a kernel's name, the problem fields that select its operator, and knob values."""
@@ -50,7 +51,9 @@ def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -
         return variant.needs_proof and not catalog.has_raced(kernel.facts, variant.name, device.id)
 
     usable_races = set()
-    for match in catalog.matches(kernel.facts, kernel.stored(problem), device.id):
+    for match in itertools.islice(catalog.matches(kernel.facts, kernel.stored(problem), device.id), _MAX_RACES_READ):
+        if match.source == "nearest" and not _carries_over(kernel, match.race, problem, device):
+            continue
         for finalist in match.race.finalists:
             if config := kernel.validated(problem, finalist.config, device):
                 usable_races.add(match.race.id)
@@ -59,6 +62,17 @@ def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -
             break
     for config in kernel.heuristics(problem, device):
         yield Choice(config, "heuristic", locked=locked(config))
+
+
+def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) -> bool:
+    """False if the winner fits this problem clearly worse than its own, as when its tiles spill into one more wave."""
+    winner = kernel.validated(problem, race.finalists[0].config, device)
+    if winner is None or device.interprets:
+        return True
+    tuned = problem._replace(**{key: race.problem[key] for key in (kernel.batch, *kernel.sizes) if key in race.problem})
+    misfit = kernel.variant(winner["variant"]).misfit
+    here = misfit(problem, winner, device)
+    return here <= _TOLERATED_MISFIT or here <= _TOLERATED_MISFIT * misfit(tuned, winner, device)
 
 
 class Chooser:

@@ -48,6 +48,8 @@ class Variant:
     """Whether a valid config is worth a trial."""
     shortlist: Callable[[Problem, Device], Mapping[str, Sequence[Any]]] = lambda problem, device: {}
     """Fewer values for some knobs, where all combinations are too many to put to `promising`."""
+    misfit: Callable[[Problem, Config, Device], float] = lambda problem, config, device: 1.0
+    """A valid config's estimated time over the best one's. It keeps a neighbour's winner from where it fits badly."""
     architectures: Sequence[int] | None = None
     """None for a portable variant, which the interpreter runs too."""
     needs_proof: bool = False
@@ -104,6 +106,7 @@ class Kernel:
     cost: Callable[[Problem], Cost]
     peers: Mapping[str, Callable[[Problem, Args], Callable[[], object]]] = field(default_factory=dict)
     """Each prepares a call of another implementation for timing. One that raises has refused the problem."""
+    peer_applies: Callable[[str, Problem], bool] = lambda name, problem: True
 
     examples: tuple[Problem, ...] = ()
     """Small, ragged problems that cover every option and that the interpreter runs in well under a second."""

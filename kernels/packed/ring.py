@@ -168,6 +168,15 @@ def _resident(shape: Shape, config: Config, device: Device) -> int:
     return min(by_registers, (device.shared_memory + 1024) // (_shared_bytes(shape, config) + 1024))
 
 
+def _estimate_us(shape: Shape, tile: Tile, tiled: Config, device: Device) -> float:
+    splits = shape.splits(tiled, device)
+    waves = -(-shape.tiles(tiled) * splits // device.sm_count)
+    us = max(waves * -(-shape.steps(tiled) // splits) * tile.step_us, shape.n * shape.k / _WEIGHTS_PER_US)
+    # Both terms are fitted too: filling and draining a tile, and a second pass over the partial sums.
+    us += 2 + waves * tile.block_m * tile.block_n / 2e4
+    return us + (splits > 1) * (0.5 + splits * shape.m * shape.n / 3e5)
+
+
 @functools.lru_cache(256)
 def _ranked(shape: Shape, tiles: tuple[Tile, ...], device: Device) -> list[Config]:
     """The tiles and splits whose estimated time is near the best, best first, each as deep as its residency allows."""
@@ -190,10 +199,7 @@ def _ranked(shape: Shape, tiles: tuple[Tile, ...], device: Device) -> list[Confi
                 continue
             seen.add(splits)
             depth = max(depth for depth, count in residents.items() if count >= max(together, 1))
-            us = max(waves * -(-shape.steps(tiled) // splits) * tile.step_us, shape.n * shape.k / _WEIGHTS_PER_US)
-            # Both terms are fitted too: filling and draining a tile, and a second pass over the partial sums.
-            us += 2 + waves * tile.block_m * tile.block_n / 2e4
-            us += (splits > 1) * (0.5 + splits * shape.m * shape.n / 3e5)
+            us = _estimate_us(shape, tile, tiled, device)
             estimates.append((us, config | {"programs_per_sm": per_sm, "num_stages": depth}))
     estimates.sort(key=lambda estimate: estimate[0])
     return [config for us, config in estimates[:6] if us <= 1.35 * estimates[0][0]]
@@ -228,6 +234,15 @@ def ring(
         tried = {knob: config[knob] for knob in knobs}
         return any(tried | {"join": join} in ranked(problem, device) for join in joins)
 
+    def misfit(problem: Problem, config: Config, device: Device) -> float:
+        shape, tiles = shape_of(problem), {tile[:3]: tile for tile in tiles_of(problem)}
+        estimates = [
+            _estimate_us(shape, tile, tiling(shape, each), device)
+            for each in (config, *ranked(problem, device)[:1])
+            if (tile := tiles.get((each["BLOCK_M"], each["BLOCK_N"], warps_of(each))))
+        ]
+        return estimates[0] / estimates[-1] if estimates else 1.0
+
     knobs: dict[str, Sequence[Any]] = {
         "BLOCK_M": (16, 32, 64, 128, 256),
         "BLOCK_N": (64, 128, 256),
@@ -245,6 +260,7 @@ def ring(
         valid=valid,
         shortlist=shortlist,
         promising=promising,
+        misfit=misfit,
         architectures=(90,),
         needs_proof=True,
     )

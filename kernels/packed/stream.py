@@ -244,6 +244,7 @@ def stream(
         valid=valid,
         shortlist=lambda problem, device: {"BLOCK_M": (_token_block(problem.m),), "programs_per_sm": (1,)},
         promising=lambda problem, config, device: _promising(shape_of(problem), config, device),
+        misfit=lambda problem, config, device: 1.0 if _promising(shape_of(problem), config, device) else 2.0,
         architectures=(90,),
         needs_proof=True,
     )

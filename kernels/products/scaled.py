@@ -91,6 +91,7 @@ SCALED_MM = declare(
             "torch._scaled_mm, fast accumulation": _torch_peer(fast_accum=True),
             "torch._int_mm, unscaled": _int_mm_peer,
         },
+        peer_applies=lambda name, problem: ("_int_mm" in name) == (problem.dtype == "int8"),
         examples=(
             ScaledProblem(5, 72, 1040),
             ScaledProblem(150, 136, 912, out="fp16", bias=True),

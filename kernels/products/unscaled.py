@@ -1,17 +1,20 @@
 """DeepSeek-V3's narrow bf16 products."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from tilefit.kernels.core import checks
+from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import DTYPES, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
 from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
+from tilefit.kernels.core.spec import Config, Kernel, Variant
 from tilefit.kernels.products.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
+from tilefit.kernels.products.tiling import SWAP_BELOW
 from tilefit.kernels.products.variants import Hopper, Portable, Rowwise, batch_invariant, variant
 
 _BF16 = torch.bfloat16
@@ -39,6 +42,20 @@ def _torch_peer(problem: UnscaledProblem, args: Operands) -> Callable[[], object
     return lambda: torch.mm(args.a, args.b.T, out_dtype=args.out.dtype)
 
 
+def _hopper() -> Variant:
+    """Its larger tiles are stored through TMA, which it does only for 16-bit outputs."""
+    base = variant(Hopper, _shape)
+
+    def valid(problem: UnscaledProblem, config: Config, device: Device) -> bool:
+        return base.valid(problem, config, device) and (problem.out == "bf16" or config["BLOCK_M"] < SWAP_BELOW.value)
+
+    def heuristic(problem: UnscaledProblem, device: Device) -> Config | None:
+        guess = base.heuristic(problem, device)
+        return guess if guess and valid(problem, guess, device) else None
+
+    return dataclasses.replace(base, valid=valid, heuristic=heuristic)
+
+
 BF16_MM = declare(
     Kernel(
         name="bf16_mm",
@@ -49,7 +66,7 @@ BF16_MM = declare(
         sizes=("n", "k"),
         incidental=("out",),
         choices={"out": ("bf16", "fp32")},
-        variants=(variant(Rowwise, _shape), variant(Hopper, _shape), variant(Portable, _shape)),
+        variants=(variant(Rowwise, _shape), _hopper(), variant(Portable, _shape)),
         batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,

@@ -10,7 +10,7 @@ from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.core.plan import MAX_COUNTERS, Plan
 from tilefit.kernels.core.spec import Config, Problem, Variant
-from tilefit.kernels.products.estimate import SPLITS, Tiling, ranked_tilings
+from tilefit.kernels.products.estimate import SPLITS, Tiling, cycles, ranked_tilings
 from tilefit.kernels.products.hopper.kernel import hopper_product_kernel
 from tilefit.kernels.products.hopper.plan import SHARED_BYTES, Budget, plan_hopper
 from tilefit.kernels.products.operands import SCALE_BLOCK, Operands, Shape
@@ -45,7 +45,7 @@ def _schedule_shortlist(shape: Shape, tilings: Sequence[Tiling], device: Device)
     small = shape.batch * shape.n * shape.k * shape.dtype.itemsize <= 16 << 20
     prefetches = (0, 1, 4) if shape.m > 64 else (0, 4, 16) if small else (0, 4)
     return narrowed | {
-        "band": (4, 8, 16) if shape.m > 1024 else (8,),
+        "band": (4, 8, 16, 32) if shape.m > 2048 else (4, 8, 16) if shape.m > 1024 else (8,),
         "prefetch_mb": (0,) if shape.m > 1024 or not device.has_pdl else prefetches,
     }
 
@@ -73,7 +73,11 @@ class Portable:
             tiles.append((128, 256))
         # Where Gluon runs, it wins every blockwise product and most others.
         count = 8 if Hopper.heuristic(shape, device) is None else 1 if shape.segment else 4
-        return ranked_tilings(shape, tiles, device, 1.4)[:count]
+        ranked = ranked_tilings(shape, tiles, device, 1.4)[:count]
+        # The estimate is too hard on narrow tiles that fill the card without the second pass that splitting takes.
+        narrow = [Tiling(16, width, split_k) for width in (16, 32) for split_k in (1, 2) if (16, width) in tiles]
+        fills = [each for each in narrow if 0.7 < shape.tiles(*each[:2]) * each.split_k / device.sm_count <= 1]
+        return ranked + [each for each in fills if shape.m <= 16 and each not in ranked]
 
     @staticmethod
     def valid(shape: Shape, config: Config, device: Device) -> bool:
@@ -97,7 +101,9 @@ class Portable:
     def shortlist(cls, shape: Shape, device: Device) -> Shortlist:
         step = cls._step(shape)
         return _schedule_shortlist(shape, cls.tilings(shape, device), device) | {
-            "BLOCK_K": (step,) if shape.segment or shape.k <= step else (step, 2 * step),
+            "BLOCK_K": (step,)
+            if shape.segment or shape.k <= step
+            else (step, 2 * step, 256)[: 1 + shape.dtype.itemsize],
             "num_stages": (1, 2, 3) if shape.k <= 2 * step else (3, 4, 6),
             "programs_per_sm": (0, 2) if shape.batch > 1 else (0,),
         }
@@ -234,6 +240,13 @@ class Rowwise:
         return None
 
 
+def _misfit(rules: Any, shape: Shape, config: Config, device: Device) -> float:
+    if rules is Rowwise:
+        return 1.0 if Rowwise.heuristic(shape, device) else 2.0
+    estimates = [cycles(shape, each, device) for each in (_tiling(config), *rules.tilings(shape, device)[:1])]
+    return estimates[0] / estimates[-1]
+
+
 def variant(rules: Any, shape_of: Callable[[Problem], Shape]) -> Variant:
     """One of the classes above, for a kernel whose problems have the shapes that `shape_of` gives."""
     return Variant(
@@ -245,6 +258,7 @@ def variant(rules: Any, shape_of: Callable[[Problem], Shape]) -> Variant:
         valid=lambda problem, config, device: rules.valid(shape_of(problem), config, device),
         promising=lambda problem, config, device: rules.promising(shape_of(problem), config, device),
         shortlist=lambda problem, device: rules.shortlist(shape_of(problem), device),
+        misfit=lambda problem, config, device: _misfit(rules, shape_of(problem), config, device),
         architectures=(90,) if rules is Hopper else None,
         needs_proof=rules is Hopper,
     )

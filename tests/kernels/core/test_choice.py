@@ -149,3 +149,12 @@ def test_reloading_inside_an_override_does_not_keep_it(launch):
     with kernels.override("int8_scaled_mm", num_stages=1):
         kernels.reload()
     assert launch() == before
+
+
+def test_a_neighbours_winner_is_not_borrowed_into_a_nearly_empty_wave():
+    tuned = ScaledProblem(1024, 4096, 4096, "int8")
+    winner = SCALED_MM.heuristics(tuned, H100)[0]
+    races = [race(H100, winner, problem=tuned)]
+    assert (winner["BLOCK_M"], winner["BLOCK_N"]) == (128, 256)  # 128 tiles for 132 SMs
+    assert first_choice(races, tuned._replace(m=1000))[:2] == (winner, "nearest")
+    assert first_choice(races, tuned._replace(m=1030)).config["BLOCK_N"] < 256
