@@ -22,8 +22,14 @@ PROBLEM = ScaledProblem(16, 64, 256, "int8")
 def race(device, *configs, problem=PROBLEM, triton=SCALED_MM.facts.triton, run_id="run"):
     finalists = [Finalist(each, 1.0, 0.0, SCALED_MM.facts.fingerprints[each["variant"]]) for each in configs]
     return Race(
-        run_id=run_id, kernel="scaled_mm", problem=SCALED_MM.stored(problem), device=device.id,
-        triton=triton, finalists=tuple(finalists), heuristic_us=2.0, cost=Cost(1),
+        run_id=run_id,
+        kernel="scaled_mm",
+        problem=SCALED_MM.stored(problem),
+        device=device.id,
+        triton=triton,
+        finalists=tuple(finalists),
+        heuristic_us=2.0,
+        cost=Cost(1),
     )
 
 
