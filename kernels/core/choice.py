@@ -69,7 +69,8 @@ def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) 
     winner = kernel.validated(problem, race.finalists[0].config, device)
     if winner is None or device.interprets:
         return True
-    tuned = problem._replace(**{key: race.problem[key] for key in (kernel.batch, *kernel.sizes) if key in race.problem})
+    sizes = (kernel.batch, *kernel.sizes)
+    tuned = problem._replace(**{key: value for key, value in race.problem.items() if key in sizes})
     misfit = kernel.variant(winner["variant"]).misfit
     here = misfit(problem, winner, device)
     return here <= _TOLERATED_MISFIT or here <= _TOLERATED_MISFIT * misfit(tuned, winner, device)
