@@ -9,7 +9,6 @@ import gc
 import importlib
 import os
 import signal
-import socket
 import threading
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -25,7 +24,7 @@ _FORK_SAFE_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # In case an import asks whe
 def serve(descriptor: int, interpret_without_gpu: bool) -> NoReturn:
     """Starts and stops workers until the other end closes, which it does however the tuner ends."""
     control = Connection(descriptor)
-    _preload(interpret_without_gpu, control)
+    _preload(interpret_without_gpu)
     # From here on there are workers to end first, so being terminated reads as the other end closing.
     signal.signal(signal.SIGTERM, lambda *_: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor))
     children: dict[int, int] = {}
@@ -43,13 +42,16 @@ def serve(descriptor: int, interpret_without_gpu: bool) -> NoReturn:
     os._exit(0)
 
 
-def _preload(interpret_without_gpu: bool, control: Connection) -> None:
+def _preload(interpret_without_gpu: bool) -> None:
     gc.disable()
-    probe = _start_probe(control)
+    # A process that has touched the driver cannot fork workers, so another one looks for a GPU.
+    probe = os.fork()
+    if probe == 0:
+        os._exit(0 if _driver_has_gpu() else 1)
     os.environ[_FORK_SAFE_CHECK] = "1"
     import torch
 
-    has_gpu = os.read(probe, 1) == b"1" and torch.version.cuda is not None
+    has_gpu = os.waitpid(probe, 0)[1] == 0 and torch.version.cuda is not None
     if interpret_without_gpu and not has_gpu:
         os.environ["TRITON_INTERPRET"] = "1"
     import triton
@@ -64,26 +66,6 @@ def _preload(interpret_without_gpu: bool, control: Connection) -> None:
     del os.environ[_FORK_SAFE_CHECK]
     gc.freeze()
     gc.enable()
-
-
-def _start_probe(control: Connection) -> int:
-    """A descriptor that reads `1` if there is a GPU. A process that has touched the driver cannot fork workers.
-
-    The probe then holds the driver open until the server ends, or the measuring worker would start it all over again.
-    """
-    ours, theirs = (end.detach() for end in socket.socketpair())
-    if os.fork() == 0:
-        try:
-            control.close()
-            for descriptor in (ours, 2):
-                os.close(descriptor)
-            if _driver_has_gpu():
-                os.write(theirs, b"1")
-                os.read(theirs, 1)
-        finally:
-            os._exit(0)
-    os.close(theirs)
-    return ours
 
 
 def _driver_has_gpu() -> bool:
