@@ -18,7 +18,7 @@ from tilefit.kernels.core.spec import Kernel
 from tilefit.kernels.core.tolerance import Close
 from tilefit.kernels.grouped import variants
 from tilefit.kernels.grouped.loads import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
-from tilefit.kernels.grouped.matmul import SPEED_SHAPES
+from tilefit.kernels.grouped.matmul import MEASURED_SHAPES
 from tilefit.kernels.grouped.product import Product
 from tilefit.kernels.grouped.reference import BLOCK, dequantized, runs
 from tilefit.kernels.grouped.tiling import Work
@@ -120,7 +120,7 @@ GROUPED_BLOCKWISE = declare(
             Problem(50, 40, 200, 2, ue8m0=True),
         ),
         usual=(
-            *(Problem(*shape, masked=True) for shape in SPEED_SHAPES),
+            *(Problem(*shape, masked=True) for shape in MEASURED_SHAPES),
             Problem(256, 7168, 2048, 32, masked=True),
             Problem(8192, 7168, 2048, 32),
         ),

@@ -18,7 +18,7 @@ from tilefit.kernels.grouped.product import Product
 from tilefit.kernels.grouped.reference import ACTIVATIONS, runs
 from tilefit.kernels.grouped.tiling import Work
 
-SPEED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))
+MEASURED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))
 """`(m, n, k, experts)`: DeepSeek-V3's gate and up product at EP 8, in decode and prefill, and Qwen3-30B's."""
 
 
@@ -141,7 +141,7 @@ GROUPED_MM = declare(
             Problem(19, 24, 72, 2, split="none", activation="gelu_sigmoid"),
         ),
         usual=(
-            *(Problem(*shape) for shape in SPEED_SHAPES),
+            *(Problem(*shape) for shape in MEASURED_SHAPES),
             Problem(256, 7168, 2048, 32),
             Problem(8192, 7168, 2048, 32),
         ),

@@ -178,9 +178,10 @@ def test_the_worker_holds_no_inputs_of_finished_problems(tune, session):
     assert [each.error for each in tune(*(toys.job(kernel, m) for m in (1, 2, 3)))] == [None] * 3
 
 
-def test_a_worker_that_is_killed_while_idle_costs_no_trial(tune):
+def test_a_worker_that_is_killed_while_idle_costs_no_trial(tune, session):
     tune(toys.job(toys.kernel(), 1))
-    workers = [worker for child in psutil.Process().children() for worker in child.children()]
+    workers = psutil.Process(session._crew._spawner._server.pid).children()
+    assert workers
     for worker in workers:
         worker.kill()
     while any(worker.status() != psutil.STATUS_ZOMBIE or worker.num_threads() > 1 for worker in workers):

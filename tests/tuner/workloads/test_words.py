@@ -33,7 +33,7 @@ def test_python_values():
     assert [job.problem for job in jobs] == problems("fp8_scaled_mm m=1,2 n=64 k=32 bias=true")
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("op", [op for op, target in OPERATORS.items() if target.kernel.usual])
 def test_usual_problems_can_be_typed_back(op):
     for job in select(op):
         assert problems(str(job)) == [job.problem]
