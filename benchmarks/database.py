@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tilefit.db.records import Cost, DeviceId, Fields, Finalist, KernelFacts, Race, Run, SearchLog, Trial
 
@@ -37,7 +38,7 @@ def results(run: Run, number: int) -> Iterator[Race | SearchLog]:
     draw = random.Random(number)
     knobs = {"variant": "portable", "BLOCK_K": 128, "num_warps": 4, "programs_per_sm": 0, "split_k": 1}
     configs = [knobs | {"BLOCK_M": 16 << i % 4, "BLOCK_N": 32 << i // 4, "num_stages": 4} for i in range(10)]
-    shared = {"run_id": run.id, "kernel": KERNEL.name, "problem": problem(number)}
+    shared: dict[str, Any] = {"run_id": run.id, "kernel": KERNEL.name, "problem": problem(number)}
     finalists = tuple(Finalist(config, 10 + draw.random(), draw.random(), "0" * 16) for config in configs[:4])
     race = Race(**shared, device=DEVICE, triton="3.6.0", finalists=finalists, heuristic_us=12.5, cost=Cost(10**8))
     yield race

@@ -11,7 +11,7 @@ from tilefit.db.records import Benchmark, Race, canonical
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.tuner import suite
-from tilefit.tuner.results import Result
+from tilefit.tuner.results import Result, troubles
 from tilefit.tuner.session import Session, race_key
 from tilefit.tuner.settings import Settings
 from tilefit.tuner.workloads import Job, select
@@ -32,8 +32,8 @@ def wanted() -> list[Job]:
     return [*(entry.job for entry in suite.entries()), *usual, *models]
 
 
-def measure(working: Path, trials: int) -> list[Result]:
-    """Returns the problems that failed."""
+def measure(working: Path, trials: int) -> list[str]:
+    """Returns what went wrong."""
     store = FallbackStore(locate(working))
     entries = suite.entries()
     jobs = [entry.job for entry in entries]
@@ -46,7 +46,7 @@ def measure(working: Path, trials: int) -> list[Result]:
             results.append(result)
             if done % 100 == 0:
                 print(f"{done} problems", file=sys.stderr)
-    return [result for result in results if result.error]
+    return troubles(results, store.advice)
 
 
 def is_current(record: Race | Benchmark) -> bool:
@@ -80,7 +80,7 @@ def main() -> None:
     failed = [] if options.no_tuning else measure(options.working[0], options.trials)
     publish(options.working)
     if failed:
-        sys.exit("\n".join(result.failure for result in failed))
+        sys.exit("\n".join(failed))
 
 
 if __name__ == "__main__":
