@@ -28,7 +28,7 @@ test: setup
 
 # The kernel tests again, on the oldest supported Triton. Its interpreter needs an older NumPy.
 test-oldest: setup
-	test -d $(OLDEST) || $(PYTHON) -m pip install --quiet --no-compile --no-deps --target $(OLDEST) triton==3.6.0 'numpy<2.4'
+	test -d $(OLDEST) || $(PYTHON) -m pip install --quiet --no-deps --target $(OLDEST) triton==3.6.0 'numpy<2.4'
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m kernel $(ARGS)
 
 test-engines:
@@ -56,5 +56,5 @@ reuse:
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet --no-compile $(TESTED) -e '.[test,lint,postgres,ray]'
+	$(PYTHON) -m pip install --quiet $(TESTED) -e '.[test,lint,postgres,ray]'
 	touch $@
