@@ -140,7 +140,7 @@ def dense(
 
     def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
         if problem.m:
-            plan_product(plan, unpack(plan, problem, args, config), gluon=False)
+            plan_product(plan, unpack(plan, problem, args, config))
 
     guess = {"BLOCK_N": 32, "BLOCK_K": 256}
     return Variant(

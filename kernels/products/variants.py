@@ -280,10 +280,6 @@ def batch_invariant(shape_of: Callable[[Problem], Shape]) -> Callable[[Problem, 
     return config
 
 
-def plan_product(plan: Plan, args: Operands, *, gluon: bool) -> None:
-    """An untuned product, for kernels that unpack their weights first. `gluon` is for variants that need proof."""
-    shape = Shape.of(args)
-    if gluon and (config := Hopper.heuristic(shape, plan.device)):
-        plan_hopper(plan, args, config)
-    else:
-        plan_portable(plan, args, Portable.heuristic(shape, plan.device))
+def plan_product(plan: Plan, args: Operands) -> None:
+    """An untuned, portable product, for kernels that unpack their weights first."""
+    plan_portable(plan, args, Portable.heuristic(Shape.of(args), plan.device))
