@@ -44,6 +44,10 @@ class Device(NamedTuple):
     def has_pdl(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def has_clusters(self) -> bool:
+        return self.arch >= 90
+
 
 # Few cores, so that persistent loops go round more than once at test sizes.
 INTERPRETER = Device(INTERPRETER_NAME, 0, 4)

@@ -27,8 +27,7 @@ class Step:
     def __init__(self, launch: Launch, arch: int, device_index: int, locate: Locate) -> None:
         binary = Binary.of(launch, arch)
         compiled = load(binary, device_index)
-        self._start, head, takes_tensor_maps = _entry_point(compiled)
-        self._values: list[Any] = [*launch.grid, None, *head]
+        self._start, self._values, takes_tensor_maps = _entry_point(compiled, launch)
         self._pointers: list[tuple[int, int, int]] = []
         self._descriptors: list[tuple[int, int, int, dict[int, Any], Callable[[int], Any]]] = []
         formats = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
@@ -61,16 +60,33 @@ class Step:
         self._start(*values)
 
 
-def _entry_point(compiled: Any) -> tuple[Callable[..., None], list[Any], bool]:
-    """A function of `(*grid, stream, *head, *arguments)`, that head, and whether it takes encoded descriptors."""
+def _entry_point(compiled: Any, launch: Launch) -> tuple[Callable[..., None], list[Any], bool]:
+    """A function of `(*head, *arguments)`, that head without its stream, and whether it takes encoded descriptors."""
     run = getattr(compiled, "run", None)
     if not callable(run) or list(inspect.signature(run).parameters)[:5] != _RUN_PARAMETERS:
-        return (lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream)), [], False
-    no_hooks = [compiled.packed_metadata, None, None, None]
+        return (
+            (lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream)),
+            [*launch.grid, None],
+            False,
+        )
+    grid, metadata = _in_pairs(compiled, launch.grid) if launch.paired else (launch.grid, compiled.packed_metadata)
+    head, no_hooks = [*grid, None, compiled.function], [metadata, None, None, None]
     if minor_version(triton.__version__) == "3.6" and (native := _native_launcher(compiled)):
         flags = [compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl]
-        return native, [compiled.function, *flags, None, None, *no_hooks], True
-    return run, [compiled.function, *no_hooks], False
+        return native, [*head, *flags, None, None, *no_hooks], True
+    return run, [*head, *no_hooks], False
+
+
+def _in_pairs(compiled: Any, grid: tuple[int, int, int]) -> tuple[tuple[int, int, int], Any]:
+    """The grid and packed metadata that start the same programs in clusters of two.
+
+    The binary stays that of `num_ctas=1`, so each program keeps its id. Only its placement changes.
+    """
+    warps, shared = compiled.metadata.num_warps, compiled.metadata.shared
+    needs_scratch = compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size
+    if compiled.packed_metadata != (warps, 1, shared) or needs_scratch:
+        return grid, compiled.packed_metadata
+    return (grid[0] // 2, *grid[1:]), (warps, 2, shared)
 
 
 def _native_launcher(compiled: Any) -> Callable[..., None] | None:

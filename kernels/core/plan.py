@@ -32,6 +32,7 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
     """By name, in the order of the function's parameters."""
     options: dict[str, Any]
+    paired: bool
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,11 +86,14 @@ class Plan:
             self.counter_block = torch.empty(MAX_COUNTERS, dtype=torch.int32, device="meta")
         return self.counter_block[:count]
 
-    def launch(self, function: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
+    def launch(self, function: Any, grid: Sequence[int], /, *args: Any, paired: bool = False, **keywords: Any) -> None:
         """Declares `function[grid](*args, **keywords)`. An empty grid launches nothing.
 
         A function with a `PDL` parameter may start before the kernel ahead of it ends, where the device allows. The
         parameter is filled in here, and every program must call `await_inputs(PDL)` before it touches memory.
+
+        `paired` asks for programs 0 and 1, 2 and 3, and so on to run on neighbouring SMs, whose loads of the same
+        lines reach L2 as one. Otherwise an overlapped launch takes the SMs in whatever order they fall free.
         """
         if 0 in grid:
             return
@@ -100,7 +104,8 @@ class Plan:
         given = dict(zip(names, args, strict=False)) | {name: keywords.pop(name) for name in names if name in keywords}
         arguments = {name: given[name] for name in names if name in given}
         x, y, z = (*grid, 1, 1)[:3]
-        self.launches.append(Launch(function, (x, y, z), arguments, keywords))
+        paired = paired and self.device.has_clusters and x % 2 == 0
+        self.launches.append(Launch(function, (x, y, z), arguments, keywords, paired))
 
     def mark(self) -> tuple[int, int]:
         return len(self.launches), len(self.allocations)
