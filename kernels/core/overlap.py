@@ -19,6 +19,13 @@ def await_kernel_ahead(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_kernel_ahead_with(ready: tl.tensor, PDL: tl.constexpr) -> None:
+    """Has `ready`, which is never negative, worked out before the wait. Else ptxas puts its divisions after it."""
+    if ready >= 0:
+        await_kernel_ahead(PDL)
+
+
+@triton.jit
 def admit_kernel_behind(PDL: tl.constexpr) -> None:
     """A kernel that streams weights calls this after its last load, or the next one's prefetches would delay those."""
     if PDL:

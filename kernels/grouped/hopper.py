@@ -10,7 +10,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
-    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
@@ -19,10 +18,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load
 from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.grouped.schedule import group_bounds
+from tilefit.kernels.grouped.schedule import group_bounds, pick
 from tilefit.kernels.grouped.tiles import unpack_scales
-from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND, promote
-from tilefit.kernels.products.hopper.ring import advance, release
+from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND, promote, zero_sum
+from tilefit.kernels.products.hopper.ring import advance, init_barriers, release
 from tilefit.kernels.products.tiling import tile_origin
 
 PIECE = gl.constexpr(64)
@@ -55,6 +54,11 @@ def _next_place(ring: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
 def _produce(
     a_tma: tma.tensor_descriptor,
     w_tma: tma.tensor_descriptor,
@@ -70,14 +74,20 @@ def _produce(
     WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     tile, passed = gl.program_id(0), gl.to_tensor(0)
-    for group in range(groups):
-        start, end = group_bounds(sizes_ptr, stride_sizes, group, groups, M, SIZES)
-        pieces = gl.cdiv(end - start, PIECE)
-        height = gl.cdiv(pieces, PIECES)
-        tiles = height * gl.cdiv(N, WIDTH)
-        slab = group * (SIZES == "masks")
-        while tile < passed + tiles:
-            row, n0 = tile_origin(tile - passed, height, N, band, 1, WIDTH)
+    # Each thread looks at one group, so that empty ones cost next to nothing.
+    for first_group in range(0, groups, 32):
+        index = first_group + gl.arange(0, 32, WARP)
+        starts, ends = group_bounds(sizes_ptr, stride_sizes, index, groups, M, SIZES)
+        tiles = gl.cdiv(ends - starts, PIECE * PIECES) * gl.cdiv(N, WIDTH)
+        running_tiles = passed + gl.associative_scan(tiles, 0, _add)
+        passed = gl.max(running_tiles, 0)
+        while tile < passed:
+            group = first_group + gl.sum((running_tiles <= tile).to(gl.int32), 0)
+            start, end = pick(starts, index, group), pick(ends, index, group)
+            pieces = gl.cdiv(end - start, PIECE)
+            height = gl.cdiv(pieces, PIECES)
+            slab = group * (SIZES == "masks")
+            row, n0 = tile_origin(tile - pick(running_tiles - tiles, index, group), height, N, band, 1, WIDTH)
             taller = pieces % height
             m0 = start + (row * (pieces // height) + min(row, taller)) * PIECE
             rows = min((pieces // height + (row < taller)) * PIECE, end - m0)
@@ -108,7 +118,6 @@ def _produce(
                     tma_load(a_tma, corner, arrived, a_ring.index(slot * PIECES + piece), pred=piece < loaded)
                 slot, phase = advance(slot, phase, full.shape[0])
             tile = gl.num_programs(0) + gl.atomic_add(tickets_ptr, 1, sem="relaxed")
-        passed += tiles
 
     # Every finished tile drew one ticket, so whoever holds the last knows that no more will be drawn.
     if tile == gl.num_programs(0) + passed - 1:
@@ -171,16 +180,15 @@ def _consume(
     BLOCKWISE: gl.constexpr,
 ) -> None:
     """Takes every other piece of each tile."""
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 256 // ring[0].dtype.primitive_bitwidth])
     full, empty = ring[5], ring[6]
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     place = _next_place(ring, slot, phase)
     while place[2] > 0:
         for two in gl.static_range(2):
             if (place[2] > (CONSUMER + 2) * PIECE) == (two == 1):
-                acc = gl.zeros((PIECE, WIDTH), gl.float32, MMA)
-                second = gl.zeros((PIECE, WIDTH), gl.float32, MMA)
-                part = gl.zeros((PIECE, WIDTH), gl.float32, MMA)
+                acc = zero_sum(ring[0].dtype, WIDTH)
+                second = zero_sum(ring[0].dtype, WIDTH)
+                part = zero_sum(ring[0].dtype, WIDTH)
                 for step in range(steps):
                     mbarrier.wait(full.index(slot), phase)
                     if BLOCKWISE:
@@ -254,11 +262,7 @@ def hopper_rows_kernel(
     )
     staging = gl.allocate_shared_memory(out_ptr.dtype.element_ty, [PIECE, WIDTH // 2], CHUNK)
     other_staging = gl.allocate_shared_memory(out_ptr.dtype.element_ty, [PIECE, WIDTH // 2], CHUNK)
-    for slot in gl.static_range(STAGES):
-        # Each of the producer's threads arrives when its copies of the scales have landed.
-        mbarrier.init(ring[5].index(slot), count=33 if BLOCKWISE else 1)
-        mbarrier.init(ring[6].index(slot), count=2)
-    fence_async_shared()
+    init_barriers(ring, 2, BLOCKWISE)
     output = (out_ptr, stride_oe, stride_om, N)
     scales = (scale_a_ptr, scale_w_ptr, stride_sae, stride_sam, stride_sak, stride_swe, stride_swn, stride_swk)
     work = (sizes_ptr, stride_sizes, tickets_ptr, groups, M, N, steps, band)

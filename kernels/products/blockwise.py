@@ -22,7 +22,7 @@ from tilefit.kernels.products.operands import (
     reference,
 )
 from tilefit.kernels.products.scaled import MEASURED_SHAPES
-from tilefit.kernels.products.variants import Hopper, Portable, batch_invariant, variant
+from tilefit.kernels.products.variants import Folded, Hopper, Portable, batch_invariant, variant
 
 
 class BlockwiseProblem(NamedTuple):
@@ -77,7 +77,7 @@ BLOCKWISE_MM = declare(
         choices={"dtype": ("fp8", "int8"), "out": ("bf16", "fp16")},
         check_problem=_check_problem,
         min_arch=lambda problem: 89 if problem.dtype == "fp8" else 80,
-        variants=(variant(Hopper, _shape), variant(Portable, _shape)),
+        variants=(variant(Folded, _shape), variant(Hopper, _shape), variant(Portable, _shape)),
         batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,

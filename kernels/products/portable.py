@@ -218,6 +218,7 @@ def plan_portable(plan: Plan, args: Operands, config: Config) -> None:
         STAGES=config["num_stages"],
         THREADS=32 * config["num_warps"],
         num_warps=config["num_warps"],
+        paired=schedule.paired,
     )
 
 

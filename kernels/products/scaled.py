@@ -20,7 +20,7 @@ from tilefit.kernels.products.operands import (
     draw_scales,
     reference,
 )
-from tilefit.kernels.products.variants import Hopper, Portable, batch_invariant, variant
+from tilefit.kernels.products.variants import Folded, Hopper, Portable, batch_invariant, variant
 
 MEASURED_SHAPES = (
     *((1, 7168, 2048), (16, 2176, 7168), (16, 7168, 16384), (128, 7168, 2048)),
@@ -80,7 +80,7 @@ SCALED_MM = declare(
         incidental=("out", "bias"),
         choices={"dtype": ("fp8", "int8"), "out": ("bf16", "fp16")},
         min_arch=lambda problem: 89 if problem.dtype == "fp8" else 80,
-        variants=(variant(Hopper, _shape), variant(Portable, _shape)),
+        variants=(variant(Folded, _shape), variant(Hopper, _shape), variant(Portable, _shape)),
         batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,

@@ -32,6 +32,8 @@ class Schedule(NamedTuple):
     counters: torch.Tensor | None
     prefetch_bytes: int
     """Of each weight row of a program's first unit."""
+    paired: bool
+    """Whether neighbouring programs read the same weights."""
 
     @classmethod
     def of(cls, plan: Plan, args: Operands, config: Config, steps: int, *, one_binary: bool = False) -> "Schedule":
@@ -47,11 +49,16 @@ class Schedule(NamedTuple):
             dtype = torch.int32 if shape.dtype == torch.int8 and not shape.segment else torch.float32
             counters = plan.counters(tiles * COUNTERS_PER_TILE if splits > 1 else 1)
             partials = plan.empty((tiles, splits, block_m * block_n), dtype) if splits > 1 else counters.view(dtype)
-        prefetch_bytes = 0
-        if fits_tma(args.b) and shape.k * shape.dtype.itemsize % ALIGNMENT == 0:
-            rows = min(shape.batch * shape.n * splits, max(programs, 1) * block_n)
-            prefetch_bytes = triton.cdiv(config["prefetch_mb"] << 20, rows * 128) * 128
-        return cls(programs, splits, steps_per_split, partials, counters, prefetch_bytes)
+        rows = min(shape.batch * shape.n * splits, max(programs, 1) * block_n)
+        paired = splits == 1 and shape.m > block_m
+        return cls(programs, splits, steps_per_split, partials, counters, prefetch_share(args, config, rows), paired)
+
+
+def prefetch_share(args: Operands, config: Config, rows: int) -> int:
+    """The bytes to prefetch from each of `rows` runs of weights."""
+    if not fits_tma(args.b) or args.b.shape[-1] * args.b.element_size() % ALIGNMENT:
+        return 0
+    return triton.cdiv(config["prefetch_mb"] << 20, rows * 128) * 128
 
 
 def scale_strides(scale: torch.Tensor | None) -> tuple[int, int]:
@@ -65,7 +72,11 @@ def scale_strides(scale: torch.Tensor | None) -> tuple[int, int]:
 def tile_origin(
     tile: tl.tensor, M: tl.tensor, N: tl.tensor, band: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles run down bands of `band` tile rows, so that those in flight share their operands in L2."""
+    """Tiles run down bands of `band` tile rows, so that those in flight share their operands in L2.
+
+    The lowest tiles move up to end at row `M`, because TMA is several times slower on rows past the edge. The rows
+    that two tiles then share get the same bits from both.
+    """
     tiles_in_band = band * ((N + BLOCK_N - 1) // BLOCK_N)
     top = tile // tiles_in_band * band
     within = tile % tiles_in_band
@@ -73,7 +84,8 @@ def tile_origin(
     last_height = ((M + BLOCK_M - 1) // BLOCK_M - 1) % band + 1
     is_last = (top + band) * BLOCK_M >= M
     column = tl.where(is_last, within // last_height, within // band)
-    return (top + within - column * tl.where(is_last, last_height, band)) * BLOCK_M, column * BLOCK_N
+    row = top + within - column * tl.where(is_last, last_height, band)
+    return tl.minimum(row * BLOCK_M, tl.maximum(M - BLOCK_M, 0)), column * BLOCK_N
 
 
 @triton.jit

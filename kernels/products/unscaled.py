@@ -15,7 +15,7 @@ from tilefit.kernels.core.registry import declare
 from tilefit.kernels.core.spec import Config, Kernel, Variant
 from tilefit.kernels.products.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
 from tilefit.kernels.products.tiling import SWAP_BELOW
-from tilefit.kernels.products.variants import Hopper, Portable, Rowwise, batch_invariant, variant
+from tilefit.kernels.products.variants import Folded, Hopper, Portable, Rowwise, batch_invariant, variant
 
 _BF16 = torch.bfloat16
 
@@ -66,7 +66,7 @@ BF16_MM = declare(
         sizes=("n", "k"),
         incidental=("out",),
         choices={"out": ("bf16", "fp32")},
-        variants=(variant(Rowwise, _shape), _hopper(), variant(Portable, _shape)),
+        variants=(variant(Rowwise, _shape), variant(Folded, _shape), _hopper(), variant(Portable, _shape)),
         batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,

@@ -3,17 +3,15 @@
 import random
 
 import pytest
-import torch
+from checking import assert_right
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tilefit.kernels  # noqa: F401
 from tilefit.kernels.core.device import ARCHITECTURES, Device, identify
 from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.plan import Unsupported
-from tilefit.kernels.core.program import Runner, plan_config
+from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.kernels.core.tolerance import bits
 from tilefit.kernels.core.verify import Expectation
 
 pytestmark = pytest.mark.kernel
@@ -35,26 +33,6 @@ def sampled_configs(kernel, problem, device, rng, count):
     for variant in kernel.variants:
         drawn = ({"variant": variant.name} | {k: rng.choice(v) for k, v in variant.knobs.items()} for _ in range(500))
         yield from [config for config in drawn if kernel.validated(problem, config, device)][:count]
-
-
-def assert_right(kernel, problem, configs, device):
-    args = kernel.make_args(problem, Draw(device))
-    expectation = Expectation(kernel, problem, args)
-    launched = 0
-    for config in configs:
-        try:
-            runner = Runner(kernel, problem, args, config)
-        except Unsupported:
-            continue
-        outputs = []
-        for _ in range(2 if device.type == "cuda" else 1):
-            expectation.reset()
-            runner(args)
-            assert expectation.fault() is None, (problem, config)
-            outputs.append([bits(getattr(args, name)).clone() for name in kernel.outputs(problem)])
-        assert all(map(torch.equal, outputs[0], outputs[-1])), f"{config} gave other bits the second time"
-        launched += 1
-    assert launched
 
 
 @every_example

@@ -1,6 +1,6 @@
 """From a consumer's accumulator to the output.
 
-`vectors` holds a (pointer or None, stride) for each of a's scales, b's scales, the bias and the bias's row factors.
+`vectors` holds a (pointer or None, stride) for each of a's scales, b's scales and the bias.
 """
 
 from triton.experimental import gluon
@@ -38,7 +38,6 @@ def load_epilogue(
         _load_vector(vectors[0], m, work[0], acc.shape[M_AXIS], SPREAD if SWAP else ROWS),
         _load_vector(vectors[1], n, work[1], acc.shape[1 - M_AXIS], ROWS if SWAP else SPREAD),
         _load_vector(vectors[2], n, work[1], acc.shape[1 - M_AXIS], ROWS if SWAP else SPREAD),
-        _load_vector(vectors[3], m, work[0], acc.shape[M_AXIS], SPREAD if SWAP else ROWS),
     )
 
 
@@ -48,26 +47,43 @@ def _along(values: gl.tensor, acc: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def store_chunks(
+def scaled(acc: gl.tensor, loaded: gl.tuple, vectors: gl.tuple, DTYPE: gl.constexpr, SWAP: gl.constexpr) -> gl.tensor:
+    M_AXIS: gl.constexpr = 1 if SWAP else 0
+    out = acc.to(gl.float32)
+    if vectors[0][0] is not None:
+        out = out * _along(loaded[0], acc, M_AXIS) * _along(loaded[1], acc, 1 - M_AXIS)
+    if vectors[2][0] is not None:
+        out += _along(loaded[2], acc, 1 - M_AXIS)
+    return out.to(DTYPE)
+
+
+@gluon.jit
+def _chunk_of(out: gl.tensor, CHUNK: gl.constexpr, CHUNKS: gl.constexpr) -> gl.tensor:
+    if CHUNKS == 1:
+        chunk = out
+    else:
+        halves = gl.split(out.reshape(64, 2, out.shape[1] // 2).permute(0, 2, 1))
+        chunk = _chunk_of(halves[CHUNK // (CHUNKS // 2)], CHUNK % (CHUNKS // 2), CHUNKS // 2)
+    return chunk
+
+
+@gluon.jit
+def store_chunk(
     out: gl.tensor,
     out_tma: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     m: gl.tensor,
     n: gl.tensor,
+    PIECE: gl.constexpr,
     CHUNK: gl.constexpr,
 ) -> None:
-    """Stores 64 columns at a time, through a ring of staging buffers."""
-    WIDTH: gl.constexpr = out.shape[1]
-    if WIDTH > 64:
-        low, high = gl.split(out.reshape(64, 2, WIDTH // 2).permute(0, 2, 1))
-        store_chunks(low, out_tma, staging, m, n, CHUNK)
-        store_chunks(high, out_tma, staging, m, n + WIDTH // 2, CHUNK + WIDTH // 128)
-    else:
-        buffer = staging.index(CHUNK % staging.shape[0])
-        tma.store_wait(staging.shape[0] - 1)
-        buffer.store(out)
-        fence_async_shared()
-        tma_store(out_tma, [m, n], buffer)
+    """Stores as many of a piece's columns as one of the staging buffers holds."""
+    CHUNKS: gl.constexpr = out.shape[1] // staging.shape[2]
+    buffer = staging.index((PIECE * CHUNKS + CHUNK) % staging.shape[0])
+    tma.store_wait(staging.shape[0] - 1)
+    buffer.store(_chunk_of(out, CHUNK, CHUNKS))
+    fence_async_shared()
+    tma_store(out_tma, [m, n + CHUNK * staging.shape[2]], buffer)
 
 
 @gluon.jit
@@ -87,7 +103,6 @@ def finish(
 ) -> None:
     """Completes one of a tile's pieces of 64 left rows, whose corner in the output is `(m, n)`."""
     out_tma, out_ptr, stride_om, partials_ptr, counters_ptr = output
-    M_AXIS: gl.constexpr = 1 if SWAP else 0
     WIDTH: gl.constexpr = acc.shape[1]
     rows = gl.arange(0, 64, gl.SliceLayout(1, acc.type.layout))[:, None]
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, acc.type.layout))[None, :]
@@ -110,17 +125,12 @@ def finish(
             if splits > 1:
                 gl.store(counters_ptr + piece, 0)
                 acc = sum_partials(partials, live, splits, 64 * WIDTH)
-        out = acc.to(gl.float32)
-        if vectors[0][0] is not None:
-            out = out * _along(loaded[0], acc, M_AXIS) * _along(loaded[1], acc, 1 - M_AXIS)
-        if vectors[3][0] is not None:
-            out -= _along(loaded[2], acc, 1 - M_AXIS) * _along(loaded[3], acc, M_AXIS)
-        elif vectors[2][0] is not None:
-            out += _along(loaded[2], acc, 1 - M_AXIS)
-        rounded = out.to(out_ptr.dtype.element_ty)
+        rounded = scaled(acc, loaded, vectors, out_ptr.dtype.element_ty, SWAP)
         if SWAP:
             gl.store(
                 out_ptr + offs_m.to(gl.int64) * stride_om + n + rows, rounded, (offs_m < work[0]) & (n + rows < work[1])
             )
         else:
-            store_chunks(rounded, out_tma, staging, m, n, PIECE * (WIDTH // 64))
+            CHUNKS: gl.constexpr = WIDTH // staging.shape[2]
+            for chunk in gl.static_range(CHUNKS):
+                store_chunk(rounded, out_tma, staging, m, n, PIECE, chunk)

@@ -15,6 +15,17 @@ FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)
 
 
 @gluon.jit
+def zero_sum(OPERAND: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    """A warpgroup's accumulator of 64 rows."""
+    # Triton has no int8 wgmma that is 256 wide.
+    INSTRUCTION_WIDTH: gl.constexpr = min(WIDTH, 128) if gl.int8 == OPERAND else WIDTH
+    MMA: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, INSTRUCTION_WIDTH, 256 // OPERAND.primitive_bitwidth]
+    )
+    return gl.zeros((64, WIDTH), gl.int32 if gl.int8 == OPERAND else gl.float32, MMA)
+
+
+@gluon.jit
 def _operands(ring: gl.tuple, slot: gl.tensor, ROW: gl.constexpr, ROWS: gl.constexpr) -> gl.tuple:
     SWAP: gl.constexpr = ring[0].shape[1] < SWAP_BELOW
     return ring[1 if SWAP else 0].index(slot).slice(ROW, ROWS), ring[0 if SWAP else 1].index(slot).permute((1, 0))
@@ -45,7 +56,7 @@ def start_sum(acc: gl.tensor, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor,
 
 
 @gluon.jit
-def complete_sum(
+def continue_sum(
     pending: gl.tensor,
     ring: gl.tuple,
     slot: gl.tensor,
@@ -53,19 +64,24 @@ def complete_sum(
     steps: gl.tensor,
     ROW: gl.constexpr,
 ) -> gl.tuple:
-    """Sums in the tensor cores, queueing each step while the one before runs."""
+    """Sums in the tensor cores, queueing each step while the one before runs. The last is left running."""
     full, empty = ring[4], ring[5]
-    for _ in range(1, steps):
+    for _ in range(steps):
         next_slot, phase = advance(slot, phase, full.shape[0])
         mbarrier.wait(full.index(next_slot), phase)
         left, right = _operands(ring, next_slot, ROW, 64)
         pending = warpgroup_mma(left, right, pending, is_async=True)
-        acc = warpgroup_mma_wait(1, (pending,))
+        warpgroup_mma_wait(1, (pending,))
         release(empty, slot)
         slot = next_slot
+    return pending, slot, phase
+
+
+@gluon.jit
+def end_sum(pending: gl.tensor, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
     acc = warpgroup_mma_wait(0, (pending,))
-    release(empty, slot)
-    slot, phase = advance(slot, phase, full.shape[0])
+    release(ring[5], slot)
+    slot, phase = advance(slot, phase, ring[4].shape[0])
     return acc, slot, phase
 
 

@@ -8,11 +8,11 @@ from triton.experimental.gluon import language as gl
 
 from tilefit.kernels.core.plan import Descriptor, Plan, Unsupported, fits_tma
 from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.hopper.kernel import PRODUCER_REGISTERS, hopper_product_kernel
+from tilefit.kernels.products.hopper.kernel import hopper_product_kernel
+from tilefit.kernels.products.hopper.ring import PRODUCER_REGISTERS, STEP_BYTES
 from tilefit.kernels.products.operands import SCALE_BLOCK, Groups, Operands, Shape
 from tilefit.kernels.products.tiling import SWAP_BELOW, Schedule, scale_strides
 
-STEP_BYTES = 128
 SHARED_BYTES = 227 * 1024
 _CHUNK_BYTES = 64 * 64 * 2
 _BLOCKWISE = Groups(1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK)
@@ -21,7 +21,7 @@ _BLOCKWISE = Groups(1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK)
 class Budget(NamedTuple):
     consumers: int
     staging: int
-    """Output chunks that each consumer can have on their way out. 0 for swapped tiles, which need none."""
+    """Runs of 64 output columns that each consumer can have on their way out. 0 for swapped tiles, which need none."""
     shared: int
     registers: int
     """Of each thread at launch, before the producer hands its spare ones over."""
@@ -34,7 +34,7 @@ class Budget(NamedTuple):
         consumers = 1 if left == 64 else 2
         scales = 4 * (max(block_m, 32) + 32) if shape.segment else 8
         # The last term is for moving the epilogue's column scales between threads.
-        shared = config["num_stages"] * ((block_m + block_n) * STEP_BYTES + scales + 16) + 128
+        shared = config["num_stages"] * ((block_m + block_n) * STEP_BYTES.value + scales + 16) + 128
         shared += 0 if shape.segment else consumers * 4 * max(width, 64)
         staging = 0 if swapped else min(block_m * block_n // (consumers * 64 * 64), 4)
         while staging > 1 and shared + consumers * staging * _CHUNK_BYTES > SHARED_BYTES:
@@ -52,18 +52,18 @@ class Budget(NamedTuple):
         return min((SHARED_BYTES + 1024) // (self.shared + 1024), 512 // ((self.consumers + 1) * self.registers))
 
 
-def _descriptor(tensor: torch.Tensor, block: tuple[int, int]) -> Descriptor:
-    layout: Any = gl.NVMMASharedLayout(128, 8 * tensor.element_size(), rank=2)
+def descriptor(tensor: torch.Tensor, *block: int) -> Descriptor:
+    layout: Any = gl.NVMMASharedLayout(128, 8 * tensor.element_size(), rank=len(block))
     return Descriptor(tensor, block, layout)
 
 
-def plan_hopper(plan: Plan, args: Operands, config: Config) -> None:
-    shape = Shape.of(args)
-    budget = Budget.of(shape, config)
+def require_readable(args: Operands) -> None:
+    if args.bias_rows is not None:
+        raise Unsupported("the bias must not have row factors")
     if args.a.dim() != 2 or not (fits_tma(args.a) and fits_tma(args.b)):
         raise Unsupported("the operands must have aligned, contiguous rows")
-    if args.out.stride(1) != 1 or (budget.staging and not (fits_tma(args.out) and args.out.element_size() == 2)):
-        raise Unsupported("the output must have aligned, contiguous rows of 16-bit values")
+    if args.out.stride(1) != 1:
+        raise Unsupported("the output must have contiguous rows")
     if args.groups is not None:
         scales = (args.scale_a, args.scale_b)
         spans = [
@@ -74,27 +74,39 @@ def plan_hopper(plan: Plan, args: Operands, config: Config) -> None:
         ]
         if args.groups != _BLOCKWISE or max(spans) >= 2**30:
             raise Unsupported("scale groups must be 1 × 128 and 128 × 128")
-    block_k = STEP_BYTES // shape.dtype.itemsize
+
+
+def plan_hopper(plan: Plan, args: Operands, config: Config) -> None:
+    require_readable(args)
+    shape = Shape.of(args)
+    budget = Budget.of(shape, config)
+    if budget.staging and not (fits_tma(args.out) and args.out.element_size() == 2):
+        raise Unsupported("the output must have aligned rows of 16-bit values")
+    # Each chunk costs two barriers and a fence, so they are as wide as the buffers allow.
+    chunk_width = min(config["BLOCK_N"], 64 * budget.staging, 128)
+    block_k = STEP_BYTES.value // shape.dtype.itemsize
     schedule = Schedule.of(plan, args, config, triton.cdiv(shape.k, block_k), one_binary=True)
     plan.launch(
         hopper_product_kernel,
         (schedule.programs,),
-        _descriptor(args.a, (config["BLOCK_M"], block_k)),
-        _descriptor(args.b, (config["BLOCK_N"], block_k)),
-        _descriptor(args.out, (64, 64)) if budget.staging else None,
-        *(args.b, args.out, args.scale_a, args.scale_b, args.bias, args.bias_rows),
+        descriptor(args.a, config["BLOCK_M"], block_k),
+        descriptor(args.b, config["BLOCK_N"], block_k),
+        descriptor(args.out, 64, chunk_width) if budget.staging else None,
+        *(args.b, args.out, args.scale_a, args.scale_b, args.bias),
         *(schedule.partials, schedule.counters),
         *(shape.m, shape.n, shape.k, args.b.stride(0), args.out.stride(0)),
         *(*scale_strides(args.scale_a), *scale_strides(args.scale_b)),
-        *(scale_strides(args.bias)[0], scale_strides(args.bias_rows)[0]),
+        scale_strides(args.bias)[0],
         shape.tiles(config["BLOCK_M"], config["BLOCK_N"]) * schedule.splits,
         *(schedule.splits, schedule.steps_per_split, config["band"], schedule.prefetch_bytes),
+        int(config["admit"] == "late"),
         PROMOTE=shape.promotes(config["split_k"]),
         BLOCKWISE=args.groups is not None,
         STAGES=config["num_stages"],
-        STAGING=budget.staging,
+        STAGING=budget.staging and 64 * budget.staging // chunk_width,
         CONSUMERS=budget.consumers,
         CONSUMER_REGISTERS=budget.consumer_registers,
         num_warps=4,
         maxnreg=budget.registers,
+        paired=schedule.paired,
     )

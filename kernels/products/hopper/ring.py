@@ -8,13 +8,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
+    fence_async_shared,
     mbarrier,
     tma,
 )
 
 from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load
-from tilefit.kernels.core.overlap import await_inputs
+from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead_with, prefetch_runs
 from tilefit.kernels.products.tiling import tile_origin
+
+PRODUCER_REGISTERS = gl.constexpr(40)
+STEP_BYTES = gl.constexpr(128)
+"""Of each row, in one stage."""
+
+
+@gluon.jit
+def init_barriers(ring: gl.tuple, CONSUMERS: gl.constexpr, BLOCKWISE: gl.constexpr) -> None:
+    full, empty = ring[-2], ring[-1]
+    STAGES: gl.constexpr = full.shape[0]
+    for slot in gl.static_range(STAGES):
+        # Each of the producer's threads arrives when its copies of the scales have landed.
+        mbarrier.init(full.index(slot), count=33 if BLOCKWISE else 1)
+        mbarrier.init(empty.index(slot), count=CONSUMERS)
+    fence_async_shared()
 
 
 @gluon.jit
@@ -37,12 +53,32 @@ def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl
 
 
 @gluon.jit
+def prefetch_rows(
+    weights: gl.tuple,
+    n0: gl.tensor,
+    N: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    ROWS: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    """Starts the first bytes of some steps' weights on their way to L2. `weights` is (pointer, stride, K, bytes)."""
+    b_ptr, stride_bn, K, prefetch_bytes = weights
+    ITEM_BYTES: gl.constexpr = b_ptr.dtype.element_ty.primitive_bitwidth // 8
+    rows = n0 + gl.arange(0, max(ROWS, 128), gl.BlockedLayout([1], [32], [4], [0]))
+    size = min(prefetch_bytes, min(end * STEP_BYTES, K * ITEM_BYTES) - first * STEP_BYTES)
+    pointers = b_ptr + rows.to(gl.int64) * stride_bn + first * (STEP_BYTES // ITEM_BYTES)
+    prefetch_runs(pointers, gl.where(rows < min(n0 + ROWS, N), size, 0), PDL)
+
+
+@gluon.jit
 def produce(
     a_tma: tma.tensor_descriptor,
     b_tma: tma.tensor_descriptor,
     ring: gl.tuple,
     scales: gl.tuple,
     work: gl.tuple,
+    admits_late: gl.tensor,
     BLOCKWISE: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
@@ -57,9 +93,14 @@ def produce(
     for unit in range(gl.program_id(0), work[2], gl.num_programs(0)):
         m0, n0 = origin_of(unit, work, BLOCK_M, BLOCK_N)
         first, end = steps_of(unit, work)
-        await_inputs(PDL)
+        await_kernel_ahead_with(m0 | n0 | first | end, PDL)
+        admitting = first
+        if admits_late:
+            admitting = end - 1 if unit + gl.num_programs(0) >= work[2] else -1
         for step in range(first, end):
             mbarrier.wait(empty.index(slot), phase)
+            if step == admitting:
+                admit_kernel_behind(PDL)
             arrived = full.index(slot)
             if BLOCKWISE:
                 # Unlike TMA, these copies take scales of any stride and any number of rows.

@@ -104,3 +104,18 @@ def test_loads_at_the_edges_of_tiles_and_tails(problem, device):
             assert expectation.fault() is None, config
             results.append(bits(args.out).clone())
         assert all(torch.equal(each, results[0]) for each in results), config
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("busy", [(), (0,), (31, 32), (5, 64, 99)])
+def test_busy_experts_are_found_among_many_empty_ones(busy, masked, device):
+    problem = Problem(10_000, 2304, 256, 100, masked)
+    args = GROUPED_BLOCKWISE.make_args(problem, Draw(device))
+    counts = indices(device, [300 * (expert in busy) for expert in range(100)])
+    args.sizes.copy_(counts if masked else counts.cumsum(0))
+    expectation = Expectation(GROUPED_BLOCKWISE, problem, args)
+    for config in GROUPED_BLOCKWISE.heuristics(problem, identify(device)) * 2:
+        expectation.reset()
+        Runner(GROUPED_BLOCKWISE, problem, args, config)(args)
+        assert expectation.fault() is None, config

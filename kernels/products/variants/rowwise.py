@@ -1,0 +1,41 @@
+"""The knobs, search space and heuristic of the product without tensor cores."""
+
+from typing import ClassVar
+
+from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.spec import Config
+from tilefit.kernels.products.operands import Shape
+from tilefit.kernels.products.rowwise import plan_rowwise, rowwise_kernel
+from tilefit.kernels.products.variants.schedule import Shortlist
+
+
+class Rowwise:
+    name = "rowwise"
+    sources = (rowwise_kernel,)
+    plan = staticmethod(plan_rowwise)
+    knobs: ClassVar[Shortlist] = {
+        "BLOCK_N": (1, 2, 4, 8),
+        "BLOCK_K": (1024, 2048, 8192),
+        "num_warps": (4, 8),
+        "prefetch_mb": (0, 4, 8, 16),
+    }
+
+    @staticmethod
+    def valid(shape: Shape, config: Config, device: Device) -> bool:
+        return shape.m <= 16 and config["BLOCK_N"] * config["BLOCK_K"] <= 2048 * config["num_warps"]
+
+    @staticmethod
+    def shortlist(shape: Shape, device: Device) -> Shortlist:
+        return {"prefetch_mb": (4, 8, 16) if shape.n > 512 else (8,)}
+
+    @staticmethod
+    def promising(shape: Shape, config: Config, device: Device) -> bool:
+        return shape.m == 1 or shape.m * shape.n <= 2048
+
+    @staticmethod
+    def heuristic(shape: Shape, device: Device) -> Config | None:
+        if shape.m <= 16 and shape.m * shape.n <= 1024 <= shape.k:
+            return {"BLOCK_N": 2, "BLOCK_K": 8192, "num_warps": 8, "prefetch_mb": 8}
+        if shape.m == 1 and shape.k >= 2048:
+            return {"BLOCK_N": 4, "BLOCK_K": 2048, "num_warps": 4, "prefetch_mb": 4}
+        return None
