@@ -61,7 +61,6 @@ def _quantize_and_scatter(
     ids_ptr: tl.tensor,
     tiles: tl.tensor,
     m_max: tl.tensor,
-    topk: tl.tensor,
     groups: tl.tensor,
     stride_xm: tl.tensor,
     stride_xk: tl.tensor,
@@ -76,7 +75,7 @@ def _quantize_and_scatter(
     stride_im: tl.tensor,
     stride_ic: tl.tensor,
     GROUP: tl.constexpr,
-    BLOCK_C: tl.constexpr,
+    TOPK: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
@@ -85,7 +84,6 @@ def _quantize_and_scatter(
 ) -> None:
     await_inputs(PDL)
     column_tiles = (groups + BLOCK_G - 1) // BLOCK_G
-    choices = tl.arange(0, BLOCK_C).to(tl.int64)
     lanes = tl.arange(0, BLOCK_K)[None, :]
 
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
@@ -94,27 +92,19 @@ def _quantize_and_scatter(
         offs_k = offs_g.to(tl.int64)[:, None] * GROUP + lanes
         mask = (offs_g < groups)[:, None] & (lanes < GROUP)
         x = load_floats(x_ptr + token * stride_xm + offs_k * stride_xk, mask, EVICT)
-        destinations = tl.load(destinations_ptr + token * stride_dm + choices * stride_dc, choices < topk, other=-1)
-        ids = tl.load(ids_ptr + token * stride_im + choices * stride_ic, choices < topk, other=-1)
-        routed = (destinations >= 0) & (ids >= 0)
-        experts = (destinations // m_max).to(tl.int64)
-        rows = destinations - experts * m_max
-
         exponent = ue8m0(tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), DEFAULT_EPS), FP8_MAX))
         codes = cast(x * power_of_two(254 - exponent)[:, None], tl.float8e4nv)
-        q_rows = q_ptr + experts * stride_qe + rows * stride_qm
-        tl.store(
-            q_rows[:, None, None] + (offs_k * stride_qk)[None, :, :],
-            codes[None, :, :],
-            routed[:, None, None] & mask[None, :, :],
-            eviction_policy=EVICT,
-        )
-        s_rows = experts * stride_se + rows * stride_sm
-        tl.store(
-            exponent_pointers(s_ptr, s_rows[:, None], offs_g[None, :], stride_sg),
-            exponent.to(tl.uint8)[None, :],
-            routed[:, None] & (offs_g < groups)[None, :],
-        )
+        # One copy after another streams to memory faster than all of them in one store.
+        for choice in tl.static_range(TOPK):
+            destination = tl.load(destinations_ptr + token * stride_dm + choice * stride_dc.to(tl.int64))
+            routed = (destination >= 0) & (tl.load(ids_ptr + token * stride_im + choice * stride_ic.to(tl.int64)) >= 0)
+            expert = (destination // m_max).to(tl.int64)
+            row = destination - expert * m_max
+            if routed:
+                q_row = q_ptr + expert * stride_qe + row * stride_qm
+                tl.store(q_row + offs_k * stride_qk, codes, mask, eviction_policy=EVICT)
+                exponents = exponent_pointers(s_ptr, expert * stride_se + row * stride_sm, offs_g, stride_sg)
+                tl.store(exponents, exponent.to(tl.uint8), offs_g < groups)
 
 
 def _stream(problem: QuantScatter) -> Stream:
@@ -134,11 +124,10 @@ def _plan(plan: Plan, problem: QuantScatter, args: ScatterArgs, config: Config) 
         *args,
         tiles,
         args.q.shape[1],
-        problem.topk,
         problem.k // problem.group,
         *(stride for tensor in args for stride in tensor.stride()),
         GROUP=problem.group,
-        BLOCK_C=triton.next_power_of_2(problem.topk),
+        TOPK=problem.topk,
         BLOCK_G=width // stream.unit,
         BLOCK_K=stream.unit,
         **stream.keywords(config),
