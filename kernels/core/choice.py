@@ -71,9 +71,11 @@ def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) 
         return True
     sizes = (kernel.batch, *kernel.sizes)
     tuned = problem._replace(**{key: value for key, value in race.problem.items() if key in sizes})
-    misfit = kernel.variant(winner["variant"]).misfit
-    here = misfit(problem, winner, device)
-    return here <= _TOLERATED_MISFIT or here <= _TOLERATED_MISFIT * misfit(tuned, winner, device)
+    variant = kernel.variant(winner["variant"])
+    if not variant.promising(problem, winner, device) and variant.promising(tuned, winner, device):
+        return False
+    here = variant.misfit(problem, winner, device)
+    return here <= _TOLERATED_MISFIT or here <= _TOLERATED_MISFIT * variant.misfit(tuned, winner, device)
 
 
 class Chooser:
