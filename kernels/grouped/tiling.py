@@ -149,7 +149,9 @@ def guess(work: Work, device: Device, block_m: int | None = None) -> Tiling:
     else:
         few = _is_small(work, device, 2) and work.rows_per_group <= block_m
         stages = 6 if few else 4
-        tiling = Tiling(block_m, 0, 64 if few or work.gated else 128, block_k, 4, stages, 0)
+        # With a single step, finding a tile is most of its time.
+        wide = work.k <= block_k and block_m <= 32 and work.n > 128
+        tiling = Tiling(block_m, 0, 64 if few or work.gated else 256 if wide else 128, block_k, 4, stages, 0)
     tiling = tiling._replace(num_stages=min(tiling.num_stages, _cdiv(work.k, block_k) + 1))
     while tiling.shared_bytes(work) > device.shared_memory:
         tiling = tiling._replace(num_stages=tiling.num_stages - 1)

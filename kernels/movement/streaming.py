@@ -119,8 +119,8 @@ def _heuristic(stream: Stream, device: Device) -> Config:
     """Few rows are bound by latency, so they spread thinly. Many need about 64 bytes in flight for each thread."""
     share = stream.rows * stream.columns // device.sm_count
     deepest = 16 if stream.element_bytes > 2 or stream.scatters else 32
-    per_thread = 8 if share <= 1024 else 16 if share <= 8192 else deepest
-    block = 512 if share <= 512 else 128 * per_thread
+    per_thread = 8 if share <= 4096 else 16 if share <= 8192 else deepest
+    block = 256 if share <= 256 else 512 if share <= 512 else 128 * per_thread
     config = {
         "block": _least_block(stream, block),
         "per_thread": _clamp(stream.unit // 512, per_thread, KNOBS["per_thread"][-1]),

@@ -27,9 +27,9 @@ _STEP = gl.constexpr(64)
 _ZERO_WORDS = 32  # More than a tile needs, since TMA wants each stage at a multiple of 128 bytes.
 
 TILES = (
-    *(Tile(16, 64, 4, 0.125), Tile(16, 128, 4, 0.24), Tile(32, 64, 4, 0.145), Tile(32, 128, 8, 0.27)),
-    *(Tile(64, 64, 4, 0.16), Tile(64, 128, 4, 0.27), Tile(128, 64, 4, 0.225)),
-    *(Tile(128, 128, 4, 0.39), Tile(128, 128, 8, 0.395), Tile(256, 128, 8, 0.66)),
+    *(Tile(16, 64, 4, 0.13), Tile(16, 128, 4, 0.2), Tile(32, 64, 4, 0.145), Tile(32, 128, 8, 0.285)),
+    *(Tile(64, 64, 4, 0.165), Tile(64, 128, 4, 0.245), Tile(128, 64, 4, 0.22)),
+    *(Tile(128, 128, 4, 0.365), Tile(128, 128, 8, 0.395), Tile(256, 128, 8, 0.59)),
 )
 
 

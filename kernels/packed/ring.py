@@ -30,6 +30,7 @@ PRODUCER_REGISTERS = gl.constexpr(40)
 _STEP_BYTES = 128
 _DEPTHS = (2, 3, 4, 5, 6, 8)
 _WEIGHTS_PER_US = 6e6  # At an H100's 3 TB/s.
+_ROW_US = 0.0013
 
 
 class Tile(NamedTuple):
@@ -171,10 +172,14 @@ def _resident(shape: Shape, config: Config, device: Device) -> int:
 def _estimate_us(shape: Shape, tile: Tile, tiled: Config, device: Device) -> float:
     splits = shape.splits(tiled, device)
     waves = -(-shape.tiles(tiled) * splits // device.sm_count)
-    us = max(waves * -(-shape.steps(tiled) // splits) * tile.step_us, shape.n * shape.k / _WEIGHTS_PER_US)
+    rows = min(shape.m, tile.block_m)
+    # Programs that leave room on an SM are not always spread evenly. TMA is slow on rows past the edge.
+    crowding = 1 + 0.13 * max(_resident(shape, tiled, device) - waves, 0) / max(waves, 1)
+    step_us = max(tile.step_us * crowding, (rows + 3 * (tile.block_m - rows)) * _ROW_US)
+    us = max(waves * -(-shape.steps(tiled) // splits) * step_us, shape.n * shape.k / _WEIGHTS_PER_US)
     # Both terms are fitted too: filling and draining a tile, and a second pass over the partial sums.
-    us += 2 + waves * tile.block_m * tile.block_n / 2e4
-    return us + (splits > 1) * (0.5 + splits * shape.m * shape.n / 3e5)
+    us += 2.1 + waves * tile.block_m * tile.block_n / 1e4
+    return us + (splits > 1) * (1.1 + splits * -(-shape.m // tile.block_m) * rows * shape.n / 4.5e5)
 
 
 @functools.lru_cache(256)
@@ -199,7 +204,7 @@ def _ranked(shape: Shape, tiles: tuple[Tile, ...], device: Device) -> list[Confi
                 continue
             seen.add(splits)
             depth = max(depth for depth, count in residents.items() if count >= max(together, 1))
-            us = _estimate_us(shape, tile, tiled, device)
+            us = _estimate_us(shape, tile, tiled | {"num_stages": depth}, device)
             estimates.append((us, config | {"programs_per_sm": per_sm, "num_stages": depth}))
     estimates.sort(key=lambda estimate: estimate[0])
     return [config for us, config in estimates[:6] if us <= 1.35 * estimates[0][0]]

@@ -146,7 +146,7 @@ GPTQ_SHUFFLE = declare(
                 name="triton",
                 knobs={"BLOCK_N": (128, 256), "num_warps": (1, 2, 4), "programs_per_sm": (0, 8, 16)},
                 plan=_plan,
-                heuristic=lambda problem, device: {"BLOCK_N": 128, "num_warps": 1, "programs_per_sm": 0},
+                heuristic=lambda problem, device: {"BLOCK_N": 256, "num_warps": 2, "programs_per_sm": 0},
                 promising=lambda problem, config, device: config["BLOCK_N"] <= 128 * config["num_warps"],
                 sources=(_copy_kernel, _shuffle_kernel),
             ),

@@ -183,15 +183,15 @@ def _token_block(m: int) -> int:
 
 
 def _guess(shape: Shape, device: Device) -> Config:
-    """The narrowest tiles that make one wave, with as many warps as then fit."""
+    """The narrowest tiles that give each SM one, or most of them two, with as many warps as then fit."""
     widths = [width for width in (32, 64, 128) if shape.n % width == 0] or [32]
-    block_n = next((width for width in widths if shape.n // width <= device.sm_count), widths[-1])
+    per_sm = {width: shape.n // width / device.sm_count for width in widths}
+    block_n = next((width for width, tiles in per_sm.items() if tiles <= 1 or 1.4 < tiles <= 2), widths[-1])
     waves = -(-shape.n // (block_n * device.sm_count))
     with_work = -(-shape.k // WARP_K.value) * block_n // _WARP_CHANNELS
     warps = next((count for count in (16, 8) if count * waves <= _WARPS_PER_SM and count <= with_work), 4)
-    config: Config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": block_n, "num_warps": warps, "num_stages": 2}
-    config |= {"programs_per_sm": 1, "prefetch_mb": 8, "admit": "late"}
-    return config | {"num_stages": 1} if warps > 4 and _registers(shape, config) > 128 else config
+    config: Config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": block_n, "num_warps": warps, "num_stages": 1}
+    return config | {"programs_per_sm": 1, "prefetch_mb": 4, "admit": "late"}
 
 
 def _promising(shape: Shape, config: Config, device: Device) -> bool:
@@ -199,7 +199,7 @@ def _promising(shape: Shape, config: Config, device: Device) -> bool:
     splits = shape.splits(tiling, device)
     warps_per_sm = shape.tiles(tiling) * splits * config["num_warps"] / device.sm_count
     if config["num_warps"] == 4:
-        fills = splits == 1 and config["num_stages"] == 2 and 6 < warps_per_sm <= _WARPS_PER_SM
+        fills = splits == 1 and 6 < warps_per_sm <= _WARPS_PER_SM
     else:
         fills = _registers(shape, config) == 128 and 10 < warps_per_sm < 2 * _WARPS_PER_SM
     same_binary = all(config[knob] == guess[knob] for knob in ("BLOCK_N", "num_warps"))

@@ -9,13 +9,15 @@ from tilefit.kernels.products.tiling import can_split
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
-# Per clock cycle of an H100, whose proportions are close enough to other cards'.
-_DRAM_BYTES = 1700
-_SM_LOAD_BYTES = 58
-_SM_DRAM_BYTES = 20
-_SM_BYTE_PRODUCTS = 4096
-_LEAST_STEP_CYCLES = 250
-_SPLIT_CYCLES = 1800
+# In clock cycles, fitted to an H100, whose proportions are close enough to other cards'.
+_DRAM_BYTES = 1950
+_SM_LOAD_BYTES = 60
+_SM_BYTE_PRODUCTS = 4500
+_MISSING_ROW = 1.25  # What TMA takes for a row past the edge, in real rows.
+_REREADING = 1.25  # Short tiles cost more than their steps when several read the same weights.
+_LEAST_STEP_CYCLES = 170
+_SPLIT_CYCLES = 1350
+_LAUNCH_CYCLES = 3400
 
 
 class Tiling(NamedTuple):
@@ -30,12 +32,15 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     units = max(shape.tiles(block_m, block_n), 1) * split_k
     waves = -(-units // device.sm_count)
     steps = -(-row_bytes // (128 * split_k))
-    loading = (min(block_m, shape.m) + block_n) * 128 / _SM_LOAD_BYTES
+    rows = min(block_m, shape.m)
+    loading = (rows + _MISSING_ROW * (block_m - rows) + block_n) * 128 / _SM_LOAD_BYTES
     step = max(block_m * block_n * 128 / _SM_BYTE_PRODUCTS, loading, _LEAST_STEP_CYCLES)
-    working = waves * (steps * step + block_m * block_n / 32)
-    streaming = shape.batch * shape.n * row_bytes / min(_DRAM_BYTES, units * _SM_DRAM_BYTES)
-    joining = 0 if split_k == 1 else _SPLIT_CYCLES + (split_k + waves) * min(block_m, shape.m) * block_n / 8
-    return max(working, streaming) + 0.2 * min(working, streaming) + joining + 2000
+    working = waves * (steps * step + block_m * block_n / 8)
+    if block_m < min(shape.m, 64):
+        working *= _REREADING
+    streaming = shape.batch * shape.n * row_bytes / _DRAM_BYTES
+    joining = 0 if split_k == 1 else waves * _SPLIT_CYCLES + (split_k + waves) * rows * block_n / 8
+    return max(working, streaming) + 0.5 * min(working, streaming) + joining + _LAUNCH_CYCLES
 
 
 def ranked_tilings(shape: Shape, tiles: Iterable[tuple[int, int]], device: Device, within: float) -> list[Tiling]:

@@ -36,7 +36,7 @@ from tilefit.kernels.products.operands import Operands, Shape
 from tilefit.kernels.products.tiling import prefetch_share, scale_strides
 
 # Half an SM, so that the next launch's programs fit beside these and prefetch.
-_RING_BYTES = SHARED_BYTES // 2 - 3 * 1024
+MOST_SHARED_BYTES = (SHARED_BYTES - 1024) // 2
 _REGISTERS = 80
 
 
@@ -211,6 +211,7 @@ def plan_folded(plan: Plan, args: Operands, config: Config) -> None:
     # The producer copies one scale with each of its threads.
     block_m = max(triton.next_power_of_2(shape.m), 32 // folds)
     stage_bytes = (64 + folds * block_m) * STEP_BYTES.value + (8 * folds * block_m if shape.segment else 0)
+    other_bytes = 4 * 64 * block_m + 256  # For adding up the folds, and the barriers.
     plan.launch(
         folded_product_kernel,
         (triton.cdiv(shape.n, block_n),),
@@ -220,7 +221,7 @@ def plan_folded(plan: Plan, args: Operands, config: Config) -> None:
         *(*scale_strides(args.scale_a), *scale_strides(args.scale_b), scale_strides(args.bias)[0]),
         *(prefetch_share(args, config, shape.n), int(config["admit"] == "late")),
         BLOCKWISE=args.groups is not None,
-        STAGES=_RING_BYTES // stage_bytes,
+        STAGES=(MOST_SHARED_BYTES - other_bytes) // stage_bytes,
         num_warps=4,
         maxnreg=_REGISTERS,
     )

@@ -8,14 +8,14 @@ from tilefit.kernels.products.hopper.folded import folded_product_kernel, plan_f
 from tilefit.kernels.products.hopper.ring import STEP_BYTES
 from tilefit.kernels.products.operands import Shape
 from tilefit.kernels.products.variants.hopper import Hopper
-from tilefit.kernels.products.variants.schedule import ADMITS, Shortlist
+from tilefit.kernels.products.variants.schedule import ADMITS, Shortlist, overlaps
 
 
 class Folded:
     name = "folded"
     sources = (folded_product_kernel,)
     plan = staticmethod(plan_folded)
-    knobs: ClassVar[Shortlist] = {"BLOCK_N": (16, 32), "prefetch_mb": (0, 4, 6, 8), "admit": ADMITS}
+    knobs: ClassVar[Shortlist] = {"BLOCK_N": (16, 32), "prefetch_mb": (0, 4, 6), "admit": ADMITS}
 
     @staticmethod
     def valid(shape: Shape, config: Config, device: Device) -> bool:
@@ -32,9 +32,20 @@ class Folded:
         return {}
 
     @staticmethod
-    def promising(shape: Shape, config: Config, device: Device) -> bool:
-        return config["prefetch_mb"] > 0 if config["admit"] == "late" else config["prefetch_mb"] <= 4
+    def _fill(shape: Shape, block_n: int, device: Device) -> float:
+        """The share of the SMs that are busy, on average."""
+        tiles = max(-(-shape.n // block_n), 1)
+        return tiles / (-(-tiles // device.sm_count) * device.sm_count)
+
+    @classmethod
+    def promising(cls, shape: Shape, config: Config, device: Device) -> bool:
+        overlap = config["admit"], config["prefetch_mb"]
+        return overlap in overlaps(shape) and cls._fill(shape, config["BLOCK_N"], device) > 0.4
 
     @classmethod
     def heuristic(cls, shape: Shape, device: Device) -> Config | None:
-        return None
+        """Where its tiles load the SMs evenly. Elsewhere splitting K does that better."""
+        block_n = 16 if shape.m <= 16 and shape.n <= 16 * 2 * device.sm_count else 32
+        config: Config = {"BLOCK_N": block_n, "prefetch_mb": 4, "admit": "late"}
+        even = cls._fill(shape, block_n, device) >= (0.6 if shape.m <= 16 else 0.7)
+        return config if device.arch == 90 and even and cls.valid(shape, config, device) else None

@@ -14,10 +14,13 @@ from tilefit.kernels.products.variants.schedule import (
     ADMITS,
     SCHEDULE_KNOBS,
     Shortlist,
+    overlaps,
     schedule_shortlist,
     split_is_valid,
     tiling_of,
 )
+
+_BRIEF_BYTES = 24_000_000  # Weights that take so little time to read that the gap between launches matters.
 
 
 class Hopper:
@@ -59,7 +62,11 @@ class Hopper:
 
     @classmethod
     def shortlist(cls, shape: Shape, device: Device) -> Shortlist:
-        return schedule_shortlist(shape, cls.tilings(shape, device), device)
+        admits, prefetches = (sorted(set(values)) for values in zip(*overlaps(shape), strict=True))
+        return schedule_shortlist(shape, cls.tilings(shape, device), device) | {
+            "admit": admits,
+            "prefetch_mb": prefetches,
+        }
 
     @classmethod
     def _depths(cls, shape: Shape, tiling: Tiling) -> list[int]:
@@ -74,6 +81,8 @@ class Hopper:
     @classmethod
     def promising(cls, shape: Shape, config: Config, device: Device) -> bool:
         tiling = tiling_of(config)
+        if (config["admit"], config["prefetch_mb"]) not in overlaps(shape):
+            return False
         if tiling not in cls.tilings(shape, device) or config["num_stages"] not in cls._depths(shape, tiling):
             return False
         units = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k
@@ -86,11 +95,20 @@ class Hopper:
         if device.arch != 90 or not cls.tilings(shape, device):
             return None
         tiling = cls.tilings(shape, device)[0]
+        one_wave = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k <= device.sm_count
+        brief = shape.n * shape.k * shape.dtype.itemsize <= _BRIEF_BYTES
+        # Half an SM leaves room for a second tile, or for the next launch to start in.
+        if tiling.BLOCK_M <= 64:
+            shallow = not one_wave or (tiling.BLOCK_N == 64 and (tiling.BLOCK_M < 64 or (brief and shape.m <= 128)))
+        else:
+            shallow = not one_wave and tiling[:2] == (256, 128)  # The spare stage then buffers its stores.
         depths = cls._depths(shape, tiling)
-        config = tiling._asdict() | {"num_stages": depths[-2 if tiling.BLOCK_M <= 64 and len(depths) > 1 else -1]}
+        config = tiling._asdict() | {"num_stages": depths[-2 if shallow and len(depths) > 1 else -1]}
+        # A late launch can put two programs on one SM and none on another, which a long product does not make up for.
+        admit, prefetch_mb = overlaps(shape)[0 if shallow and one_wave and not brief else -1]
         return config | {
             "programs_per_sm": Budget.of(shape, config).programs_per_sm,
             "band": 16 if shape.m > 1024 else 8,
-            "prefetch_mb": 0,
-            "admit": "early",
+            "prefetch_mb": prefetch_mb,
+            "admit": admit,
         }

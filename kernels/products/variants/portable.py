@@ -41,11 +41,7 @@ class Portable:
             tiles.append((128, 256))
         # Where Gluon runs, it wins every blockwise product and most others.
         count = 8 if Hopper.heuristic(shape, device) is None else 1 if shape.segment else 4
-        ranked = ranked_tilings(shape, tiles, device, 1.4)[:count]
-        # The estimate is too hard on narrow tiles that fill the card without the second pass that splitting takes.
-        narrow = [Tiling(16, width, split_k) for width in (16, 32) for split_k in (1, 2) if (16, width) in tiles]
-        fills = [each for each in narrow if 0.7 < shape.tiles(*each[:2]) * each.split_k / device.sm_count <= 1]
-        return ranked + [each for each in fills if shape.m <= 16 and each not in ranked]
+        return ranked_tilings(shape, tiles, device, 1.4)[:count]
 
     @staticmethod
     def valid(shape: Shape, config: Config, device: Device) -> bool:
@@ -98,9 +94,13 @@ class Portable:
             "num_warps": cls._warps(shape, tiling),
             "programs_per_sm": 0,
             "band": 8,
-            "prefetch_mb": 0,
+            "prefetch_mb": 4 if shape.m <= 128 and device.has_pdl else 0,
         }
-        depths = (
-            (2, 1) if shape.k <= 2 * step else (6, 4, 3, 2) if shape.segment and tiling.BLOCK_M <= 64 else (4, 3, 2)
-        )
+        depths: tuple[int, ...] = (4, 3, 2)
+        if shape.k <= 2 * step:
+            depths = (2, 1)
+        elif tiling.BLOCK_M <= 64 and (shape.segment or shape.k <= 4 * step):
+            depths = (6, 4, 3, 2)
+        elif shape.k <= 4 * step:
+            depths = (3, 2)  # So that a second program fills the SM while this one stores.
         return next(each for depth in depths if cls.valid(shape, each := config | {"num_stages": depth}, device))

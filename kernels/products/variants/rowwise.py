@@ -34,8 +34,13 @@ class Rowwise:
 
     @staticmethod
     def heuristic(shape: Shape, device: Device) -> Config | None:
-        if shape.m <= 16 and shape.m * shape.n <= 1024 <= shape.k:
+        outputs, long = shape.m * shape.n, shape.k > 2048
+        if shape.m > 16 or shape.k < 1024:
+            return None
+        if long and outputs <= 512:
             return {"BLOCK_N": 2, "BLOCK_K": 8192, "num_warps": 8, "prefetch_mb": 8}
-        if shape.m == 1 and shape.k >= 2048:
+        if outputs <= (1024 if long else 256):
+            return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8, "prefetch_mb": 8}
+        if (shape.m == 1 and shape.k >= 2048) or (outputs <= 2048 and not long):
             return {"BLOCK_N": 4, "BLOCK_K": 2048, "num_warps": 4, "prefetch_mb": 4}
         return None

@@ -27,6 +27,11 @@ def tiling_of(config: Config) -> Tiling:
     return Tiling(*(config[knob] for knob in Tiling._fields))
 
 
+def overlaps(shape: Shape) -> tuple[tuple[str, int], ...]:
+    """The values of `admit` and `prefetch_mb` that are worth a trial. Many rows leave no time to prefetch in."""
+    return (("early", 0), ("late", 4), ("late", 6)) if shape.m <= 256 else (("early", 0),)
+
+
 def split_is_valid(shape: Shape, config: Config) -> bool:
     block_m, block_n, split_k = tiling_of(config)
     counters = shape.tiles(block_m, block_n) * COUNTERS_PER_TILE
@@ -37,9 +42,13 @@ def schedule_shortlist(shape: Shape, tilings: Sequence[Tiling], device: Device) 
     narrowed: dict[str, Sequence[Any]] = {
         knob: sorted({each[i] for each in tilings}) for i, knob in enumerate(Tiling._fields)
     }
-    small = shape.batch * shape.n * shape.k * shape.dtype.itemsize <= 16 << 20
-    prefetches = (0, 1, 4) if shape.m > 64 else (0, 4, 16) if small else (0, 4)
     return narrowed | {
-        "band": (4, 8, 16, 32) if shape.m > 2048 else (4, 8, 16) if shape.m > 1024 else (8,),
-        "prefetch_mb": (0,) if shape.m > 1024 or not device.has_pdl else prefetches,
+        "band": (2, 8, 16, 32)
+        if shape.m > 2048
+        else (2, 8, 16)
+        if shape.m > 1024
+        else (2, 8)
+        if shape.m > 256
+        else (8,),
+        "prefetch_mb": (0, 4) if shape.m <= 1024 and device.has_pdl else (0,),
     }
