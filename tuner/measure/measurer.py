@@ -30,6 +30,7 @@ _TRIAL_US, _TRIAL_SAMPLES = 3_000, 3
 _HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
 _SWITCH_MATTERS_BELOW_US = 5_000  # On an idle H200, a graph starts up to 30 µs later if another ran last.
 _RACE_US, _MIN_ROUNDS, _MAX_ROUNDS = 25_000, 5, 15
+_DRAWS_POWER_FLOPS_PER_BYTE, _REST_PER_WORK = 100, 2
 
 
 class Host(NamedTuple):
@@ -132,7 +133,8 @@ class Measurer(Service):
                     if not self.survived():
                         raise
                     refused[name] = reason_of(error)
-            timings = self._interleave(replays, one_by_one, seconds)
+            draws_power = self._on_gpu and inputs.cost.flops > _DRAWS_POWER_FLOPS_PER_BYTE * inputs.cost.bytes
+            timings = self._interleave(replays, one_by_one, _REST_PER_WORK if draws_power else 0, seconds)
         peer_timings = {name: timing for name, timing in timings.items() if isinstance(name, str)}
         return Standings([timings[number] for number in range(len(configs))], peer_timings, refused)
 
@@ -209,7 +211,7 @@ class Measurer(Service):
         return {name: self._timer.record(calls, max(us / 2, rough_us(inputs.cost)))}
 
     def _interleave(
-        self, replays: Mapping[int | str, Replay], one_by_one: bool, seconds: float
+        self, replays: Mapping[int | str, Replay], one_by_one: bool, rest: float, seconds: float
     ) -> dict[int | str, Timing]:
         def sample(order: list[int | str]) -> list[float]:
             if not one_by_one:
@@ -218,7 +220,7 @@ class Measurer(Service):
             samples = []
             for name in order:
                 self.announce(name, seconds)
-                samples.append(self._sample_alone(replays[name]))
+                samples.append(self._sample_alone(replays[name], rest))
             return samples
 
         names = list(replays)
@@ -234,10 +236,14 @@ class Measurer(Service):
             samples[name].append(us)
         return dict(zip(names, Timing.of_rounds(list(samples.values())), strict=True))
 
-    def _sample_alone(self, replay: Replay) -> float:
+    def _sample_alone(self, replay: Replay, rest: float) -> float:
+        """Then idles `rest` times as long, or the power limit would lower the clock for this problem and the next."""
+        began = time.perf_counter()
         (us,) = self._timer.sample([replay])
         if self._on_gpu and us * replay.calls < _SWITCH_MATTERS_BELOW_US:
             (us,) = self._timer.sample([replay])
+        if rest:
+            time.sleep(rest * (time.perf_counter() - began))
         return us
 
     @contextlib.contextmanager
