@@ -1,6 +1,6 @@
 """How much the config that a launch looks up loses to one tuned for its problem, and how much the heuristic loses.
 
-It tunes, into a scratch database, batch sizes that lie between the shipped ones, and a model that is not shipped.
+It tunes, into a scratch database, batch sizes that lie between the shipped ones, and models that are not shipped.
 """
 
 import statistics
@@ -21,6 +21,9 @@ WORKLOADS = (
     ("llama-3.1-8b", 1, "gptq"),
     ("qwen2.5-7b", 1, "fp8"),
     ("qwen2.5-7b", 1, "gptq"),
+    ("llama-3.3-70b", 8, "int8"),
+    ("llama-3.3-70b", 2, "awq"),
+    ("kimi-k2", 4, None),
 )
 
 
@@ -38,7 +41,9 @@ def main() -> None:
                 store = FallbackStore(locate(Path(folder, f"{number}-{size}.sqlite")))
                 results += session.tune(select(model=model, tp=tp, quant=quant, batch_sizes=[size]), store)
             looked_up, heuristic = summary(results, "previous_us"), summary(results, "heuristic_us")
-            print(f"{model} {quant or ''}: {len(results)} problems, looked up {looked_up}, heuristic {heuristic}")
+            print(
+                f"{model} tp={tp} {quant or ''}: {len(results)} problems, looked up {looked_up}, heuristic {heuristic}"
+            )
 
 
 if __name__ == "__main__":

@@ -65,17 +65,26 @@ def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -
 
 
 def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) -> bool:
-    """False if the winner fits this problem clearly worse than its own, as when its tiles spill into one more wave."""
-    winner = kernel.validated(problem, race.finalists[0].config, device)
-    if winner is None or device.interprets:
+    """Whether the race's best finalist that can run this problem also fits it: its tiles may spill into one more wave.
+
+    A race of the same sizes is trusted over the estimates, unless its config fits clearly worse here than there.
+    """
+    config = next(filter(None, (kernel.validated(problem, each.config, device) for each in race.finalists)), None)
+    if config is None or device.interprets:
         return True
     sizes = (kernel.batch, *kernel.sizes)
     tuned = problem._replace(**{key: value for key, value in race.problem.items() if key in sizes})
-    variant = kernel.variant(winner["variant"])
-    if not variant.promising(problem, winner, device) and variant.promising(tuned, winner, device):
+    variant = kernel.variant(config["variant"])
+    searched, misfit = variant.searches(problem, config, device), variant.misfit(problem, config, device)
+    if any(getattr(tuned, size) != getattr(problem, size) for size in kernel.sizes):
+        return (
+            searched
+            and misfit <= _TOLERATED_MISFIT
+            and kernel.heuristics(problem, device)[0]["variant"] == variant.name
+        )
+    if not searched and variant.searches(tuned, config, device):
         return False
-    here = variant.misfit(problem, winner, device)
-    return here <= _TOLERATED_MISFIT or here <= _TOLERATED_MISFIT * variant.misfit(tuned, winner, device)
+    return misfit <= _TOLERATED_MISFIT * max(variant.misfit(tuned, config, device), 1)
 
 
 class Chooser:

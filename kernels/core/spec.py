@@ -64,6 +64,11 @@ class Variant:
     def runs_on(self, device: Device) -> bool:
         return self.architectures is None or device.arch in self.architectures
 
+    def searches(self, problem: Problem, config: Config, device: Device) -> bool:
+        """Whether a valid config is one that a search may try."""
+        listed = all(config[knob] in values for knob, values in self.shortlist(problem, device).items())
+        return listed and self.promising(problem, config, device)
+
     def combinations(self, problem: Problem, device: Device) -> Iterator[Config]:
         for values in itertools.product(*{**self.knobs, **self.shortlist(problem, device)}.values()):
             yield {"variant": self.name, **dict(zip(self.knobs, values, strict=True))}

@@ -12,6 +12,8 @@ from tilefit.kernels.core import operator
 from tilefit.kernels.core.choice import Chooser
 from tilefit.kernels.core.device import Device, identify
 from tilefit.kernels.core.program import Program
+from tilefit.kernels.grouped.experts import FUSED_EXPERTS
+from tilefit.kernels.packed.gptq import GPTQ_GEMM
 from tilefit.kernels.products import variants
 from tilefit.kernels.products.scaled import SCALED_MM, ScaledProblem
 
@@ -19,12 +21,12 @@ H100 = Device("h100", 90, 132)
 PROBLEM = ScaledProblem(16, 64, 256, "int8")
 
 
-def race(device, *configs, problem=PROBLEM, triton=SCALED_MM.facts.triton, run_id="run"):
-    finalists = [Finalist(each, 1.0, 0.0, SCALED_MM.facts.fingerprints[each["variant"]]) for each in configs]
+def race(device, *configs, problem=PROBLEM, triton=SCALED_MM.facts.triton, run_id="run", kernel=SCALED_MM):
+    finalists = [Finalist(each, 1.0, 0.0, kernel.facts.fingerprints[each["variant"]]) for each in configs]
     return Race(
         run_id=run_id,
-        kernel="scaled_mm",
-        problem=SCALED_MM.stored(problem),
+        kernel=kernel.name,
+        problem=kernel.stored(problem),
         device=device.id,
         triton=triton,
         finalists=tuple(finalists),
@@ -37,8 +39,8 @@ def portable(device, **knobs):
     return SCALED_MM.heuristics(PROBLEM, device)[-1] | knobs
 
 
-def first_choice(races, problem=PROBLEM):
-    return next(Chooser(Catalog.of(races, shipped=False)).choices(SCALED_MM, problem, H100))
+def first_choice(races, problem=PROBLEM, kernel=SCALED_MM):
+    return next(Chooser(Catalog.of(races, shipped=False)).choices(kernel, problem, H100))
 
 
 @pytest.fixture
@@ -164,3 +166,33 @@ def test_a_neighbours_winner_is_not_borrowed_into_a_nearly_empty_wave():
     assert (winner["BLOCK_M"], winner["BLOCK_N"]) == (128, 256)  # 128 tiles for 132 SMs
     assert first_choice(races, tuned._replace(m=1000))[:2] == (winner, "nearest")
     assert first_choice(races, tuned._replace(m=1030)).config["BLOCK_N"] < 256
+
+
+def test_a_runner_up_is_judged_when_the_winner_cannot_run():
+    tuned = GPTQ_GEMM.problem(16, 8192, 7168)
+    stream, ring, _ = GPTQ_GEMM.heuristics(tuned, H100)
+    races = [race(H100, stream, ring, problem=tuned, kernel=GPTQ_GEMM)]
+    assert ring["BLOCK_M"] == 16  # At 24 rows it would unpack every weight twice.
+    assert first_choice(races, tuned._replace(m=24), GPTQ_GEMM).config["BLOCK_M"] == 32
+
+
+def test_a_decode_race_does_not_serve_a_prefill_above_it():
+    tuned = FUSED_EXPERTS.problem(16, 768, 2048, 128, 8, "none")
+    races = [race(H100, *FUSED_EXPERTS.heuristics(tuned, H100), problem=tuned, kernel=FUSED_EXPERTS)]
+    assert first_choice(races, tuned._replace(m=24), FUSED_EXPERTS).source == "nearest"
+    assert first_choice(races, tuned._replace(m=8192), FUSED_EXPERTS).config["BLOCK_M"] == 128
+
+
+def test_an_unusual_winner_serves_its_own_weights_but_not_others():
+    tuned = ScaledProblem(512, 4096, 4096, "int8")
+    usual, unusual = SCALED_MM.heuristics(tuned, H100)
+    for winner, elsewhere in ((usual, "nearest"), (unusual, "heuristic")):
+        races = [race(H100, winner, problem=tuned)]
+        assert first_choice(races, tuned._replace(m=500))[:2] == (winner, "nearest")
+        assert first_choice(races, tuned._replace(k=5120)).source == elsewhere
+
+
+def test_a_gluon_winner_stored_without_the_admit_knob_still_runs():
+    stored = {"variant": "gluon", "BLOCK_M": 16, "BLOCK_N": 64, "num_stages": 10, "split_k": 2}
+    stored |= {"programs_per_sm": 2, "band": 8, "prefetch_mb": 16}
+    assert first_choice([race(H100, stored)])[:2] == (stored | {"admit": "early"}, "user")
