@@ -88,8 +88,8 @@ def layer(load: Load, draw: Draw) -> Call:
     """Top-1, so that a token is one row. With no live rows, every choice is -1."""
     ids = torch.repeat_interleave(load.counts)
     ids = torch.nn.functional.pad(ids, (0, load.expected - len(ids)), value=-1)[:, None]
-    weights = (draw_matrices(draw, (load.experts, *shape), HALF, K**-0.5) for shape in ((N, K), (K, N // 2)))
-    return functools.partial(kernels.fused_experts, draw.normal((len(ids), K), HALF), *weights, ids * 0 + 1.0, ids)
+    w1, w2 = (draw_matrices(draw, (load.experts, *shape), HALF, K**-0.5) for shape in ((N, K), (K, N // 2)))
+    return functools.partial(kernels.fused_experts, draw.normal((len(ids), K), HALF), w1, w2, ids * 0 + 1.0, ids)
 
 
 CALLS: dict[str, Callable[[Load, Draw], Call]] = {

@@ -1,5 +1,7 @@
 """The launches around an MoE layer's two products: sorting and quantizing before, and the weighted sum after."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -181,7 +183,7 @@ class Rows:
         self.values = plan.empty((rows, k), dtype if quant == "none" else torch.float8_e4m3fn)
         self.scales = None if quant == "none" else plan.empty((rows, triton.cdiv(k, self._width)), torch.float32)
 
-    def shared_out(self, elements: int) -> tuple[int, dict[str, int]]:
+    def shared_out(self, elements: int) -> tuple[int, dict[str, Any]]:
         """How many programs write it at about `elements` each, and the constants that tell them how."""
         count = max(1, elements // self._width)
         return triton.cdiv(self._groups, count), {"WIDTH": self._width, "COUNT": count}

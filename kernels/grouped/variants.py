@@ -51,7 +51,10 @@ def hopper(work_of: WorkOf) -> Variant:
         return (work.blockwise or work.itemsize == 2) and not work.splits_k
 
     def heuristic(problem: Problem, device: Device) -> Config | None:
-        return {"num_stages": 4, "band": 4} if fits(problem) and work_of(problem).rows_per_group >= _BUSY_ROWS else None
+        work = work_of(problem)
+        # With a step or two, it is the portable kernel's search for each tile that bounds the product.
+        least_rows = 56 if work.k * work.itemsize <= 2 * _STEP_BYTES else _BUSY_ROWS
+        return {"num_stages": 4, "band": 4} if fits(problem) and work.rows_per_group >= least_rows else None
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
         rows = work_of(problem).rows_per_group

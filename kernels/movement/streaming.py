@@ -122,7 +122,7 @@ def _heuristic(stream: Stream, device: Device) -> Config:
     per_thread = 8 if share <= 4096 else 16 if share <= 8192 else deepest
     block = 256 if share <= 256 else 512 if share <= 512 else 128 * per_thread
     config = {
-        "block": _least_block(stream, block),
+        "block": _least_block(stream, stream.unit if stream.unit > _NARROWEST else block),
         "per_thread": _clamp(stream.unit // 512, per_thread, KNOBS["per_thread"][-1]),
         "programs_per_sm": 0,
         "num_stages": 1,

@@ -146,7 +146,7 @@ def tiling(shape: Shape, config: Config) -> Config:
     return config | {"BLOCK_K": _STEP_BYTES // shape.activation_bytes}
 
 
-def options(config: Config) -> dict[str, int]:
+def options(config: Config) -> dict[str, Any]:
     # The producer takes a warpgroup's registers at launch, and hands most of them over.
     small = config["BLOCK_M"] <= 32
     registers = (80 if small else 128) if warps_of(config) == 4 else (104 if small else 168)

@@ -87,6 +87,7 @@ BLOCKWISE_MM = declare(
         examples=(
             BlockwiseProblem(7, 200, 1040),
             BlockwiseProblem(131, 576, 272, out="fp16", bias=True),
+            BlockwiseProblem(5, 136, 384),
             BlockwiseProblem(20, 96, 192, group_k=64, group_n=24),
             BlockwiseProblem(3, 40, 120, "int8", group_k=40, group_n=8, bias=True),
         ),

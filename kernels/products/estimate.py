@@ -35,7 +35,8 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     rows = min(block_m, shape.m)
     loading = (rows + _MISSING_ROW * (block_m - rows) + block_n) * 128 / _SM_LOAD_BYTES
     step = max(block_m * block_n * 128 / _SM_BYTE_PRODUCTS, loading, _LEAST_STEP_CYCLES)
-    working = waves * (steps * step + block_m * block_n / 8)
+    last_wave = 1 if waves == 1 else 0.75 + 0.25 * (units / device.sm_count - waves + 1)  # Fewer share the bandwidth.
+    working = (waves - 1 + last_wave) * (steps * step + block_m * block_n / 8)
     if block_m < min(shape.m, 64):
         working *= _REREADING
     streaming = shape.batch * shape.n * row_bytes / _DRAM_BYTES

@@ -97,6 +97,7 @@ SCALED_MM = declare(
             ScaledProblem(150, 136, 912, out="fp16", bias=True),
             ScaledProblem(19, 70, 1100, "int8", bias=True),
             ScaledProblem(70, 264, 1056, "int8", "fp16"),
+            ScaledProblem(9, 40, 384, bias=True),
         ),
         usual=tuple(ScaledProblem(*sizes, dtype) for dtype in ("fp8", "int8") for sizes in MEASURED_SHAPES),
     )

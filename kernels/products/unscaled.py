@@ -73,7 +73,7 @@ BF16_MM = declare(
         outputs=lambda problem: {"out": UNROUNDED if problem.out == "fp32" else ROUNDED_ONCE},
         cost=lambda problem: _shape(problem).cost(DTYPES[problem.out]),
         peers={"torch.mm": _torch_peer},
-        examples=(UnscaledProblem(2, 11, 1096, "fp32"), UnscaledProblem(70, 72, 520)),
+        examples=(UnscaledProblem(2, 11, 1096, "fp32"), UnscaledProblem(70, 72, 520), UnscaledProblem(19, 40, 192)),
         usual=tuple(UnscaledProblem(m, n, 7168) for n in (2112, 256, 384) for m in (1, 16)),
     )
 )

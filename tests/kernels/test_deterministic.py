@@ -41,7 +41,24 @@ def gptq(draw, rows, n, k):
     return lambda m: kernels.gptq_gemm(a[:m], weight, zeros, scales, None, True, 4)
 
 
-@pytest.mark.parametrize("product", [per_row, blockwise, router, gptq])
+def ends_of_two_groups(draw, rows, m):
+    return torch.tensor([min(m, rows // 3), m], dtype=torch.int32, device=draw.device)
+
+
+def grouped(draw, rows, n, k):
+    a, b = draw.normal((rows, k), BF16), draw.normal((2, n, k), BF16).mT
+    return lambda m: kernels.grouped_mm(a[:m], b, ends_of_two_groups(draw, rows, m))
+
+
+def grouped_blockwise(draw, rows, n, k):
+    a, b = draw.normal((rows, k), FP8), draw.normal((2, n, k), FP8).mT
+    scales_a, scales_b = (draw.normal(shape, torch.float32) for shape in ((rows, k // 128), (2, k // 128, n // 128)))
+    return lambda m: kernels.grouped_fp8_blockwise_mm(
+        a[:m], b, scales_a[:m], scales_b, offs=ends_of_two_groups(draw, rows, m)
+    )
+
+
+@pytest.mark.parametrize("product", [per_row, blockwise, router, gptq, grouped, grouped_blockwise])
 def test_a_row_has_the_same_bits_at_every_batch_size(product, device, monkeypatch):
     monkeypatch.setenv("TILEFIT_DETERMINISTIC", "1")
     # The interpreter's sums are NumPy's, whose order is its own, so it can show only that the mode runs.

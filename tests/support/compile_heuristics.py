@@ -6,6 +6,7 @@ import tilefit.kernels  # noqa: F401
 from tilefit.kernels.core.device import ARCHITECTURES, Device
 from tilefit.kernels.core.program import binaries_of
 from tilefit.kernels.core.registry import KERNELS
+from tilefit.kernels.products.hopper.folded import MOST_SHARED_BYTES
 
 kernel = KERNELS[sys.argv[1]]
 for arch in ARCHITECTURES:
@@ -22,4 +23,6 @@ for arch in ARCHITECTURES:
             for binary in binaries_of(kernel, problem, config, card):
                 shared = binary.compile().metadata.shared
                 assert shared <= card.shared_memory, f"{config} takes {shared} bytes for {problem} on sm_{arch}"
+                if variant.name == "folded":
+                    assert shared <= MOST_SHARED_BYTES, f"two programs of {config} do not fit an SM for {problem}"
         print(variant.name, arch)

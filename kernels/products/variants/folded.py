@@ -47,5 +47,7 @@ class Folded:
         """Where its tiles load the SMs evenly. Elsewhere splitting K does that better."""
         block_n = 16 if shape.m <= 16 and shape.n <= 16 * 2 * device.sm_count else 32
         config: Config = {"BLOCK_N": block_n, "prefetch_mb": 4, "admit": "late"}
-        even = cls._fill(shape, block_n, device) >= (0.6 if shape.m <= 16 else 0.7)
-        return config if device.arch == 90 and even and cls.valid(shape, config, device) else None
+        one_wave = shape.n <= block_n * device.sm_count
+        even = cls._fill(shape, block_n, device) >= (0.6 if shape.m <= 16 and one_wave else 0.7)
+        folds_are_full = shape.k * shape.dtype.itemsize >= 64 // block_n * STEP_BYTES.value
+        return config if device.arch == 90 and even and folds_are_full and cls.valid(shape, config, device) else None

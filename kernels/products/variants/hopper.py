@@ -21,6 +21,7 @@ from tilefit.kernels.products.variants.schedule import (
 )
 
 _BRIEF_BYTES = 24_000_000  # Weights that take so little time to read that the gap between launches matters.
+_STORING = Tiling(64, 128, 1)  # The largest of which two fit an SM, so that one stores while the other loads.
 
 
 class Hopper:
@@ -95,11 +96,14 @@ class Hopper:
         if device.arch != 90 or not cls.tilings(shape, device):
             return None
         tiling = cls.tilings(shape, device)[0]
+        row_bytes = shape.k * shape.dtype.itemsize
+        if row_bytes <= 256 and _STORING in cls.tilings(shape, device):
+            tiling = _STORING
         one_wave = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k <= device.sm_count
-        brief = shape.n * shape.k * shape.dtype.itemsize <= _BRIEF_BYTES
+        brief = shape.n * row_bytes <= _BRIEF_BYTES
         # Half an SM leaves room for a second tile, or for the next launch to start in.
         if tiling.BLOCK_M <= 64:
-            shallow = not one_wave or (tiling.BLOCK_N == 64 and (tiling.BLOCK_M < 64 or (brief and shape.m <= 128)))
+            shallow = row_bytes <= 512 or not one_wave or (tiling.BLOCK_N == 64 and tiling.BLOCK_M < 64)
         else:
             shallow = not one_wave and tiling[:2] == (256, 128)  # The spare stage then buffers its stores.
         depths = cls._depths(shape, tiling)

@@ -89,18 +89,23 @@ class Portable:
     @classmethod
     def with_tiling(cls, shape: Shape, tiling: Tiling, device: Device) -> Config:
         step = cls._step(shape)
+        area = tiling.BLOCK_M * tiling.BLOCK_N
+        one_wave = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k <= device.sm_count
+        small = tiling.BLOCK_M < 64 or (one_wave and area <= 64 * 64)
         config = tiling._asdict() | {
-            "BLOCK_K": 2 * step if tiling.BLOCK_M < 64 and not shape.segment and shape.k > 4 * step else step,
+            "BLOCK_K": 2 * step if small and not shape.segment and shape.k > 4 * step else step,
             "num_warps": cls._warps(shape, tiling),
             "programs_per_sm": 0,
             "band": 8,
             "prefetch_mb": 4 if shape.m <= 128 and device.has_pdl else 0,
         }
-        depths: tuple[int, ...] = (4, 3, 2)
         if shape.k <= 2 * step:
-            depths = (2, 1)
+            deepest = 2
         elif tiling.BLOCK_M <= 64 and (shape.segment or shape.k <= 4 * step):
-            depths = (6, 4, 3, 2)
-        elif shape.k <= 4 * step:
-            depths = (3, 2)  # So that a second program fills the SM while this one stores.
+            deepest = 6
+        elif shape.k <= 4 * step or (not one_wave and area == 128 * 128 and not shape.promotes(1)):
+            deepest = 3  # So that a second program fills the SM while this one stores.
+        else:
+            deepest = 6 if one_wave else 4
+        depths = [depth for depth in reversed(cls.knobs["num_stages"]) if depth <= deepest]
         return next(each for depth in depths if cls.valid(shape, each := config | {"num_stages": depth}, device))
