@@ -52,6 +52,16 @@ class ScatterArgs(NamedTuple):
     ids: torch.Tensor
 
 
+@triton.jit
+def _places(routing: tl.tuple, choices: tl.tensor, TOPK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert and the row of some of a token's choices, and whether they are routed."""
+    destinations_ptr, stride_dc, ids_ptr, stride_ic, m_max = routing
+    destinations = tl.load(destinations_ptr + choices * stride_dc, choices < TOPK, other=-1)
+    ids = tl.load(ids_ptr + choices * stride_ic, choices < TOPK, other=-1)
+    experts = (destinations // m_max).to(tl.int64)
+    return experts, destinations - experts * m_max, (destinations >= 0) & (ids >= 0)
+
+
 @triton.jit(do_not_specialize=["tiles", "m_max", "stride_se", "stride_sg", "stride_sm", "stride_dc", "stride_ic"])
 def _quantize_and_scatter(
     x_ptr: tl.tensor,
@@ -76,6 +86,7 @@ def _quantize_and_scatter(
     stride_ic: tl.tensor,
     GROUP: tl.constexpr,
     TOPK: tl.constexpr,
+    BLOCK_C: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
@@ -84,6 +95,7 @@ def _quantize_and_scatter(
 ) -> None:
     await_inputs(PDL)
     column_tiles = (groups + BLOCK_G - 1) // BLOCK_G
+    choices = tl.arange(0, BLOCK_C).to(tl.int64)
     lanes = tl.arange(0, BLOCK_K)[None, :]
 
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
@@ -92,19 +104,22 @@ def _quantize_and_scatter(
         offs_k = offs_g.to(tl.int64)[:, None] * GROUP + lanes
         mask = (offs_g < groups)[:, None] & (lanes < GROUP)
         x = load_floats(x_ptr + token * stride_xm + offs_k * stride_xk, mask, EVICT)
+        routing = (destinations_ptr + token * stride_dm, stride_dc, ids_ptr + token * stride_im, stride_ic, m_max)
+        experts, rows, routed = _places(routing, choices, TOPK)
+
         exponent = ue8m0(tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), DEFAULT_EPS), FP8_MAX))
         codes = cast(x * power_of_two(254 - exponent)[:, None], tl.float8e4nv)
         # One copy after another streams to memory faster than all of them in one store.
         for choice in tl.static_range(TOPK):
-            destination = tl.load(destinations_ptr + token * stride_dm + choice * stride_dc.to(tl.int64))
-            routed = (destination >= 0) & (tl.load(ids_ptr + token * stride_im + choice * stride_ic.to(tl.int64)) >= 0)
-            expert = (destination // m_max).to(tl.int64)
-            row = destination - expert * m_max
-            if routed:
-                q_row = q_ptr + expert * stride_qe + row * stride_qm
-                tl.store(q_row + offs_k * stride_qk, codes, mask, eviction_policy=EVICT)
-                exponents = exponent_pointers(s_ptr, expert * stride_se + row * stride_sm, offs_g, stride_sg)
-                tl.store(exponents, exponent.to(tl.uint8), offs_g < groups)
+            expert, row, is_routed = _places(routing, tl.full((1, 1), choice, tl.int64), TOPK)
+            q_row = q_ptr + expert * stride_qe + row * stride_qm
+            tl.store(q_row + offs_k * stride_qk, codes, mask & is_routed, eviction_policy=EVICT)
+        s_rows = experts * stride_se + rows * stride_sm
+        tl.store(
+            exponent_pointers(s_ptr, s_rows[:, None], offs_g[None, :], stride_sg),
+            exponent.to(tl.uint8)[None, :],
+            routed[:, None] & (offs_g < groups)[None, :],
+        )
 
 
 def _stream(problem: QuantScatter) -> Stream:
@@ -128,6 +143,7 @@ def _plan(plan: Plan, problem: QuantScatter, args: ScatterArgs, config: Config) 
         *(stride for tensor in args for stride in tensor.stride()),
         GROUP=problem.group,
         TOPK=problem.topk,
+        BLOCK_C=triton.next_power_of_2(problem.topk),
         BLOCK_G=width // stream.unit,
         BLOCK_K=stream.unit,
         **stream.keywords(config),
