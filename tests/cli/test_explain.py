@@ -24,14 +24,14 @@ def store_race(database, release):
     return configs
 
 
-@pytest.mark.parametrize(("m", "source"), [(1024, "user"), (777, "nearest"), (1, "heuristic")])
+@pytest.mark.parametrize(("m", "source"), [(1024, "user"), (777, "nearest"), (100, "heuristic")])
 def test_explain_names_the_source_and_its_evidence(tilefit, database, m, source):
     winner, *_ = store_race(database, triton.__version__)
     found = json.loads(tilefit(f"explain {OP} m={m} n=4096 k=7168 --device H900 --json").out)
     assert (found["source"], found["device"], found["stale"]) == (source, CARD.name, False)
     if source == "heuristic":
         assert found["race"] is None
-        assert found["notes"] == [f"To tune this very problem: tilefit tune {OP} m=1 n=4096 k=7168"]
+        assert found["notes"] == [f"To tune this very problem: tilefit tune {OP} m=100 n=4096 k=7168"]
     else:
         assert (found["config"], found["race"]["problem"]["m"]) == (winner, 1024)
 
