@@ -29,7 +29,6 @@ def in_a_process(*arguments, code=0, **variables):
     return done
 
 
-@pytest.mark.kernel
 def test_tune_then_recheck_then_bench(tilefit, database, device):
     problem = "fp8_scaled_mm", "m=2", "n=32", "k=128"
     done = in_a_process("tune", *problem, "--trials", 2, "--json")

@@ -2,10 +2,6 @@
 
 import json
 
-import pytest
-
-pytestmark = pytest.mark.kernel
-
 SCRIPT = """
 import json, torch, triton, triton.language as tl
 from tilefit.kernels import register
