@@ -1,5 +1,6 @@
 """Starting a loaded binary in as little host time as the installed Triton allows."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -64,17 +65,17 @@ def _entry_point(compiled: Any, launch: Launch) -> tuple[Callable[..., None], li
     """A function of `(*head, *arguments)`, that head without its stream, and whether it takes encoded descriptors."""
     run = getattr(compiled, "run", None)
     if not callable(run) or list(inspect.signature(run).parameters)[:5] != _RUN_PARAMETERS:
-        return (
-            (lambda x, y, z, stream, *arguments: compiled[x, y, z](*arguments, stream=stream)),
-            [*launch.grid, None],
-            False,
-        )
+        return functools.partial(_through_triton, compiled), [*launch.grid, None], False
     grid, metadata = _in_pairs(compiled, launch.grid) if launch.paired else (launch.grid, compiled.packed_metadata)
     head, no_hooks = [*grid, None, compiled.function], [metadata, None, None, None]
     if minor_version(triton.__version__) == "3.6" and (native := _native_launcher(compiled)):
         flags = [compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl]
         return native, [*head, *flags, None, None, *no_hooks], True
     return run, [*head, *no_hooks], False
+
+
+def _through_triton(compiled: Any, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
+    compiled[x, y, z](*arguments, stream=stream)
 
 
 def _in_pairs(compiled: Any, grid: tuple[int, int, int]) -> tuple[tuple[int, int, int], Any]:
