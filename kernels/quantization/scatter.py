@@ -109,11 +109,16 @@ def _quantize_and_scatter(
 
         exponent = ue8m0(tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), DEFAULT_EPS), FP8_MAX))
         codes = cast(x * power_of_two(254 - exponent)[:, None], tl.float8e4nv)
-        # One copy after another streams to memory faster than all of them in one store.
-        for choice in tl.static_range(TOPK):
-            expert, row, is_routed = _places(routing, tl.full((1, 1), choice, tl.int64), TOPK)
-            q_row = q_ptr + expert * stride_qe + row * stride_qm
-            tl.store(q_row + offs_k * stride_qk, codes, mask & is_routed, eviction_policy=EVICT)
+        # Rows that stream past L2 reach memory faster one copy after another. Few rows are done sooner in one store.
+        if EVICT == "evict_first":
+            for choice in tl.static_range(TOPK):
+                expert, row, is_routed = _places(routing, tl.full((1, 1), choice, tl.int64), TOPK)
+                q_row = q_ptr + expert * stride_qe + row * stride_qm
+                tl.store(q_row + offs_k * stride_qk, codes, mask & is_routed, eviction_policy=EVICT)
+        else:
+            q_rows = q_ptr + experts * stride_qe + rows * stride_qm
+            pointers = q_rows[:, None, None] + (offs_k * stride_qk)[None, :, :]
+            tl.store(pointers, codes[None, :, :], routed[:, None, None] & mask[None, :, :])
         s_rows = experts * stride_se + rows * stride_sm
         tl.store(
             exponent_pointers(s_ptr, s_rows[:, None], offs_g[None, :], stride_sg),

@@ -4,7 +4,7 @@ from calls.quantization import marked, scatter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilefit.kernels import per_token_quant_fp8_ue8m0, per_token_quant_fp8_ue8m0_scatter
+from tilefit.kernels import override, per_token_quant_fp8_ue8m0, per_token_quant_fp8_ue8m0_scatter
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.core.tolerance import bits
@@ -26,6 +26,7 @@ def test_worked_example(device):
     assert s.flatten().tolist() == [0x77777777 if offset in (10, 14) else 0x33 for offset in range(16)]
 
 
+@pytest.mark.parametrize("evict", ["normal", "first"])
 @settings(max_examples=6)
 @given(
     rows=st.integers(1, 4),
@@ -34,7 +35,7 @@ def test_worked_example(device):
     dtype=st.sampled_from([torch.int32, torch.int64]),
     shape=st.sampled_from(["flat", "by token"]),
 )
-def test_routed_choices_get_the_unscattered_bytes(rows, topk, group, dtype, shape, device):
+def test_routed_choices_get_the_unscattered_bytes(rows, topk, group, dtype, shape, evict, device):
     draw, k, experts, m_max = Draw(device), 12 * group, 19, 7
     x = draw.normal((rows, k), torch.bfloat16)
     x[-1, :group] = 0
@@ -43,7 +44,8 @@ def test_routed_choices_get_the_unscattered_bytes(rows, topk, group, dtype, shap
     (q, s), (want_q, want_s) = (buffers(draw, experts, m_max, k, 3) for _ in range(2))
     indices = [each if shape == "flat" else each.view(rows, topk) for each in (destinations, ids)]
 
-    per_token_quant_fp8_ue8m0_scatter(x, q, s, *indices, topk, m_max, group)
+    with override("per_token_quant_fp8_ue8m0_scatter", evict=evict):
+        per_token_quant_fp8_ue8m0_scatter(x, q, s, *indices, topk, m_max, group)
 
     codes, words = per_token_quant_fp8_ue8m0(x, group)
     for choice, (destination, expert_id) in enumerate(zip(destinations.tolist(), ids.tolist(), strict=True)):
