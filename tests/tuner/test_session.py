@@ -12,6 +12,7 @@ import triton
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.store import Store
 from tilefit.kernels.core.choice import ranked
+from tilefit.tuner import finals
 from tilefit.tuner.session import Session
 from tilefit.tuner.settings import Settings
 
@@ -82,6 +83,13 @@ def test_a_candidate_that_is_right_only_once_loses_and_spoils_no_other(tune, dat
     tune(toys.job(toys.kernel(toys.variant(faults=(fault, "none")))))
     assert trials_by_fault(database)["none"].status == "ok"
     assert trials_by_fault(database)[fault].status != "ok"
+    assert [config["FAULT"] for config in finalists(database)] == ["none"]
+
+
+def test_inputs_that_the_last_trial_damaged_do_not_cost_another_the_final_race(tune, database, monkeypatch):
+    entrants = finals.entrants
+    monkeypatch.setattr(finals, "entrants", lambda *args: sorted(entrants(*args), key=lambda c: c["FAULT"] != "none"))
+    tune(toys.job(toys.kernel(toys.variant(faults=("none", "damages_input")))))
     assert [config["FAULT"] for config in finalists(database)] == ["none"]
 
 

@@ -7,9 +7,9 @@ import platform
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
@@ -31,6 +31,8 @@ _HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
 _SWITCH_MATTERS_BELOW_US = 5_000  # On an idle H200, a graph starts up to 30 µs later if another ran last.
 _RACE_US, _MIN_ROUNDS, _MAX_ROUNDS = 25_000, 5, 15
 _DRAWS_POWER_FLOPS_PER_BYTE, _REST_PER_WORK = 100, 2
+
+Outcome = TypeVar("Outcome")
 
 
 class Host(NamedTuple):
@@ -100,14 +102,7 @@ class Measurer(Service):
 
     def trial(self, subject: Subject, config: Config, best_us: float, seconds: float) -> float:
         """A quick time, in µs, of a config that matches the reference."""
-        was_used = self._inputs_of(subject).used
-        try:
-            return self._trial(subject, config, best_us, seconds)
-        except WrongResult:
-            if not was_used:
-                raise
-        # An earlier candidate may have damaged the inputs, which have now been dropped.
-        return self._trial(subject, config, best_us, seconds)
+        return self._on_sound_inputs(subject, lambda: self._trial(subject, config, best_us, seconds))
 
     def race(
         self, subject: Subject, configs: Sequence[Config], peers: Sequence[str], one_by_one: bool, seconds: float
@@ -117,6 +112,28 @@ class Measurer(Service):
         Replays that are queued together are the least noisy. `one_by_one` starts each on an idle GPU, as the
         suite's peers were recorded, and knows which one crashed.
         """
+        return self._on_sound_inputs(subject, lambda: self._race(subject, configs, peers, one_by_one, seconds))
+
+    def survived(self) -> bool:
+        try:
+            self._timer.recover()
+        except RuntimeError:
+            return False
+        return True
+
+    def _on_sound_inputs(self, subject: Subject, measure: Callable[[], Outcome]) -> Outcome:
+        was_used = self._inputs_of(subject).used
+        try:
+            return measure()
+        except WrongResult:
+            if not was_used:
+                raise
+        # An earlier candidate may have damaged the inputs, which have now been dropped.
+        return measure()
+
+    def _race(
+        self, subject: Subject, configs: Sequence[Config], peers: Sequence[str], one_by_one: bool, seconds: float
+    ) -> Standings:
         inputs = self._inputs_of(subject)
         runners = [self._load(inputs, number, config) for number, config in enumerate(configs)]
         with self._spending("final races"):
@@ -137,13 +154,6 @@ class Measurer(Service):
             timings = self._interleave(replays, one_by_one, _REST_PER_WORK if draws_power else 0, seconds)
         peer_timings = {name: timing for name, timing in timings.items() if isinstance(name, str)}
         return Standings([timings[number] for number in range(len(configs))], peer_timings, refused)
-
-    def survived(self) -> bool:
-        try:
-            self._timer.recover()
-        except RuntimeError:
-            return False
-        return True
 
     def _inputs_of(self, subject: Subject) -> Inputs:
         if subject not in self._inputs:
@@ -197,6 +207,8 @@ class Measurer(Service):
         once = Replay(functools.partial(runner, inputs.copies[0]), 1)
         once.run()
         replay = self._record(inputs, runner)
+        if self._on_gpu:
+            replay.run()  # A graph has counters of its own, which the launch above did not touch.
         self._check(subject, once if inputs.kernel.in_place else replay)
         return replay
 
