@@ -74,8 +74,8 @@ def tile_origin(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tiles run down bands of `band` tile rows, so that those in flight share their operands in L2.
 
-    The lowest tiles move up to end at row `M`, because TMA is several times slower on rows past the edge. The rows
-    that two tiles then share get the same bits from both.
+    The lowest tiles move up to end at row `M`, because TMA is slow on rows past the edge. The rows that two tiles
+    then share get the same bits from both.
     """
     tiles_in_band = band * ((N + BLOCK_N - 1) // BLOCK_N)
     top = tile // tiles_in_band * band
