@@ -1,5 +1,10 @@
-"""Compiles a kernel's heuristic configs for every architecture that their variants claim. Needs no GPU."""
+"""Compiles some kernels' heuristic configs for every architecture that their variants claim. Needs no GPU.
 
+With HOPPER_ONLY set, it compiles for sm_90 alone.
+"""
+
+import itertools
+import os
 import sys
 
 import tilefit.kernels  # noqa: F401
@@ -8,8 +13,9 @@ from tilefit.kernels.core.program import binaries_of
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.products.hopper.folded import MOST_SHARED_BYTES
 
-kernel = KERNELS[sys.argv[1]]
-for arch in ARCHITECTURES:
+architectures = (90,) if os.environ.get("HOPPER_ONLY") else ARCHITECTURES
+for name, arch in itertools.product(sys.argv[1:], architectures):
+    kernel = KERNELS[name]
     card = Device("card", arch, 132)
     problems = sorted((each for each in kernel.usual if kernel.min_arch(each) <= arch), key=kernel.cost)
     for variant in (each for each in kernel.variants if problems and each.runs_on(card)):
@@ -25,4 +31,4 @@ for arch in ARCHITECTURES:
                 assert shared <= card.shared_memory, f"{config} takes {shared} bytes for {problem} on sm_{arch}"
                 if variant.name == "folded":
                     assert shared <= MOST_SHARED_BYTES, f"two programs of {config} do not fit an SM for {problem}"
-        print(variant.name, arch)
+        print(name, variant.name, arch)
