@@ -1,13 +1,12 @@
 """The variants of a grouped product, for a kernel whose problems give the `Work` that `work_of` says."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
-from triton.experimental.gluon import language as gl
 
 from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.hopper import descriptor
 from tilefit.kernels.core.plan import Descriptor, Plan, Unsupported, fits_tma
 from tilefit.kernels.core.spec import Config, Problem, Variant
 from tilefit.kernels.grouped.depth import depth_kernel, plan_depth
@@ -78,8 +77,7 @@ def _all_rows(tensor: torch.Tensor, rows: int) -> Descriptor:
     evenly_spaced = tensor.dim() == 2 or len(tensor) == 1 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
     if not (evenly_spaced and fits_tma(tensor) and fits_tma(tensor.flatten(0, -2))):
         raise Unsupported("the operands must have aligned, contiguous and evenly spaced rows")
-    layout: Any = gl.NVMMASharedLayout(_STEP_BYTES, 8 * tensor.element_size(), rank=2)
-    return Descriptor(tensor.flatten(0, -2), (rows, _STEP_BYTES // tensor.element_size()), layout)
+    return descriptor(tensor.flatten(0, -2), rows, _STEP_BYTES // tensor.element_size())
 
 
 def _plan_hopper(plan: Plan, problem: Problem, args: Product, config: Config) -> None:

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from tilefit.kernels.core.hopper import descriptor
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed import ring
@@ -212,10 +213,10 @@ def plan_ring(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> N
     plan.launch(
         gptq_ring_kernel,
         (schedule.programs,),
-        ring.descriptor(a, config["BLOCK_M"], _STEP.value),
-        ring.descriptor(args.weight, _STEP.value // 8, config["BLOCK_N"]),
-        ring.descriptor(args.scales.view(-1), config["BLOCK_N"]),
-        ring.descriptor(args.zeros.view(-1), _ZERO_WORDS),
+        descriptor(a, config["BLOCK_M"], _STEP.value),
+        descriptor(args.weight, _STEP.value // 8, config["BLOCK_N"]),
+        descriptor(args.scales.view(-1), config["BLOCK_N"]),
+        descriptor(args.zeros.view(-1), _ZERO_WORDS),
         *(args.out, problem.m, problem.n, problem.k, schedule.partials, schedule.counters, schedule.splits),
         AWQ=problem.awq,
         GROUP=problem.group,

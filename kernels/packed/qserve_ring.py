@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from tilefit.kernels.core.hopper import descriptor
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Config, Problem
 from tilefit.kernels.packed import ring
@@ -178,10 +179,10 @@ def plan_ring(plan: Plan, problem: Problem, args: QServeArgs, config: Config) ->
     plan.launch(
         qserve_ring_kernel,
         (schedule.programs,),
-        ring.descriptor(args.in_feats, config["BLOCK_M"], _STEP.value),
-        ring.descriptor(args.kernel.view(torch.int32).view(n // 32, k // 8, 32), block_n // 32, _STEP.value // 8, 32),
+        descriptor(args.in_feats, config["BLOCK_M"], _STEP.value),
+        descriptor(args.kernel.view(torch.int32).view(n // 32, k // 8, 32), block_n // 32, _STEP.value // 8, 32),
         *(
-            None if matrix is None else ring.descriptor(matrix.view(torch.int32).view(-1), block_n // 4)
+            None if matrix is None else descriptor(matrix.view(torch.int32).view(-1), block_n // 4)
             for matrix in (args.scales_i8, args.zeros)
         ),
         *(*vector_arguments(args), args.out, *args.out.stride(), m, n, k),

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -21,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.hopper import sync_threads, tma_load
 from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
-from tilefit.kernels.core.plan import Descriptor, Plan
+from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.core.spec import Args, Config, Problem, Variant
 from tilefit.kernels.packed.schedule import Shape
 from tilefit.kernels.packed.variants import JOINS, ShapeOf, warps_of
@@ -133,12 +132,6 @@ def consume(
 @gluon.constexpr_function
 def wgmma_layout(warps: int, tokens: int, bits: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, tokens, 256 // bits])
-
-
-def descriptor(tensor: torch.Tensor, *block: int) -> Descriptor:
-    """Swizzled, unless it is of a flat run of scales."""
-    swizzle = 128 if len(block) > 1 else 0
-    return Descriptor(tensor, block, gl.NVMMASharedLayout(swizzle, 8 * tensor.element_size(), rank=len(block)))
 
 
 def tiling(shape: Shape, config: Config) -> Config:

@@ -18,12 +18,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilefit.kernels.core.hopper import async_load, tma_load
+from tilefit.kernels.core.hopper import async_load, descriptor, tma_load
 from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
 from tilefit.kernels.core.plan import Descriptor, Plan
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.hopper.mainloop import zero_sum
-from tilefit.kernels.products.hopper.plan import SHARED_BYTES, descriptor, require_readable
+from tilefit.kernels.products.hopper.plan import SHARED_BYTES, require_readable
 from tilefit.kernels.products.hopper.ring import (
     PRODUCER_REGISTERS,
     STEP_BYTES,

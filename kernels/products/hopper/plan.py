@@ -1,12 +1,11 @@
 """The Gluon product's budgets of shared memory and registers, and its launch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
-from triton.experimental.gluon import language as gl
 
-from tilefit.kernels.core.plan import Descriptor, Plan, Unsupported, fits_tma
+from tilefit.kernels.core.hopper import descriptor
+from tilefit.kernels.core.plan import Plan, Unsupported, fits_tma
 from tilefit.kernels.core.spec import Config
 from tilefit.kernels.products.hopper.kernel import hopper_product_kernel
 from tilefit.kernels.products.hopper.ring import PRODUCER_REGISTERS, STEP_BYTES
@@ -50,11 +49,6 @@ class Budget(NamedTuple):
     @property
     def programs_per_sm(self) -> int:
         return min((SHARED_BYTES + 1024) // (self.shared + 1024), 512 // ((self.consumers + 1) * self.registers))
-
-
-def descriptor(tensor: torch.Tensor, *block: int) -> Descriptor:
-    layout: Any = gl.NVMMASharedLayout(128, 8 * tensor.element_size(), rank=len(block))
-    return Descriptor(tensor, block, layout)
 
 
 def require_readable(args: Operands) -> None:
