@@ -30,6 +30,9 @@ Quant = Annotated[
     _option("--quant", "FORMAT", "Instead of the model's: fp8, fp8-block, int8, awq, gptq, qserve[-channel] or none."),
 ]
 Workload = Annotated[Path | None, _option("--workload", "FILE", "Recorded traffic, or a CSV, JSON or YAML list.")]
+Engine = Annotated[
+    str | None, _option("--engine", "NAME", "vllm or sglang: only what that engine's plugin launches for the model.")
+]
 Suite = Annotated[bool, _option("--suite", None, "The benchmark suite: real shapes of each family.")]
 Stale = Annotated[
     bool, _option("--stale", None, "Race stale problems' finalists again, and search only where they lost ground.")

@@ -29,6 +29,7 @@ class Selectors(NamedTuple):
     batch_sizes: Sequence[int] | str | None = None
     quant: str | None = None
     workload: Any = None
+    engine: str | None = None
 
     def given(self) -> dict[str, Any]:
         """Those that are not at their defaults."""

@@ -23,6 +23,7 @@ def select(
     batch_sizes: Sequence[int] | str | None = None,
     quant: str | None = None,
     workload: str | Path | None = None,
+    engine: str | None = None,
 ) -> list[Job]:
     """The distinct problems of an operator, a model or a workload file.
 
