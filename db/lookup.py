@@ -12,7 +12,7 @@ from tilefit.db.impatient import ImpatientSnapshot
 from tilefit.db.location import Where, locate, uses_shipped
 from tilefit.db.neighbours import Neighbourhood
 from tilefit.db.preference import Match, is_stale, preference
-from tilefit.db.records import DeviceId, Fields, KernelFacts, Race, canonical, minor_version
+from tilefit.db.records import DeviceId, Fields, KernelFacts, Race, minor_version
 from tilefit.db.snapshot import Snapshot, read_snapshot
 
 _Snapshots = dict[Literal["shipped", "user"], Snapshot]
@@ -65,28 +65,29 @@ class Catalog:
                     yield ranked[0]._replace(source="nearest")
 
     def has_raced(self, kernel: KernelFacts, variant: str, device: DeviceId) -> bool:
-        """Whether the variant was a finalist under this Triton release on this architecture."""
-        release = minor_version(kernel.triton)
-        key = kernel.name, variant, release, device.arch
+        """Whether the variant's present source was a finalist under this Triton release on this architecture."""
+        release, fingerprint = minor_version(kernel.triton), kernel.fingerprints[variant]
+        key = kernel.name, variant, fingerprint, release, device.arch
         if key not in self._raced:
             self._raced[key] = any(
-                finalist.config.get("variant") == variant
+                (finalist.config.get("variant"), finalist.fingerprint) == (variant, fingerprint)
                 for snapshot in self._read().values()
                 for each in self._relatives(kernel, device)
-                for race in snapshot.mentioning((kernel.name, each), release, canonical({"variant": variant})[1:-1])
+                for race in snapshot.mentioning((kernel.name, each), release, fingerprint)
                 if minor_version(race.triton) == release
                 for finalist in race.finalists
             )
         return self._raced[key]
 
     def _ranked(self, kernel: KernelFacts, device: DeviceId, spellings: set[str]) -> list[Match]:
-        # The user's come last, so a race that is in both databases counts as theirs.
-        found = {
-            race.id: Match(race, origin, is_stale(race, kernel))
+        matches = (
+            Match(race, origin, is_stale(race, kernel, shipped=origin == "shipped"))
             for origin, snapshot in self._read().items()
             for problem in spellings
             for race in snapshot.races((kernel.name, device), problem)
-        }
+        )
+        # A race that is in both databases counts once, where it stands best.
+        found = {match.race.id: match for match in sorted(matches, key=preference)}
         return sorted(found.values(), key=preference, reverse=True)
 
     def _relatives(self, kernel: KernelFacts, device: DeviceId) -> list[DeviceId]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from tilefit.db.records import KernelFacts, Race, canonical, minor_version
+from tilefit.db.records import TESTED_TRITONS, KernelFacts, Race, canonical, minor_version
 
 
 class Match(NamedTuple):
@@ -12,11 +12,17 @@ class Match(NamedTuple):
     stale: bool
 
 
-def is_stale(race: Race, kernel: KernelFacts) -> bool:
-    """Whether Triton's minor version or the source of the winning variant has changed since the race."""
+def holds_under(race: Race, triton: str, *, shipped: bool) -> bool:
+    """Whether a race speaks for this Triton: its own minor version or, if it is shipped, any tested one."""
+    releases = {minor_version(race.triton), minor_version(triton)}
+    return len(releases) == 1 or (shipped and releases <= set(TESTED_TRITONS))
+
+
+def is_stale(race: Race, kernel: KernelFacts, *, shipped: bool = False) -> bool:
+    """Whether Triton or the source of the winning variant has changed since the race."""
     winner = race.finalists[0]
     return (
-        minor_version(race.triton) != minor_version(kernel.triton)
+        not holds_under(race, kernel.triton, shipped=shipped)
         or kernel.fingerprints.get(winner.config.get("variant", "")) != winner.fingerprint
     )
 
@@ -33,7 +39,7 @@ def preferred(user: Iterable[Race], shipped: Iterable[Race], kernels: Mapping[st
     for source, races in sources.items():
         for race in races:
             kernel = kernels.get(race.kernel)
-            match = Match(race, source, kernel is not None and is_stale(race, kernel))
+            match = Match(race, source, kernel is not None and is_stale(race, kernel, shipped=source == "shipped"))
             key = race.kernel, canonical({**(kernel.defaults if kernel else {}), **race.problem}), race.device
             best[key] = max(best.get(key, match), match, key=preference)
     return list(best.values())

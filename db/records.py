@@ -14,6 +14,12 @@ Status = Literal["ok", "wrong", "compile_error", "launch_error", "crash", "timeo
 
 INTERPRETER_NAME = "cpu-interpreter"
 
+TESTED_TRITONS = ("3.6", "3.8", "3.9")
+"""The releases under which the GPU tests pass. Our kernels are equally fast on them, so they share shipped winners."""
+
+BACK_TO_BACK, SEPARATED = "back-to-back", "separated"
+"""How calls were timed: one straight after another, or with another kernel between them, as in a model."""
+
 
 def canonical(value: object) -> str:
     """The one spelling under which a problem, a config or any other JSON is stored and compared."""
@@ -53,11 +59,16 @@ class Run:
     kind: Literal["tune", "bench"]
     device: DeviceId
     versions: Mapping[str, str]
-    """Of `tilefit`, `torch`, `triton`, `python` and, on a GPU, `cuda`."""
+    """Of `tilefit`, `torch`, `triton`, `python` and, on a GPU, `cuda` and the `timing` method."""
     ceilings: Mapping[str, float] = field(default_factory=dict)
     """Measured limits: `memory` in bytes/s, `bf16`, `fp8` and `int8` in operations/s, `launch` in µs."""
     id: str = field(default_factory=new_id)
     created: datetime = field(default_factory=now)
+
+    @property
+    def timing(self) -> str:
+        """Times that were taken by different methods cannot be compared."""
+        return self.versions.get("timing", BACK_TO_BACK)
 
 
 class Cost(NamedTuple):

@@ -1,5 +1,6 @@
 """Tests run kernels on the GPU if there is one, else in Triton's interpreter, and never touch the user's database."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -48,6 +49,20 @@ def database(tmp_path, monkeypatch):
     if operator := sys.modules.get("tilefit.kernels.core.operator"):
         operator.forget()
     return path
+
+
+@pytest.fixture
+def triton_release(monkeypatch):
+    """Makes the lookup take the installed Triton for another release."""
+    from tilefit.kernels.core.proof import warn_of_lock
+    from tilefit.kernels.core.registry import KERNELS
+
+    def pretend(version):
+        warn_of_lock.cache_clear()
+        for kernel in KERNELS.values():
+            monkeypatch.setitem(vars(kernel), "facts", dataclasses.replace(kernel.facts, triton=version))
+
+    return pretend
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import triton
-
 from tilefit.db.lookup import Catalog
+from tilefit.db.preference import is_stale
 from tilefit.db.records import Race, minor_version, words
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import Device
@@ -47,7 +47,7 @@ def _notes(job: Job, device: Device, chosen: Choice, first: Choice, imports: Seq
         return ["TILEFIT_DETERMINISTIC is set, so races are ignored for a config that is the same at every batch size."]
     flags = "".join(f" --import {shlex.quote(module)}" for module in imports)
     command = f"tilefit tune {job.op} {label(job)}{flags}"
-    release = minor_version(triton.__version__)
+    release = minor_version(job.kernel.facts.triton)
     notes = []
     if first.locked:
         notes.append(
@@ -55,8 +55,9 @@ def _notes(job: Job, device: Device, chosen: Choice, first: Choice, imports: Seq
             f"To unlock it: {command} --force"
         )
     if chosen.race and chosen.stale:
+        changed = is_stale(chosen.race, replace(job.kernel.facts, triton=chosen.race.triton))
         raced_under = minor_version(chosen.race.triton)
-        cause = f"Triton is now {release}, not {raced_under}" if raced_under != release else "the kernel has changed"
+        cause = "the kernel has changed" if changed else f"Triton is now {release}, not {raced_under}"
         remedy = f" To recheck it: tilefit tune --stale{flags}" if chosen.race.device == device.id else ""
         notes.append(f"The race is stale: {cause}.{remedy}")
     if chosen.source in ("nearest", "heuristic"):

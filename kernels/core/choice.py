@@ -12,6 +12,7 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import Race, words
 from tilefit.db.settings import switch
 from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.proof import is_locked, warn_of_lock
 from tilefit.kernels.core.registry import find
 from tilefit.kernels.core.spec import Config, Kernel, Problem
 
@@ -32,7 +33,7 @@ class Choice(NamedTuple):
     race: Race | None = None
     stale: bool = False
     locked: bool = False
-    """Its variant has not yet passed a race under this Triton release, so launches pass it over."""
+    """Its variant has yet to pass a race under this untested Triton release, so launches pass it over."""
 
 
 def deterministic() -> bool:
@@ -47,8 +48,7 @@ def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -
         return
 
     def locked(config: Config) -> bool:
-        variant = kernel.variant(config["variant"])
-        return variant.needs_proof and not catalog.has_raced(kernel.facts, variant.name, device.id)
+        return is_locked(kernel, kernel.variant(config["variant"]), device, catalog)
 
     usable_races = set()
     for match in itertools.islice(catalog.matches(kernel.facts, kernel.stored(problem), device.id), _MAX_RACES_READ):
@@ -105,7 +105,11 @@ class Chooser:
         yield from itertools.islice(found, 1, None)
 
     def _launchable(self, kernel: Kernel, problem: Problem, device: Device) -> Iterator[Choice]:
-        return (choice for choice in ranked(kernel, problem, device, self.catalog) if not choice.locked)
+        for place, choice in enumerate(ranked(kernel, problem, device, self.catalog)):
+            if not choice.locked:
+                yield choice
+            elif place == 0:
+                warn_of_lock(kernel.facts.triton)
 
 
 def _overridden(kernel: Kernel, problem: Problem, device: Device, found: Iterator[Choice], knobs: Config) -> Config:

@@ -53,7 +53,7 @@ class Variant:
     architectures: Sequence[int] | None = None
     """None for a portable variant, which the interpreter runs too."""
     needs_proof: bool = False
-    """Whether it waits for a race under the installed Triton release before it may launch."""
+    """Whether, under an untested Triton release, it must pass a race before it may launch."""
     absent_knobs: Fields = field(default_factory=dict)
     """What a knob means in configs that were stored before it existed."""
 

@@ -36,7 +36,8 @@ def test_explain_names_the_source_and_its_evidence(tilefit, database, m, source)
         assert (found["config"], found["race"]["problem"]["m"]) == (winner, 1024)
 
 
-def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(tilefit, database):
+def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(tilefit, database, triton_release):
+    triton_release("3.99.0")
     locked, portable = store_race(database, "3.0.0")
     assert KERNEL.variant(locked["variant"]).needs_proof
     printed = tilefit(f"explain {OP} m=1024 n=4096 k=7168 --device h900").out

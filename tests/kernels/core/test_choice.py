@@ -1,3 +1,4 @@
+import dataclasses
 import threading
 
 import numpy
@@ -6,16 +7,18 @@ import torch
 
 from tilefit import kernels
 from tilefit.db.lookup import Catalog
-from tilefit.db.records import Cost, Finalist, Race, Run
+from tilefit.db.records import TESTED_TRITONS, Cost, Finalist, Race, Run
 from tilefit.db.store import Store
 from tilefit.kernels.core import operator
 from tilefit.kernels.core.choice import Chooser
 from tilefit.kernels.core.device import Device, identify
 from tilefit.kernels.core.program import Program
+from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.grouped.experts import FUSED_EXPERTS
 from tilefit.kernels.packed.gptq import GPTQ_GEMM
 from tilefit.kernels.products import variants
 from tilefit.kernels.products.scaled import SCALED_MM, ScaledProblem
+from tilefit.tuner.suite import suite_jobs
 
 H100 = Device("h100", 90, 132)
 PROBLEM = ScaledProblem(16, 64, 256, "int8")
@@ -129,13 +132,32 @@ def test_the_nearest_race_never_crosses_an_exact_field():
     assert first_choice(races, PROBLEM._replace(dtype="fp8")).source == "heuristic"
 
 
-def test_gluon_waits_for_a_race_under_this_triton():
+@pytest.mark.parametrize("release", TESTED_TRITONS)
+@pytest.mark.filterwarnings("error")
+def test_gluon_runs_at_once_under_a_tested_triton(triton_release, release):
+    triton_release(f"{release}.0")
+    assert first_choice([]).config["variant"] == "gluon"
+
+
+def test_under_an_untested_triton_gluon_waits_for_a_race_of_its_source(triton_release):
+    triton_release("3.99.0")
     gluon, plain = SCALED_MM.heuristics(PROBLEM, H100)
-    earlier = race(H100, gluon, plain, triton="3.1.0")
-    proof = race(H100, gluon, problem=PROBLEM._replace(n=4096))
-    assert first_choice([]).config == plain
-    assert first_choice([earlier])[:2] == (plain, "user")
+    earlier = race(H100, gluon, plain, triton="3.8.0")
+    proof = race(H100, gluon, problem=PROBLEM._replace(n=4096), triton="3.99.1")
+    of_older_source = dataclasses.replace(proof, finalists=(proof.finalists[0]._replace(fingerprint="older"),))
+    with pytest.warns(UserWarning, match="Triton 3.99 is not a tested.*: tilefit tune --suite --force$") as warned:
+        assert first_choice([]).config == plain
+        assert first_choice([earlier])[:2] == (plain, "user")
+        assert first_choice([earlier, of_older_source])[:2] == (plain, "user")
+    assert len(warned) == 1
     assert first_choice([earlier, proof])[:2] == (gluon, "user")
+
+
+def test_the_advised_command_races_every_variant_that_needs_proof():
+    jobs = suite_jobs(None)
+    raced = {(job.kernel, each["variant"]) for job in jobs for each in job.kernel.heuristics(job.problem, H100)}
+    needed = {(kernel, each.name) for kernel in KERNELS.values() for each in kernel.variants if each.needs_proof}
+    assert needed and not {(kernel.name, variant) for kernel, variant in needed - raced}
 
 
 def test_cpu_tensors_run_the_reference_without_the_interpreter(python):
