@@ -61,7 +61,6 @@ class Binary:
 
     def compile(self) -> Any:
         """Triton's `CompiledKernel`, from its cache on disk if it is there."""
-        warm_cache.attach()
         options = dict(self.options)
         parsed, signature, constants, attributes = self.function._pack_args(
             _backend(self.arch), options, self.bound, list(self.specialization), options
@@ -69,9 +68,10 @@ class Binary:
         source: Any = ASTSource
         if self.function.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
-        return triton.compile(
-            source(self.function, signature, constants, attributes), _target(self.arch), parsed.__dict__
-        )
+        with warm_cache.as_when_warmed():
+            return triton.compile(
+                source(self.function, signature, constants, attributes), _target(self.arch), parsed.__dict__
+            )
 
 
 @functools.lru_cache(_MAX_LOADED)

@@ -1,6 +1,5 @@
 """Starting a loaded binary in as little host time as the installed Triton allows."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +7,19 @@ from typing import Any
 import torch
 import triton
 
-from tilefit.db.records import minor_version
+from tilefit.db.records import TESTED_TRITONS, minor_version
 from tilefit.kernels.core.binaries import Address, Binary, load, triton_descriptor
 from tilefit.kernels.core.plan import Descriptor, Launch
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]
 """Gives the buffer that a planned tensor is a view of, and its distance in bytes from that buffer's start."""
 
-_STREAM = 3
+_RELEASE = minor_version(triton.__version__)
 _RUN_PARAMETERS = ["gridX", "gridY", "gridZ", "stream", "function"]
 _MAX_ENCODINGS = 256
+
+Start = Callable[[int, list[Any]], None]
+"""Launches on a stream, with the kernel's arguments."""
 
 
 class Step:
@@ -28,7 +30,8 @@ class Step:
     def __init__(self, launch: Launch, arch: int, device_index: int, locate: Locate) -> None:
         binary = Binary.of(launch, arch)
         compiled = load(binary, device_index)
-        self._start, self._values, takes_tensor_maps = _entry_point(compiled, launch)
+        self._start, takes_tensor_maps = _entry_point(compiled, launch)
+        self._values: list[Any] = []
         self._pointers: list[tuple[int, int, int]] = []
         self._descriptors: list[tuple[int, int, int, dict[int, Any], Callable[[int], Any]]] = []
         formats = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
@@ -47,7 +50,6 @@ class Step:
 
     def __call__(self, addresses: list[int], stream: int) -> None:
         values = self._values.copy()
-        values[_STREAM] = stream
         for position, buffer, offset in self._pointers:
             values[position] = addresses[buffer] + offset
         for position, buffer, offset, encodings, encode in self._descriptors:
@@ -58,24 +60,26 @@ class Step:
                     encodings.clear()
                 encoded = encodings[address] = encode(address)
             values[position] = encoded
-        self._start(*values)
+        self._start(stream, values)
 
 
-def _entry_point(compiled: Any, launch: Launch) -> tuple[Callable[..., None], list[Any], bool]:
-    """A function of `(*head, *arguments)`, that head without its stream, and whether it takes encoded descriptors."""
+def _entry_point(compiled: Any, launch: Launch) -> tuple[Start, bool]:
+    """The most direct way in that this Triton is known to have, and whether it takes encoded descriptors."""
     run = getattr(compiled, "run", None)
     if not callable(run) or list(inspect.signature(run).parameters)[:5] != _RUN_PARAMETERS:
-        return functools.partial(_through_triton, compiled), [*launch.grid, None], False
+        return lambda stream, values: compiled[launch.grid](*values, stream=stream), False
     grid, metadata = _in_pairs(compiled, launch.grid) if launch.paired else (launch.grid, compiled.packed_metadata)
-    head, no_hooks = [*grid, None, compiled.function], [metadata, None, None, None]
-    if minor_version(triton.__version__) == "3.6" and (native := _native_launcher(compiled)):
-        flags = [compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl]
-        return native, [*head, *flags, None, None, *no_hooks], True
-    return run, [*head, *no_hooks], False
-
-
-def _through_triton(compiled: Any, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
-    compiled[x, y, z](*arguments, stream=stream)
+    x, y, z = grid
+    function, no_hooks, no_scratch = compiled.function, (None, None, None), (None, None)
+    native = _native_launcher(compiled)
+    if native is None:
+        return lambda stream, values: run(x, y, z, stream, function, metadata, *no_hooks, *values), False
+    flags = compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl
+    if _RELEASE == "3.6":
+        options = *flags, *no_scratch, metadata, *no_hooks
+        return lambda stream, values: native(x, y, z, stream, function, *options, *values), True
+    options = *flags, metadata, *no_hooks, *no_scratch, run.arg_annotations, run.kernel_signature
+    return lambda stream, values: native(x, y, z, stream, function, *options, values), True
 
 
 def _in_pairs(compiled: Any, grid: tuple[int, int, int]) -> tuple[tuple[int, int, int], Any]:
@@ -84,20 +88,23 @@ def _in_pairs(compiled: Any, grid: tuple[int, int, int]) -> tuple[tuple[int, int
     The binary stays that of `num_ctas=1`, so each program keeps its id. Only its placement changes.
     """
     warps, shared = compiled.metadata.num_warps, compiled.metadata.shared
-    needs_scratch = compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size
-    if compiled.packed_metadata != (warps, 1, shared) or needs_scratch:
+    if compiled.packed_metadata != (warps, 1, shared) or _needs_scratch(compiled):
         return grid, compiled.packed_metadata
     return (grid[0] // 2, *grid[1:]), (warps, 2, shared)
 
 
 def _native_launcher(compiled: Any) -> Callable[..., None] | None:
-    """The C function under Triton 3.6's `run`, whose Python layers would encode every descriptor at every launch."""
-    if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
+    """The C function under Triton's `run`, whose Python layers would encode every descriptor at every launch."""
+    if _RELEASE not in TESTED_TRITONS or _needs_scratch(compiled) or getattr(compiled.run, "gsan_enabled", False):
         return None
     launch = getattr(compiled.run, "launch", None)
     if inspect.isfunction(launch) and compiled.metadata.tensordesc_meta:
         launch = inspect.getclosurevars(launch).nonlocals.get("launcher")
     return launch if inspect.isbuiltin(launch) else None
+
+
+def _needs_scratch(compiled: Any) -> bool:
+    return bool(compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
 
 
 def _encoder(descriptor: Descriptor, tensor_map_format: Any) -> Callable[[int], Any]:
@@ -110,9 +117,10 @@ def _encoder(descriptor: Descriptor, tensor_map_format: Any) -> Callable[[int], 
 
     # Activations arrive at ever new addresses, so encoding skips building and checking a descriptor.
     template = vars(describe(0))
+    unused = () if _RELEASE == "3.6" else (None,)
 
     def encode(address: int) -> Any:
-        return make_tensordesc_arg(_Described(template, address), tensor_map_format)[0]
+        return make_tensordesc_arg(_Described(template, address), tensor_map_format, *unused)[0]
 
     return encode
 

@@ -97,6 +97,8 @@ class Plan:
         """
         if 0 in grid:
             return
+        # Triton 3.10 stops fusing multiply-adds by default, which would change our kernels' speed and bits.
+        keywords.setdefault("enable_fp_fusion", True)
         names = function.arg_names
         if "PDL" in names:
             overlaps = keywords.setdefault("PDL", self.device.has_pdl)

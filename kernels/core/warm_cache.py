@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.runtime.cache import CacheManager, FileCacheManager
 
 VARIABLE = "TILEFIT_CACHE"
@@ -24,6 +25,8 @@ VARIABLE = "TILEFIT_CACHE"
 _MANIFEST = "tilefit-cache.json"
 _FORMAT = 1
 _attaching = threading.Lock()
+_PTXAS = "TRITON_PTXAS_PATH"
+_DIRECTORY_AT_IMPORT, _PTXAS_AT_IMPORT = triton.knobs.cache.dir, os.environ.get(_PTXAS)
 
 
 def attach() -> None:
@@ -31,6 +34,27 @@ def attach() -> None:
     if folder := os.environ.get(VARIABLE):
         with _attaching:
             _attach(folder)
+
+
+@contextlib.contextmanager
+def as_when_warmed() -> Iterator[None]:
+    """Within the block, Triton finds what warm-up compiled, with or without `--out`.
+
+    Once they compile a model, vLLM and Inductor point Triton at a cache folder of their own, and Inductor at PyTorch's
+    ptxas, whose version is part of every key. The tuner saw neither.
+    """
+    attach()
+    if os.environ.get(_PTXAS) == _PTXAS_AT_IMPORT and triton.knobs.cache.dir == _DIRECTORY_AT_IMPORT:
+        yield
+        return
+    with _attaching, triton.knobs.cache.scope(), triton.knobs.nvidia.scope():
+        triton.knobs.cache.manager_class = _over_current(_Reading, Path(_DIRECTORY_AT_IMPORT))
+        triton.knobs.nvidia.ptxas = _PTXAS_AT_IMPORT
+        get_ptxas_version.cache_clear()
+        try:
+            yield
+        finally:
+            get_ptxas_version.cache_clear()
 
 
 @functools.cache

@@ -142,7 +142,8 @@ class Trace:
             everything = _view(homes[storage], torch.uint8, 0, (size,), (1,))
             plan.launch(_zero, (triton.cdiv(size, _ZERO_BLOCK),), everything, size, _ZERO_BLOCK)
         for grid, arguments in self._launcher.calls:
-            plan.launch(function, grid, **{name: moved(value) for name, value in arguments.items()})
+            default = {"enable_fp_fusion": triton.knobs.language.default_fp_fusion}  # As it would be without us.
+            plan.launch(function, grid, **default | {name: moved(value) for name, value in arguments.items()})
 
 
 def as_outputs(result: Any, source: str) -> tuple[torch.Tensor, ...]:
