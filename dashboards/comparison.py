@@ -42,6 +42,8 @@ class Comparison(NamedTuple):
     """The greatest slow-down first."""
     only_before: int
     only_after: int
+    by_other_method: int
+    """Problems that both sides have, but timed in ways that cannot be compared."""
 
 
 def timings_named(name: str, db: Where, kernels: Mapping[str, KernelInfo], op: str | None) -> list[Timing]:
@@ -63,16 +65,24 @@ def timings_named(name: str, db: Where, kernels: Mapping[str, KernelInfo], op: s
 
 
 def compare(before: list[Timing], after: list[Timing]) -> Comparison:
-    """Each device against itself, by its latest timings. Two sides that have no GPU in common may have one each."""
+    """Each device against itself, by B's latest timings and A's latest of the same method.
+
+    Two sides that have no GPU in common may have one each.
+    """
     devices = [{timing.device for timing in side} for side in (before, after)]
     gpus = [{device for device in side if device.arch} for side in devices]
     stand_in = {gpus[1].pop(): gpus[0].pop()} if len(gpus[0]) == len(gpus[1]) == 1 else {}
     old, new = _latest(before, {}), _latest(after, stand_in)
-    changes = [Change(old[key], new[key]) for key in old if key in new]
-    if not changes:
+    shared = [key for key in old if key in new]
+    if not shared:
         raise ValueError(f"there is nothing to compare: {_why_apart(devices[0], devices[1], bool(stand_in))}")
+    by_method = {
+        method: _latest((each for each in before if each.method == method), {})
+        for method in {each.method for each in after}
+    }
+    changes = [Change(match, new[key]) for key in shared if (match := by_method[new[key].method].get(key))]
     changes.sort(key=lambda change: -change.share)
-    return Comparison(changes, len(old) - len(changes), len(new) - len(changes))
+    return Comparison(changes, len(old) - len(shared), len(new) - len(shared), len(shared) - len(changes))
 
 
 def _latest(timings: Iterable[Timing], stand_in: Mapping[DeviceId, DeviceId]) -> dict[object, Timing]:

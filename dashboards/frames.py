@@ -10,7 +10,7 @@ from tilefit.dashboards.gaps import Need
 from tilefit.dashboards.results import Results, Winner
 from tilefit.dashboards.subjects import Subject
 from tilefit.dashboards.timings import contests, in_role
-from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, SearchLog, words
+from tilefit.db.records import BACK_TO_BACK, Benchmark, Cost, DeviceId, Fields, SearchLog, words
 
 Row = dict[str, Any]
 
@@ -26,6 +26,7 @@ _WINNERS = {
     "stale": "bool",
     **_OCCASION,
     "race_id": "string",
+    "timing": "string",
 }
 _SEARCHES = {**_SUBJECT, **_OCCASION, "search_id": "string"}
 _TRIALS = {"number": "int64", "status": "string", "us": "float64", "reason": "string"}
@@ -35,6 +36,7 @@ _BENCHMARKS = {
     **dict.fromkeys(("us", "spread", "speedup"), "float64"),
     **_RATES,
     **_OCCASION,
+    "timing": "string",
 }
 _COVERAGE = {**_SUBJECT, **dict.fromkeys(("status", "detail", "command"), "string")}
 
@@ -94,6 +96,7 @@ def _winner_row(results: Results, winner: Winner) -> Row:
         "created": race.created,
         "run_id": race.run_id,
         "race_id": race.id,
+        "timing": results.runs[race.run_id].timing,
     }
 
 
@@ -116,6 +119,7 @@ def _benchmark_row(results: Results, each: Benchmark, contest: list[Benchmark]) 
         "us": each.us,
         "spread": each.spread,
         "speedup": _ratio(each.us, ours.us if ours else None),
+        "timing": BACK_TO_BACK if each.role == "recorded" else results.runs[each.run_id].timing,
         "order": subject.order,
     }
 

@@ -11,7 +11,7 @@ from tilefit.dashboards.subjects import KernelInfo, Subject, Subjects
 from tilefit.dashboards.timings import Timing, of_benchmarks, of_race
 from tilefit.db import location as locations
 from tilefit.db.location import Where, locate
-from tilefit.db.preference import preferred
+from tilefit.db.preference import Match, holds_under, preferred
 from tilefit.db.records import Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version
 from tilefit.db.store import Store
 
@@ -99,14 +99,14 @@ class Results:
         user, shipped = ([race for race in self.races if self.sources[race.id] == s] for s in ("user", "shipped"))
         matches = preferred(user, shipped, {name: kernel.facts for name, kernel in self.kernels.items()})
         found = [
-            Winner(race, self.subject_of(race), source, self._staleness(race, stale)) for race, source, stale in matches
+            Winner(match.race, self.subject_of(match.race), match.source, self._staleness(match)) for match in matches
         ]
         return sorted(found, key=lambda winner: (winner.race.device, winner.subject.order))
 
     @cached_property
     def timings(self) -> list[Timing]:
         """Of every race and benchmark, oldest first."""
-        found = [of_race(race, self.subject_of(race)) for race in self.races]
+        found = [of_race(race, self.runs[race.run_id], self.subject_of(race)) for race in self.races]
         found += of_benchmarks(self.benchmarks, self.runs, self.subjects)
         return sorted((timing for timing in found if timing.us), key=lambda timing: timing.created)
 
@@ -142,11 +142,10 @@ class Results:
         loaded = next((kernel.facts.triton for kernel in self.kernels.values()), None)
         return loaded or importlib.metadata.version("triton")
 
-    def _staleness(self, race: Race, is_stale: bool) -> str | None:
-        then, today = minor_version(race.triton), minor_version(self.triton)
-        if then != today:
-            return f"tuned under Triton {then}, not {today}"
-        return "the kernel's source has changed" if is_stale else None
+    def _staleness(self, match: Match) -> str | None:
+        if not holds_under(match.race, self.triton, shipped=match.source == "shipped"):
+            return f"tuned under Triton {minor_version(match.race.triton)}, not {minor_version(self.triton)}"
+        return "the kernel's source has changed" if match.stale else None
 
     def _devices_named(self, name: str | None) -> list[DeviceId]:
         if name is None:

@@ -21,6 +21,7 @@ class Timing:
     created: datetime
     device: DeviceId
     triton: str
+    method: str
     subject: Subject
     config: Fields
     us: float
@@ -39,7 +40,7 @@ class Timing:
         return max(self.spread, self.us * (_LEAST_NOISE if self.device.arch else _LEAST_INTERPRETER_NOISE))
 
 
-def of_race(race: Race, subject: Subject) -> Timing:
+def of_race(race: Race, run: Run, subject: Subject) -> Timing:
     winner = race.finalists[0]
     return Timing(
         id=race.id,
@@ -47,6 +48,7 @@ def of_race(race: Race, subject: Subject) -> Timing:
         created=race.created,
         device=race.device,
         triton=race.triton,
+        method=run.timing,
         subject=subject,
         config=winner.config,
         us=winner.us,
@@ -82,6 +84,7 @@ def of_benchmarks(benchmarks: Iterable[Benchmark], runs: Mapping[str, Run], subj
             created=run.created,
             device=run.device,
             triton=run.versions.get("triton", ""),
+            method=run.timing,
             subject=subject,
             config=ours.config or {},
             us=ours.us,

@@ -55,7 +55,7 @@ def _share(text: str) -> float:
 def _described(change: "Change", allowed: float) -> dict[str, Any]:
     sides = {
         name: {"device": each.device.name, "triton": each.triton, "run_id": each.run_id, "config": each.config}
-        | {"us": each.us, "noise": each.noise}
+        | {"us": each.us, "noise": each.noise, "timing": each.method}
         for name, each in change._asdict().items()
     }
     subject = change.after.subject
@@ -84,6 +84,8 @@ def _summary(found: "Comparison") -> str:
     counts += [
         f"{count} only in {side}" for side, count in (("A", found.only_before), ("B", found.only_after)) if count
     ]
+    if found.by_other_method:
+        counts.append(f"{found.by_other_method} not compared because A and B were timed by different methods")
     return f"{', '.join(counts)}."
 
 

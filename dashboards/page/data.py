@@ -99,6 +99,7 @@ class PageData:
             "kind": run.kind,
             "created": f"{run.created:%Y-%m-%d %H:%M}",
             "triton": minor_version(run.versions.get("triton", "?")),
+            "timing": run.timing,
             "source": self._results.sources[run.id],
         }
 

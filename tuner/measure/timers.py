@@ -14,6 +14,8 @@ Call = Callable[[], object]
 _CALLS_PER_GRAPH = 8
 _LONG_GRAPH_US = 1000  # Starting a replay takes a few µs, which longer graphs need not spread any further.
 _IDLE_MEMORY_SHARE = 1 / 4
+_SEPARATORS_TIMED, _SEPARATOR_SAMPLES = 256, 100
+_LEAST_US = 0.01  # A call that launches nothing leaves only noise once the separator is taken off.
 
 
 class Timing(NamedTuple):
@@ -40,6 +42,8 @@ class Replay(NamedTuple):
     calls: int
     kept: object = None
     """A graph holds only addresses, so this keeps their tensors alive."""
+    separator_us: float = 0
+    """What the kernel that runs before each call takes."""
 
     @classmethod
     def plain(cls, calls: Sequence[Call]) -> "Replay":
@@ -78,6 +82,11 @@ class WallTimer:
 
 
 class GraphTimer(WallTimer):
+    """Puts a small PyTorch kernel before each call, and takes that kernel's own time off.
+
+    Straight after one another, our launches would overlap. In a model they follow kernels that do not let them.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._memory = torch.cuda.get_device_properties(device).total_memory
@@ -88,12 +97,15 @@ class GraphTimer(WallTimer):
         torch.cuda.set_stream(torch.cuda.Stream(device))
         self._counters = counters_of(device.index)
         self._counters.graphs_run_one_at_a_time = True
+        self._scratch = torch.zeros(1, device=device)
+        self._separate()  # Loading a kernel is not allowed during a capture.
         self._pool_owner = self._new_pool()
+        self._separator_us = self._time_separator()
 
     def record(self, calls: Sequence[Call], expected_us: float) -> Replay:
         repeats = max(1, min(_CALLS_PER_GRAPH, int(_LONG_GRAPH_US / expected_us)) // len(calls))
         graph = self._capture(calls, repeats, self._pool_owner.pool())
-        return Replay(graph.replay, len(calls) * repeats, calls)
+        return Replay(graph.replay, len(calls) * repeats, calls, self._separator_us)
 
     def sample(self, replays: Sequence[Replay]) -> list[float]:
         while len(self._events) <= len(replays):
@@ -104,7 +116,10 @@ class GraphTimer(WallTimer):
             replay.run()
             end.record()
         events[len(replays)].synchronize()
-        return [events[i].elapsed_time(events[i + 1]) * 1e3 / replay.calls for i, replay in enumerate(replays)]
+        return [
+            max(start.elapsed_time(end) * 1e3 / replay.calls - replay.separator_us, _LEAST_US)
+            for replay, start, end in zip(replays, events, events[1:], strict=False)
+        ]
 
     def can_record(self, call: Call) -> bool:
         """Whether it runs without waiting for the GPU. Finding that out by a capture would cost the process."""
@@ -134,8 +149,15 @@ class GraphTimer(WallTimer):
 
     def _new_pool(self) -> torch.cuda.CUDAGraph:
         """Graphs share one memory pool, which PyTorch keeps only as long as one of them lives."""
-        scratch = torch.zeros(1, device=self._device)
-        return self._capture([scratch.zero_], 1, None)
+        return self._capture([_nothing], 1, None)
+
+    def _separate(self) -> None:
+        self._scratch.add_(1)
+
+    def _time_separator(self) -> float:
+        """The least of many samples, since an idle card takes some milliseconds to reach its clock."""
+        graph = self._capture([_nothing], _SEPARATORS_TIMED, self._pool_owner.pool())
+        return min(self.sample([Replay(graph.replay, _SEPARATORS_TIMED)] * _SEPARATOR_SAMPLES))
 
     def _capture(self, calls: Sequence[Call], repeats: int, pool: Any) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` would collect garbage and empty the cache, which takes longer than a whole trial.
@@ -144,8 +166,15 @@ class GraphTimer(WallTimer):
         graph.capture_begin(pool=pool, capture_error_mode="relaxed")
         for _ in range(repeats):
             # Holding the results makes a call that allocates its output rotate it too, as ours do.
-            results = [call() for call in calls]
+            results = []
+            for call in calls:
+                self._separate()
+                results.append(call())
             del results
         graph.capture_end()
         self._capture_is_open = False
         return graph
+
+
+def _nothing() -> None:
+    pass

@@ -56,8 +56,9 @@ function firstPair(sides, device) {
 }
 
 function changeDetails(A, B) {
-  const changes = [...B.timings]
-    .filter(([key]) => A.timings.has(key))
+  const shared = [...B.timings].filter(([key]) => A.timings.has(key));
+  const changes = shared
+    .filter(([key, after]) => A.timings.get(key).run.timing === after.run.timing)
     .map(([key, after]) => {
       const before = A.timings.get(key);
       return {
@@ -69,7 +70,8 @@ function changeDetails(A, B) {
       };
     })
     .sort((a, b) => a.ratio - b.ratio);
-  if (!changes.length) return answer("A and B have no problem in common.");
+  if (!shared.length) return answer("A and B have no problem in common.");
+  if (!changes.length) return answer("A and B were timed by different methods, so their times cannot be compared.");
   const count = (tone) => changes.filter((change) => change.tone === tone).length;
   const isReconfigured = ({ before, after }) => words(before.config) !== words(after.config);
   const points = changes.map(({ before, after, subject, ratio, tone }) => ({
@@ -104,7 +106,8 @@ function changeDetails(A, B) {
       tile(
         whole(changes.filter(isReconfigured).length),
         "with another config",
-        `${whole(A.timings.size - changes.length)} only in A, ${whole(B.timings.size - changes.length)} only in B`,
+        `${whole(A.timings.size - shared.length)} only in A, ${whole(B.timings.size - shared.length)} only in B` +
+          (shared.length > changes.length ? `, ${whole(shared.length - changes.length)} timed differently` : ""),
       ),
     ),
     card(
