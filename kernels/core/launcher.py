@@ -76,8 +76,8 @@ def _entry_point(compiled: Any, launch: Launch) -> tuple[Start, bool]:
         return lambda stream, values: run(x, y, z, stream, function, metadata, *no_hooks, *values), False
     flags = compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl
     if _RELEASE == "3.6":
-        options = *flags, *no_scratch, metadata, *no_hooks
-        return lambda stream, values: native(x, y, z, stream, function, *options, *values), True
+        older = *flags, *no_scratch, metadata, *no_hooks
+        return lambda stream, values: native(x, y, z, stream, function, *older, *values), True
     options = *flags, metadata, *no_hooks, *no_scratch, run.arg_annotations, run.kernel_signature
     return lambda stream, values: native(x, y, z, stream, function, *options, values), True
 

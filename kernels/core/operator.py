@@ -30,6 +30,9 @@ _active_modes = torch._C._len_torch_dispatch_stack
 class Binding(Protocol):
     """What `bind` works through. It may take views of tensors, but never computes, copies or reads their values."""
 
+    op: str
+    """The operator that its launches are recorded under."""
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """An output or an intermediate. `bind` returns None, one such tensor or a tuple of them, not views."""
 
@@ -125,7 +128,8 @@ class Operator:
         self._parameters = list(inspect.signature(bind).parameters)[1:]
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(name, self._dispatched, "CompositeExplicitAutograd")
+        # Compiled models call through the dispatcher, whose lists cannot key a layout.
+        _LIBRARY.impl(name, self._with_tuples if "[" in schema else self._dispatched, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"tilefit::{name}", self._fake, lib=_LIBRARY)
         self.op = getattr(torch.ops.tilefit, name).default
@@ -137,6 +141,9 @@ class Operator:
         return self._run(args)
 
     def _dispatched(self, *args: Any) -> Any:
+        return self._run(args)
+
+    def _with_tuples(self, *args: Any) -> Any:
         return self._run(tuple(tuple(each) if isinstance(each, list) else each for each in args))
 
     def _fake(self, *args: Any) -> Any:
@@ -213,6 +220,15 @@ class Operator:
 
 
 _operators: list[Operator] = []
+
+
+def bind_within(binding: Binding, name: str, *args: Any) -> Any:
+    """Makes a call of another operator part of this one, so that both cost the host a single call."""
+    outer, binding.op = binding.op, name
+    try:
+        return next(each for each in _operators if each.name == name)._bind(binding, *args)
+    finally:
+        binding.op = outer
 
 
 def reload() -> None:

@@ -1,17 +1,24 @@
 """The steps of a quantized layer that both engines need. Those that run in a forward pass can be traced."""
 
+import functools
 import os
 
 import torch
 
 from tilefit import kernels
-from tilefit.kernels.core.device import INTERPRETING, identify
+from tilefit.kernels.core.choice import current_chooser
+from tilefit.kernels.core.device import INTERPRETING, Device, identify
 from tilefit.kernels.core.dtypes import FP8, HALF
+from tilefit.kernels.core.proof import is_locked, warn_of_lock
+from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.packed import formats
 
 BLOCK = 128
-_FP8_MAX = torch.finfo(FP8).max
+EPS = 1e-10
+FP8_MAX = torch.finfo(FP8).max
+BLOCKWISE_KERNEL, FOUR_BIT_KERNEL = "blockwise_mm", "gptq_gemm"
 _SYMMETRIC_ZERO = 8
+_HOPPER = Device("hopper", 90, 132)  # Proof holds for a whole architecture.
 
 
 def require_nvidia() -> None:
@@ -31,6 +38,30 @@ def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and INTERPRETING
 
 
+@functools.cache
+def unproven_kernels() -> tuple[str, ...]:
+    """Those that would lose to an engine's own on Hopper, because their Gluon variants are locked. It needs no GPU."""
+    catalog = current_chooser().catalog
+    return tuple(
+        name
+        for name in (BLOCKWISE_KERNEL, FOUR_BIT_KERNEL)
+        if any(is_locked(KERNELS[name], variant, _HOPPER, catalog) for variant in KERNELS[name].variants)
+    )
+
+
+def awaits_proof(kernel: str, arch: int) -> bool:
+    """Whether an engine should keep the layers of this kernel until it has been proven under this Triton."""
+    waits = arch == _HOPPER.arch and kernel in unproven_kernels()
+    if waits:
+        warn_of_lock(KERNELS[kernel].facts.triton)
+    return waits
+
+
+@torch.compiler.assume_constant_result
+def is_fast_on(device: torch.device, kernel: str) -> bool:
+    return not awaits_proof(kernel, identify(device).arch)
+
+
 def become_batch_invariant() -> None:
     os.environ["TILEFIT_DETERMINISTIC"] = "1"
     kernels.reload()
@@ -43,10 +74,10 @@ def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def quantize_blocks(
-    x: torch.Tensor, scales: torch.Tensor, eps: float = 1e-10, ue8m0: bool = False
+    x: torch.Tensor, scales: torch.Tensor, eps: float = EPS, ue8m0: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     codes = x.new_empty(x.shape, dtype=FP8)
-    kernels.sgl_per_token_group_quant_8bit(x, codes, scales, BLOCK, eps, -_FP8_MAX, _FP8_MAX, ue8m0)
+    kernels.sgl_per_token_group_quant_8bit(x, codes, scales, BLOCK, eps, -FP8_MAX, FP8_MAX, ue8m0)
     return codes, scales
 
 

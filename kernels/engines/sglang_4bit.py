@@ -55,7 +55,11 @@ def _is_ours(layer: Any) -> bool:
 
 def _takes(k: int, scales: Tensor) -> bool:
     groups, n = scales.shape
-    return layers.takes_4bit(k, n, k // groups, scales.dtype) and layers.runs_on(scales.device, scales.dtype)
+    return (
+        layers.takes_4bit(k, n, k // groups, scales.dtype)
+        and layers.runs_on(scales.device, scales.dtype)
+        and layers.is_fast_on(scales.device, layers.FOUR_BIT_KERNEL)
+    )
 
 
 def _store(layer: Any, **tensors: Tensor) -> None:

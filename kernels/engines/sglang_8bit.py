@@ -47,6 +47,8 @@ def block_product(
     plain = list(block_size) == [BLOCK, BLOCK] and As.dtype == Bs.dtype == torch.float32
     if not (plain and A.dim() == 2 and A.dtype == B.dtype == FP8 and output_dtype in HALF and runs_on(A.device, FP8)):
         return NotImplemented
+    if not layers.is_fast_on(A.device, layers.BLOCKWISE_KERNEL):
+        return NotImplemented
     return kernels.fp8_blockwise_scaled_mm(A, B.T, As, Bs.T, output_dtype)
 
 

@@ -12,7 +12,6 @@ from vllm.model_executor.kernels.linear.scaled_mm.cutlass import (
     CutlassFP8ScaledMMLinearKernel,
     CutlassInt8ScaledMMLinearKernel,
 )
-from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.model_executor.utils import replace_parameter
@@ -21,31 +20,19 @@ from vllm.scalar_type import scalar_types
 from tilefit import kernels
 from tilefit.engines import layers, requested_families
 from tilefit.engines.layers import BLOCK
+from tilefit.engines.quantized_linear import blockwise_linear, per_token_linear
 from tilefit.engines.vllm_support import Verdict, model_type, supports, verdict
 from tilefit.kernels.core.dtypes import FP8, HALF
-from tilefit.kernels.quantization.per_token import per_token_quant_int8
 
 
-class TilefitQuantFP8(QuantFP8):
-    """Dynamic quantization, per token or in blocks."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        x, _, upper_bound = args
-        if upper_bound is not None:
-            return super().forward(*args, **kwargs)
-        if not self.is_group_quant:
-            return layers.quantize_rows(x)
-        rows, width = x.shape
-        # Column-major as in SGLang, so that both use the same tuned configs. Not a view, which Inductor would copy.
-        scales = x.new_empty_strided((rows, width // BLOCK), (1, (rows + 3) // 4 * 4), dtype=torch.float32)
-        return layers.quantize_blocks(x, scales)
+def _as_rows_of(x: Tensor, out: Tensor) -> Tensor:
+    return out.view(*x.shape[:-1], out.shape[-1])
 
 
 class TilefitFp8Kernel(CutlassFP8ScaledMMLinearKernel):
     def __init__(self, c: Any, layer_param_names: Sequence[str]) -> None:
         super().__init__(c, layer_param_names)
-        if c.activation_quant_key == kFp8DynamicTokenSym and "quantization" in requested_families():
-            self.quant_fp8 = TilefitQuantFP8(static=False, group_shape=c.activation_quant_key.scale.group_shape)
+        self.quantizes = c.activation_quant_key == kFp8DynamicTokenSym and "quantization" in requested_families()
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
@@ -57,6 +44,12 @@ class TilefitFp8Kernel(CutlassFP8ScaledMMLinearKernel):
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """Unlike CUTLASS, we need no padding."""
+
+    def apply_weights(self, layer: torch.nn.Module, x: Any, bias: Tensor | None = None) -> Tensor:
+        weight, weight_scale, _, upper_bound = self._get_layer_params(layer)
+        if self.quantizes and upper_bound is None and isinstance(x, Tensor) and x.dtype == self.config.out_dtype:
+            return _as_rows_of(x, per_token_linear(x, weight, weight_scale, bias, False))
+        return super().apply_weights(layer, x, bias)
 
     def apply_scaled_mm(
         self,
@@ -75,14 +68,13 @@ class TilefitFp8Kernel(CutlassFP8ScaledMMLinearKernel):
 class TilefitFp8BlockKernel(CutlassFp8BlockScaledMMKernel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        if "quantization" in requested_families():
-            self.quant_fp8 = TilefitQuantFP8(static=False, group_shape=config.activation_quant_key.scale.group_shape)
+        self.quantizes = "quantization" in requested_families()
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
         if model_type().startswith("deepseek_v4"):
             return False, "cannot serve a model that hands these weights to DeepGEMM itself"
-        return supports(FP8, compute_capability)
+        return supports(FP8, compute_capability, layers.BLOCKWISE_KERNEL)
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
@@ -96,6 +88,13 @@ class TilefitFp8BlockKernel(CutlassFp8BlockScaledMMKernel):
         parameters = self._get_layer_params(layer)
         if parameters.block_scale.dtype != torch.float32:
             replace_parameter(layer, parameters.block_scale_attr, parameters.block_scale.float())
+
+    def apply_weights(self, layer: torch.nn.Module, x: Any, bias: Tensor | None = None, **kwargs: Any) -> Tensor:
+        if not (self.quantizes and isinstance(x, Tensor) and x.dtype == self.config.out_dtype):
+            return super().apply_weights(layer, x, bias, **kwargs)
+        parameters = self._get_layer_params(layer)
+        out = blockwise_linear(x, parameters.weight, parameters.block_scale, False)
+        return _as_rows_of(x, out if bias is None else (out + bias).to(x.dtype))
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return kernels.fp8_blockwise_scaled_mm(A, B.T, As, Bs.T, self.config.out_dtype)
@@ -117,9 +116,9 @@ class TilefitInt8Kernel(CutlassInt8ScaledMMLinearKernel):
     def apply_weights(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight, weight_scale, static_scale, _, _ = self._get_layer_params(layer)
         if self.quantizes:
-            codes, scales = per_token_quant_int8(x.reshape(-1, x.shape[-1]))
-        else:
-            codes, scales, _ = scaled_int8_quant(x.contiguous(), static_scale)
+            rows = x if x.dim() == 2 else x.contiguous()
+            return _as_rows_of(x, per_token_linear(rows, weight, weight_scale, bias, False))
+        codes, scales, _ = scaled_int8_quant(x.contiguous(), static_scale)
         return layers.scaled_linear(codes.view(x.shape), scales, weight, weight_scale, x.dtype, bias)
 
 
@@ -134,7 +133,7 @@ class Tilefit4BitKernel(MPLinearKernel):
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
-        return supports(torch.float16, compute_capability)
+        return supports(torch.float16, compute_capability, layers.FOUR_BIT_KERNEL)
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:

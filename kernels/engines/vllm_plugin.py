@@ -1,12 +1,17 @@
 """Puts our kernel classes first in the lists from which vLLM chooses one for each layer."""
 
+from typing import Any
+
+import torch
 import vllm
 from vllm import envs
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.platforms import current_platform
 
-from tilefit.engines import layers, vllm_linear
+from tilefit.engines import layers, silu_fusion, vllm_linear
 from tilefit.engines.signatures import check_overrides
 from tilefit.engines.vllm_experts import TilefitExperts
 
@@ -28,23 +33,38 @@ _LINEAR_KERNELS: dict[str, dict[str, type]] = {
 }
 
 
+class SiluFusionPass(InductorPass):
+    def __init__(self) -> None:
+        silu_fusion.patterns()  # They cannot be traced once a compilation is under way.
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        silu_fusion.patterns().apply(graph)
+
+
 def install(families: tuple[str, ...]) -> tuple[str, ...]:
     layers.require_nvidia()
     # vLLM's compiler traces its own quantizer to find what to fuse, so ours goes only into our own linear layers.
     routed = tuple(family for family in families if family != "quantization" or "products" in families)
     kernels = {name: kernel for family in routed for name, kernel in _LINEAR_KERNELS.get(family, {}).items()}
-    for ours in (*kernels.values(), vllm_linear.TilefitQuantFP8, TilefitExperts):
+    for ours in (*kernels.values(), TilefitExperts):
         check_overrides(ours)
     candidates = {kernel: getattr(linear, name) for name, kernel in kernels.items()}
     platform, variables = current_platform._enum, envs.environment_variables
     platform_backends = Fp8MoEKernelOracle.get_oot_backends
+    configure_passes, add_pass = PostGradPassManager.configure, PostGradPassManager.add
+
+    def configure_with_ours(manager: Any, *args: Any, **kwargs: Any) -> None:
+        configure_passes(manager, *args, **kwargs)
+        add_pass(manager, SiluFusionPass())
 
     if envs.VLLM_BATCH_INVARIANT:
         layers.become_batch_invariant()
     # These key the compile cache. A graph that was traced on other kernels would misread our layers' weights.
-    variables["TILEFIT_ENABLE"] = lambda: ",".join(routed)
+    variables["TILEFIT_ENABLE"] = lambda: ",".join([*routed, *(f"-{name}" for name in layers.unproven_kernels())])
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
+    if "quantization" in routed:
+        PostGradPassManager.configure = configure_with_ours
     if "grouped" in routed:
         Fp8MoEKernelOracle.get_oot_backends = staticmethod(lambda: {"tilefit": TilefitExperts, **platform_backends()})
     return routed

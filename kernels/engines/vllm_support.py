@@ -6,6 +6,7 @@ from vllm.platforms import current_platform
 
 from tilefit.engines import layers
 from tilefit.kernels.core.device import INTERPRETING
+from tilefit.kernels.core.proof import PROVING_COMMAND
 
 Verdict = tuple[bool, str | None]
 """vLLM's way to answer: yes, or no and why."""
@@ -17,13 +18,19 @@ def verdict(accepted: bool, otherwise: str) -> Verdict:
     return accepted, None if accepted else otherwise
 
 
-def supports(dtype: torch.dtype, arch: int | None = None) -> Verdict:
+def supports(dtype: torch.dtype, arch: int | None = None, kernel: str = "") -> Verdict:
     config = get_current_vllm_config_or_none()
     if config is not None and config.load_config.load_format in _PREPARED_FORMATS:
         return False, "cannot read weights that were saved in another kernel's layout"
-    least = layers.least_arch(dtype)
-    capable = current_platform.is_cuda() and (arch >= least if arch else current_platform.has_device_capability(least))
-    return verdict(capable or INTERPRETING, f"needs an NVIDIA GPU of sm_{least} or later")
+    arch, least = (arch or _installed_arch()) if current_platform.is_cuda() else 0, layers.least_arch(dtype)
+    if layers.awaits_proof(kernel, arch):
+        return False, f"would be slower until `{PROVING_COMMAND}` has checked it under this Triton"
+    return verdict(arch >= least or INTERPRETING, f"needs an NVIDIA GPU of sm_{least} or later")
+
+
+def _installed_arch() -> int:
+    capability = current_platform.get_device_capability()
+    return capability.to_int() if capability else 0
 
 
 def model_type() -> str:

@@ -12,7 +12,7 @@ from tilefit.kernels.core.dtypes import DTYPES, FLOATS, FP8, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
 from tilefit.kernels.core.registry import declare
 from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Codes, exact
+from tilefit.kernels.core.tolerance import Close, Codes, Tolerance, exact
 from tilefit.kernels.quantization.arithmetic import LIMITS, divided, finite_ratio_reference
 from tilefit.kernels.quantization.row_kernels import RowArgs, row_variants
 
@@ -22,10 +22,14 @@ class TokenQuant(NamedTuple):
     k: int
     dtype: str = "bf16"
     quant: str = "fp8"
+    fused: bool = False
+    """Whether the input is twice as wide, and SiLU-and-multiply comes first, in fp32."""
 
 
 def _reference(problem: TokenQuant, args: RowArgs) -> None:
     x = args.x.float()
+    if problem.fused:
+        x = torch.nn.functional.silu(x[:, : problem.k]) * x[:, problem.k :]
     least, most = LIMITS[args.q.dtype]
     scales = divided(x.abs().amax(1), most)
     y = (x * finite_ratio_reference(1.0, scales)[:, None]).clamp_(least, most)
@@ -34,34 +38,47 @@ def _reference(problem: TokenQuant, args: RowArgs) -> None:
 
 
 def _make_args(problem: TokenQuant, draw: Draw) -> RowArgs:
-    m, k, dtype, quant = problem
-    x = draw.normal((m, k), DTYPES[dtype])
+    m, k, dtype, quant, fused = problem
+    x = draw.normal((m, k * (1 + fused)), DTYPES[dtype])
     return RowArgs(x, draw.empty((m, k), DTYPES[quant]), draw.empty((m,), torch.float32))
+
+
+def _outputs(problem: TokenQuant) -> dict[str, Tolerance]:
+    if problem.fused:  # The kernel's `exp` is the fast one.
+        return {"q": Codes(0.005), "s": Close(1e-5, 1e-5)}
+    # A fused multiply-add may break an int8 tie the other way.
+    return {"q": exact if problem.quant == "fp8" else Codes(0.01), "s": exact}
+
+
+def _cost(problem: TokenQuant) -> Cost:
+    read = DTYPES[problem.dtype].itemsize * (1 + problem.fused)
+    return Cost(problem.m * (problem.k * (read + 1) + 4))
 
 
 TOKEN_QUANT = declare(
     Kernel(
         name="token_quant",
-        summary="8-bit codes with a scale for each row",
-        operators={"sgl_per_token_quant_fp8": {}},
+        summary="8-bit codes with a scale for each row, optionally after SiLU-and-multiply",
+        operators={"sgl_per_token_quant_fp8": {"fused": False}},
         problem=TokenQuant,
         batch="m",
         sizes=("k",),
         incidental=("dtype", "quant"),
         choices={"dtype": ("bf16", "fp16", "fp32"), "quant": ("fp8", "int8")},
         min_arch=lambda problem: 89 if problem.quant == "fp8" else 80,
-        variants=row_variants(gated=False),
+        variants=row_variants(lambda problem: problem.fused, has_dead_rows=False),
         make_args=_make_args,
         reference=_reference,
-        # A fused multiply-add may break an int8 tie the other way.
-        outputs=lambda problem: {"q": exact if problem.quant == "fp8" else Codes(0.01), "s": exact},
-        cost=lambda problem: Cost(problem.m * (problem.k * (DTYPES[problem.dtype].itemsize + 1) + 4)),
+        outputs=_outputs,
+        cost=_cost,
         peers={"torch": lambda problem, args: partial(_reference, problem, args)},
         examples=(
             TokenQuant(9, 384),
             TokenQuant(5, 37, "fp32"),
             TokenQuant(2, 8200, "fp16"),
             TokenQuant(7, 500, quant="int8"),
+            TokenQuant(6, 600, fused=True),
+            TokenQuant(2, 8200, "fp16", "int8", fused=True),
         ),
         usual=tuple(TokenQuant(m, k) for k in (7168, 4096, 14336) for m in (16, 512, 8192)),
     )

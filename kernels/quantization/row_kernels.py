@@ -129,10 +129,10 @@ def _quantize_rows(
         tl.store(s_ptr + offs_m * stride_s, scale, live)
 
 
-def _stream(gated: bool, widest: int, problem: Problem) -> Stream:
+def _stream(is_gated: Callable[[Problem], bool], has_dead_rows: bool, widest: int, problem: Problem) -> Stream:
     unit = min(triton.next_power_of_2(problem.k), widest)
-    element_bytes = DTYPES[problem.dtype].itemsize * (1 + gated)
-    return Stream(problem.m, min(problem.k, unit), element_bytes, unit, has_dead_rows=gated)
+    element_bytes = DTYPES[problem.dtype].itemsize * (1 + is_gated(problem))
+    return Stream(problem.m, min(problem.k, unit), element_bytes, unit, has_dead_rows=has_dead_rows)
 
 
 def _plan(stream_of: Callable[[Problem], Stream], plan: Plan, problem: Problem, args: RowArgs, config: Config) -> None:
@@ -159,9 +159,9 @@ def _plan(stream_of: Callable[[Problem], Stream], plan: Plan, problem: Problem, 
     )
 
 
-def row_variants(gated: bool) -> tuple[Variant, Variant]:
+def row_variants(is_gated: Callable[[Problem], bool], *, has_dead_rows: bool) -> tuple[Variant, Variant]:
     """`whole` holds a row in registers and reads it once. `chunked` reads a wide row again, from the cache."""
-    whole, chunked = partial(_stream, gated, _WIDEST_WHOLE), partial(_stream, gated, _CHUNK)
+    whole, chunked = (partial(_stream, is_gated, has_dead_rows, widest) for widest in (_WIDEST_WHOLE, _CHUNK))
     return (
         streaming_variant(
             "whole",

@@ -69,7 +69,7 @@ SWIGLU_QUANT = declare(
         sizes=("k",),
         incidental=("dtype",),
         choices={"dtype": ("bf16", "fp16")},
-        variants=row_variants(gated=True),
+        variants=row_variants(lambda problem: True, has_dead_rows=True),
         make_args=_make_args,
         reference=_reference,
         outputs=_outputs,

@@ -47,3 +47,15 @@ def test_an_engines_batch_invariant_mode_turns_ours_on(monkeypatch):
     monkeypatch.setenv("TILEFIT_DETERMINISTIC", "0")
     layers.become_batch_invariant()
     assert deterministic()
+
+
+@pytest.mark.parametrize(
+    ("release", "arch", "waits"), [("3.8.0", 90, False), ("3.99.0", 89, False), ("3.99.0", 90, True)]
+)
+def test_layers_that_would_be_slow_wait_for_proof(triton_release, recwarn, request, release, arch, waits):
+    triton_release(release)
+    layers.unproven_kernels.cache_clear()
+    request.addfinalizer(layers.unproven_kernels.cache_clear)
+    names = layers.BLOCKWISE_KERNEL, layers.FOUR_BIT_KERNEL, "scaled_mm"
+    assert [layers.awaits_proof(name, arch) for name in names] == [waits, waits, False]
+    assert sum("tilefit tune --suite" in str(each.message) for each in recwarn) == waits

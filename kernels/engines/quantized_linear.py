@@ -1,0 +1,49 @@
+"""8-bit linear layers that quantize their own input, each as one operator.
+
+An eager prefill is bound by the host, and one call through PyTorch's dispatcher costs it half of what two do.
+With `gated`, the input is twice as wide, and SiLU-and-multiply comes first, in the quantizer's launch.
+"""
+
+import torch
+from torch import Tensor
+
+from tilefit.engines.layers import BLOCK, EPS, FP8_MAX
+from tilefit.kernels.core.dtypes import FP8, NAMES
+from tilefit.kernels.core.operator import Binding, Operator, bind_within
+from tilefit.kernels.quantization.per_token import TOKEN_QUANT, TokenQuant
+from tilefit.kernels.quantization.row_kernels import RowArgs
+
+
+def _bind_blockwise(binding: Binding, x: Tensor, weight: Tensor, weight_scales: Tensor, gated: bool) -> Tensor:
+    """`x [..., K]` and fp8 `weight [N, K]` give `[tokens, N]`."""
+    rows = x.view(-1, x.shape[-1])
+    m, k = rows.shape[0], weight.shape[1]
+    codes = binding.empty((m, k), FP8)
+    # Column-major and padded as in SGLang, so that both engines use the same binaries.
+    padded = (m + 3) // 4 * 4
+    scales = binding.empty((k // BLOCK, padded), torch.float32).as_strided((m, k // BLOCK), (1, padded))
+    options = BLOCK, EPS, -FP8_MAX, FP8_MAX, False, gated, None, None, None
+    bind_within(binding, "sgl_per_token_group_quant_8bit", rows, codes, scales, *options)
+    return bind_within(binding, "fp8_blockwise_scaled_mm", codes, weight.T, scales, weight_scales.T, x.dtype)
+
+
+def _bind_per_token(
+    binding: Binding, x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, gated: bool
+) -> Tensor:
+    """`x [..., K]` and fp8 or int8 `weight [K, N]` give `[tokens, N]`."""
+    rows = x.view(-1, x.shape[-1])
+    m, k = rows.shape[0], weight.shape[0]
+    if rows.shape[1] != k * (1 + gated):
+        raise ValueError(f"x must have {k * (1 + gated)} columns, got shape {list(x.shape)}")
+    codes, scales = binding.empty((m, k), weight.dtype), binding.empty((m,), torch.float32)
+    if weight.dtype == FP8 and not gated:
+        bind_within(binding, "sgl_per_token_quant_fp8", rows, codes, scales)
+    else:
+        problem = TokenQuant(m, k, NAMES[x.dtype], NAMES[weight.dtype], gated)
+        binding.run(TOKEN_QUANT, problem, RowArgs(rows, codes, scales))
+    return bind_within(binding, "cutlass_scaled_mm", codes, weight, scales, weight_scales, x.dtype, bias)
+
+
+_OPERANDS = "Tensor x, Tensor weight, Tensor weight_scales"
+blockwise_linear = Operator("blockwise_linear", f"({_OPERANDS}, bool gated) -> Tensor", _bind_blockwise)
+per_token_linear = Operator("per_token_linear", f"({_OPERANDS}, Tensor? bias, bool gated) -> Tensor", _bind_per_token)
