@@ -29,6 +29,7 @@ def tune(
     batch_sizes: Sequence[int] | None = None,
     quant: str | None = None,
     workload: Path | None = None,
+    engine: str | None = None,
     stale: bool = False,
     trials: int = Settings.trials,
     sampler: str = Settings.sampler,
@@ -50,7 +51,7 @@ def tune(
     request = Request(
         op=op,
         fields={**(problem or {}), **fields},
-        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine),
         stale=stale,
         db=db,
         timeout=seconds("timeout", timeout),
@@ -78,6 +79,7 @@ def bench(
     batch_sizes: Sequence[int] | None = None,
     quant: str | None = None,
     workload: Path | None = None,
+    engine: str | None = None,
     timeout: str | float | None = None,
     db: Path | None = None,
     **fields: Any,
@@ -89,7 +91,7 @@ def bench(
     request = Request(
         op=op,
         fields={**(problem or {}), **fields},
-        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine),
         db=db,
         timeout=seconds("timeout", timeout),
     )
@@ -111,6 +113,7 @@ def warmup(
     batch_sizes: Sequence[int] | None = None,
     quant: str | None = None,
     workload: Path | None = None,
+    engine: str | None = None,
     out: Path | None = None,
     device: str | None = None,
     db: Path | None = None,
@@ -124,7 +127,7 @@ def warmup(
     request = Request(
         op=op,
         fields={**(problem or {}), **fields},
-        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine),
     )
     with Pool() as pool:
         from tilefit.tuner.warming.sweep import warm

@@ -10,7 +10,7 @@ import typer
 
 from tilefit.cli.options import AsJson, Database, Imports
 from tilefit.cli.output import print_json
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Quant, Tp, Workload
+from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Quant, Tp, Workload
 from tilefit.tuner.request import Selectors
 
 _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".csv": "csv"}
@@ -42,6 +42,7 @@ def report(
     batch_sizes: BatchSizes = None,
     quant: Quant = None,
     workload: Workload = None,
+    engine: Engine = None,
     imports: Imports = None,
     db: Database = None,
     as_json: AsJson = False,
@@ -54,8 +55,8 @@ def report(
     if kind == "html" and table:
         raise ValueError("--table goes with a .csv or .md file; the dashboard shows every table")
 
-    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload).given()
-    if selectors and model is None and workload is None:
+    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine).given()
+    if selectors.keys() - {"engine"} and model is None and workload is None:
         raise ValueError("--tp, --ep, --dp, --quant and --batch-sizes need a --model or a --workload")
 
     # What is read stays in use until the end, so collecting would only go through it again and again.

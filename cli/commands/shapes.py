@@ -2,7 +2,7 @@
 
 from tilefit.cli.options import AsJson, Imports
 from tilefit.cli.output import note, print_json, print_table
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
+from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.db import records
 from tilefit.tuner.request import Request, Selectors
 
@@ -17,11 +17,12 @@ def shapes(
     batch_sizes: BatchSizes = None,
     quant: Quant = None,
     workload: Workload = None,
+    engine: Engine = None,
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
     """List the problems that a model or a workload runs, and how often. The JSON is itself a workload."""
-    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload)
+    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine)
     jobs = Request(op=op, words=words or (), selectors=selectors, imports=imports or ()).jobs()
     totals = ["count", "missed"] if any(job.missed for job in jobs) else ["count"]
     if as_json:

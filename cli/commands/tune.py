@@ -10,7 +10,7 @@ import typer
 from tilefit.cli.options import AsJson, Database, Imports, Sampler, Seed, Timeout, Trials
 from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
 from tilefit.cli.progress import exit_on_trouble, follow, note_time
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Stale, Suite, Tp, Words, Workload
+from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Stale, Suite, Tp, Words, Workload
 from tilefit.db.records import words
 from tilefit.db.settings import seconds
 from tilefit.tuner.request import Request, Selectors
@@ -39,6 +39,7 @@ def tune(
     batch_sizes: BatchSizes = None,
     quant: Quant = None,
     workload: Workload = None,
+    engine: Engine = None,
     suite: Suite = False,
     stale: Stale = False,
     trials: Trials = Settings.trials,
@@ -58,7 +59,7 @@ def tune(
     request = Request(
         op=op,
         words=fields or (),
-        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload),
+        selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine),
         suite=suite,
         stale=stale,
         imports=imports or (),

@@ -13,7 +13,7 @@ from rich.progress import track
 
 from tilefit.cli.options import AsJson, Database, Imports
 from tilefit.cli.output import note, print_json
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Tp, Words, Workload
+from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.warming.pool import Pool
 
@@ -37,6 +37,7 @@ def warmup(
     batch_sizes: BatchSizes = None,
     quant: Quant = None,
     workload: Workload = None,
+    engine: Engine = None,
     out: Out = None,
     device: Target = None,
     imports: Imports = None,
@@ -44,7 +45,7 @@ def warmup(
     as_json: AsJson = False,
 ) -> None:
     """Compile all that will launch, at every batch size up to the largest, so that no request waits."""
-    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload)
+    selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine)
     request = Request(op=op, words=fields or (), selectors=selectors, imports=imports or ())
     with Pool() as pool:
         from tilefit.tuner.warming.sweep import warm

@@ -138,7 +138,7 @@ FUSED_EXPERTS = declare(
         problem=Problem,
         batch="m",
         sizes=("n", "k", "experts", "topk", "ep"),
-        incidental=("dtype",),
+        incidental=("dtype", "mapped"),
         choices={"quant": (*layer.TOLERANCES,), "dtype": ("bf16", "fp16")},
         check_problem=layer.check,
         min_arch=lambda problem: 80 if problem.quant == "none" else 89,
@@ -162,7 +162,7 @@ FUSED_EXPERTS = declare(
         peers={"torch-bf16": layer.torch_bf16},
         examples=(
             Problem(5, 128, 144, 3, 2),
-            Problem(9, 72, 80, 2, 3, "fp8", ep=2, dtype="fp16"),
+            Problem(9, 72, 80, 2, 3, "fp8", ep=2, dtype="fp16", mapped=True),
             Problem(21, 40, 72, 3, 2, "none"),
         ),
         usual=(

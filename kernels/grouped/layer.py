@@ -34,6 +34,8 @@ class Problem(NamedTuple):
     ep: int = 1
     """The ranks that share the experts out: one choice in `ep` is of an expert on this rank."""
     dtype: str = "bf16"
+    mapped: bool = False
+    """Whether the ids go through an `expert_map`."""
 
 
 class Layer(NamedTuple):
@@ -69,11 +71,19 @@ def make_args(problem: Problem, draw: Draw) -> Layer:
         scales = draw.uniform((experts, *shape), torch.float32, 0.5 * unit, 1.5 * unit)
         return draw_matrices(draw, (experts, rows, columns), FP8), scales
 
+    def local(ids: torch.Tensor) -> torch.Tensor:
+        return ids.where(ids < experts, -1)
+
     (w1, w1_scale), (w2, w2_scale) = weights(2 * n, k), weights(k, n)
     choices = draw_choices(draw, m, experts * problem.ep, topk)
-    ids = draw.computed((m, topk), torch.int32, lambda: choices.where(choices < experts, -1))
+    ids = draw.computed((m, topk), torch.int32, lambda: choices if problem.mapped else local(choices))
+    expert_map = None
+    if problem.mapped:
+        everyone = experts * problem.ep
+        expert_map = draw.computed((everyone,), torch.int32, lambda: local(torch.arange(everyone)))
     topk_weights = draw.uniform((m, topk), torch.float32, 0.5 / topk, 1.5 / topk)
-    return Layer(draw.normal((m, k), dtype), w1, w2, topk_weights, ids, draw.empty((m, k), dtype), w1_scale, w2_scale)
+    x, out = draw.normal((m, k), dtype), draw.empty((m, k), dtype)
+    return Layer(x, w1, w2, topk_weights, ids, out, w1_scale, w2_scale, expert_map)
 
 
 def _as_seen(x: torch.Tensor, quant: str) -> torch.Tensor:

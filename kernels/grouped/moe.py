@@ -70,7 +70,7 @@ def _bind(
     checks.writable("out", out)
     # A token's choices are distinct, so there are at least as many experts in all.
     ep = (torch.sym_max(global_num_experts, topk) + experts - 1) // experts
-    problem = Problem(m, width // 2, k, experts, topk, quant, ep, NAMES[out.dtype])
+    problem = Problem(m, width // 2, k, experts, topk, quant, ep, NAMES[out.dtype], expert_map is not None)
     call.run(
         FUSED_EXPERTS, problem, Layer(hidden_states, w1, w2, topk_weights, topk_ids, out, *scales, expert_map, factor)
     )

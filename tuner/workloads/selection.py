@@ -28,21 +28,24 @@ def select(
     """The distinct problems of an operator, a model or a workload file.
 
     `fields` maps the operator's keys to a value or a list of values, which are crossed; without any, it has its usual
-    problems. Beside a model or a workload, `op` keeps only its own problems.
+    problems. Beside a model or a workload, `op` keeps only its own problems. `engine` lists what
+    that engine's plugin launches for the model.
     """
     if isinstance(op, str) and "=" in op:
         raise ValueError(f"name the operator before {op}; for a model's batch sizes, use --batch-sizes")
     target = None if op is None else find(op)
-    sizes = _batch_sizes(batch_sizes)
+    sizes = batch_sizes_of(batch_sizes)
     if model is None and ((tp, ep, dp) != (1, 1, 1) or quant is not None):
         raise ValueError("--tp, --ep, --dp and --quant need a --model")
+    if model is None and engine is not None:
+        raise ValueError("--engine needs a --model")
     if model is not None and workload is not None:
         raise ValueError("give either --model or --workload, not both")
     if fields and (model is not None or workload is not None):
         raise ValueError("key=value words do not go with --model or --workload, which give the sizes themselves")
 
     if model is not None:
-        return _only(target, model_jobs(model, Split.of(tp, ep, dp), sizes, quant), model)
+        return _only(target, model_jobs(model, Split.of(tp, ep, dp), sizes, quant, engine), model)
     if workload is not None:
         jobs = _only(target, read_workload(Path(workload).expanduser(), target), workload)
         return _at_batch_sizes(jobs, sizes) if sizes else jobs
@@ -51,7 +54,7 @@ def select(
     return _of_operator(target, dict(fields or {}), sizes)
 
 
-def _batch_sizes(given: Sequence[int] | str | None) -> list[int] | None:
+def batch_sizes_of(given: Sequence[int] | str | None) -> list[int] | None:
     if given is None:
         return None
     values = as_list("--batch-sizes", given)

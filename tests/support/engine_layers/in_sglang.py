@@ -8,14 +8,16 @@ import torch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 
-from engine_layers import checkpoints
+from engine_layers import checkpoints, models
 from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K, N
 
 __all__ = ["load_plugins"]
 
+NAME = "sglang"
 BATCH_INVARIANT = "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"
 # Without a GPU SGLang builds no Marlin layer, so test_in_sglang.py enters those by their kernel classes.
 LINEAR = [make for make in checkpoints.LINEAR if make is not checkpoints.gptq]
+MODELS = {name: config for name, config in models.MODELS.items() if "gptq" not in name}
 
 
 def patches():
@@ -89,3 +91,38 @@ def moe(experts):
         return layer(x.clone(), StandardTopKOutput(weights, ids.int(), logits))
 
     return run
+
+
+@contextlib.contextmanager
+def _choosing_as_on_hopper():
+    """Makes SGLang take its default GPU paths while it builds a model."""
+    from sglang.srt.layers import deep_gemm_wrapper
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_on_hopper())
+        stack.enter_context(mock.patch.object(deep_gemm_wrapper, "ENABLE_JIT_DEEPGEMM", True))
+        stack.enter_context(mock.patch("torch.cuda.Stream"))
+        for module in "models.deepseek_v2", "models.glm4_moe", "layers.rotary_embedding.base":
+            stack.enter_context(mock.patch(f"sglang.srt.{module}._is_cuda", True))
+        yield
+
+
+def run_model(folder, batch_sizes):
+    """Builds the model of a config.json, without weights, and runs its layers."""
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers.linear import LinearBase
+    from sglang.srt.layers.moe.topk import TopK
+    from sglang.srt.model_loader import loader
+
+    with _choosing_as_on_hopper(), torch.no_grad():
+        settings, loading = ModelConfig(str(folder)), LoadConfig()
+        with loader.set_default_torch_dtype(settings.dtype):
+            model = loader._initialize_model(settings, loading, loader._get_quantization_config(settings, loading))
+            models.finish_loading(model)
+        for router in (module for module in model.modules() if isinstance(module, TopK)):
+            # Its GPU kernels give int32 ids, and its fallback int64.
+            router.register_forward_hook(lambda module, inputs, chosen: chosen._replace(topk_ids=chosen.topk_ids.int()))
+        with mock.patch("sglang.srt.layers.quantization.fp8_utils.get_platform", lambda: mock.Mock(is_sm90=True)):
+            for tokens in batch_sizes:
+                models.run_layers(model, LinearBase, torch.ones(tokens, settings.hidden_size, dtype=settings.dtype))

@@ -5,17 +5,20 @@ import itertools
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from vllm.plugins import load_general_plugins as load_plugins
 
-from engine_layers import checkpoints
+from engine_layers import checkpoints, models
 from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K, N
 
 __all__ = ["load_plugins"]
 
+NAME = "vllm"
 BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
 LINEAR = checkpoints.LINEAR
+MODELS = models.MODELS
 _layer_numbers = itertools.count()
 
 
@@ -36,17 +39,26 @@ def move_a_hook():
     FusedMoEExpertsModular.apply = lambda self, batch: None
 
 
+def _engine_config(folder, dtype="auto"):
+    from vllm.config import CompilationConfig, ModelConfig, VllmConfig
+
+    # Otherwise vLLM imports itself again in a new process for each architecture.
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()):
+        model = ModelConfig(str(folder), dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
+    return VllmConfig(model_config=model, compilation_config=CompilationConfig(mode=0, custom_ops=["none"]))
+
+
 @contextlib.contextmanager
 def started():
     from vllm import distributed
-    from vllm.config import CompilationConfig, ModelConfig, VllmConfig, set_current_vllm_config
+    from vllm.config import set_current_vllm_config
 
     with tempfile.TemporaryDirectory() as folder:
+        # Only a model with experts gets the process group that MoE blocks ask for.
         Path(folder, "config.json").write_text(
-            json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
+            json.dumps({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]})
         )
-        model = ModelConfig(folder, dtype="bfloat16", skip_tokenizer_init=True, enforce_eager=True)
-        config = VllmConfig(model_config=model, compilation_config=CompilationConfig(mode=0, custom_ops=["none"]))
+        config = _engine_config(folder, "bfloat16")
         with set_current_vllm_config(config):
             distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             distributed.initialize_model_parallel(backend="gloo")
@@ -99,3 +111,57 @@ def moe(experts, **options):
             return layer(x.clone(), logits)
 
     return run
+
+
+def _fused_activation_as_on_a_gpu():
+    """vLLM registers its kernel for SiLU with group quantization only on a GPU. This one has its output's layout."""
+    from vllm.model_executor.layers.activation import SiluAndMul
+    from vllm.model_executor.layers.fusion import fused_act_quant
+    from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
+
+    def fused(x, linear):
+        rows, k = x.shape[-2], x.shape[-1] // 2
+        codes, scales = x.view(rows, -1)[:, :k].to(checkpoints.FP8), torch.empty(k // 128, rows).T
+        return QuantizedActivation(codes, scales, x.dtype, (*x.shape[:-1], k), kFp8Dynamic128Sym)
+
+    return mock.patch.dict(fused_act_quant._FUSED_ACT_QUANT, {(SiluAndMul, kFp8Dynamic128Sym): fused})
+
+
+def _with_our_pass(mlp):
+    """Traced as Inductor traces it, but run without generating code."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import select_decomp_table
+
+    from tilefit.engines.vllm_plugin import SiluFusionPass
+
+    fuse = SiluFusionPass()
+
+    def compiler(module, inputs):
+        fuse(module.graph)
+        module.recompile()
+        return module
+
+    torch._dynamo.reset()
+    backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
+    return torch.compile(mlp, backend=backend, fullgraph=True, dynamic=False)
+
+
+def run_model(folder, batch_sizes):
+    """Builds the model of a config.json, without weights, and runs its layers."""
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config = _engine_config(folder)
+    settings = config.model_config
+    with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), torch.no_grad():
+        with set_default_torch_dtype(settings.dtype):
+            model = initialize_model(config)
+            models.finish_loading(model)
+        for tokens in batch_sizes:
+            x = torch.ones(tokens, settings.get_hidden_size(), dtype=settings.dtype)
+            with set_forward_context(None, config, num_tokens=tokens):
+                models.run_layers(model, LinearBase, x, _with_our_pass)

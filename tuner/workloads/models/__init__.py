@@ -4,21 +4,34 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilefit.tuner.workloads.jobs import Job, merged, require_few
+from tilefit.tuner.workloads.models.engine_rules import rules_of
 from tilefit.tuner.workloads.models.formats import quantization_of
 from tilefit.tuner.workloads.models.layout import parts_of
 from tilefit.tuner.workloads.models.lowering import steps_of
 from tilefit.tuner.workloads.models.parts import Split
+from tilefit.tuner.workloads.models.plugin_lowering import plugin_steps
 from tilefit.tuner.workloads.models.source import load_config
 
 DEFAULT_BATCH_SIZES = tuple(2**power for power in range(14))
 
 
-def model_jobs(model: str | Path, split: Split, batch_sizes: Sequence[int] | None, quant: str | None) -> list[Job]:
+def model_jobs(
+    model: str | Path, split: Split, batch_sizes: Sequence[int] | None, quant: str | None, engine: str | None = None
+) -> list[Job]:
+    rules = None if engine is None else rules_of(engine)
     try:
         config = load_config(model)
-        steps = steps_of(parts_of(config, split), quantization_of(config, quant))
+        if rules is None:
+            steps = steps_of(parts_of(config, split), quantization_of(config, quant))
+        else:
+            steps = plugin_steps(rules, config, split, quant)
     except ValueError as error:
         raise ValueError(f"{model}: {error}") from None
     sizes = batch_sizes or DEFAULT_BATCH_SIZES
     require_few(len(steps) * len(sizes))
-    return merged(job for step, count in steps.items() for tokens in sizes for job in step.jobs(tokens, count))
+    return merged(
+        job
+        for step, count in steps.items()
+        for tokens in (sizes[:1] if step.at_load else sizes)
+        for job in step.jobs(tokens, count)
+    )

@@ -72,20 +72,26 @@ _GROUPS = {
 FAMILIES = {model_type: family for names, family in _GROUPS.items() for model_type in names.split()}
 
 
-def family_of(config: ModelConfig) -> tuple[Family, Section]:
-    """The language model's family, and its fields with the family's defaults filled in."""
+def model_type_of(config: ModelConfig) -> str:
+    """The language model's key in `FAMILIES`."""
     section, key = config.holder("model_type", "architectures") or (config.text, "model_type")
     if key == "model_type":
         name = str(section.required(key)).strip().lower().removesuffix("_text")
     else:
         name = re.sub("For[A-Z].*", "", "".join(section.items(key, str)[:1])).lower()
-    family = next((each for known, each in FAMILIES.items() if name in (known, known.replace("_", ""))), None)
-    if family is None:
+    model_type = next((known for known in FAMILIES if name in (known, known.replace("_", ""))), None)
+    if model_type is None:
         raise ValueError(
             f"{section.named(key)} is {shown(section.get(key))}, whose layout is unknown. Record the model's traffic "
             f"or list its shapes for --workload instead. The known types are {', '.join(sorted(FAMILIES))}"
         )
+    return model_type
 
+
+def family_of(config: ModelConfig) -> tuple[Family, Section]:
+    """The language model's family, and its fields with the family's defaults filled in."""
+    name = model_type_of(config)
+    family = FAMILIES[name]
     text = Section({**family.defaults, **config.text.fields}, config.text.prefix)
     foreign = [] if family.expert_width else [*EXPERT_COUNT_KEYS, "moe_intermediate_size"]
     foreign += [] if family.attention == "latent" else ["kv_lora_rank", "q_lora_rank"]

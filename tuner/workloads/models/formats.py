@@ -21,6 +21,10 @@ class Format(NamedTuple):
     act_order: bool = False
     static: bool = False
     """Whether activations have a stored scale, which needs none of our quantization operators."""
+    per_tensor: bool = False
+    """Whether an 8-bit weight has one scale, rather than one for each output."""
+    symmetric: bool = True
+    """Whether a GPTQ checkpoint says `sym`."""
 
 
 NONE = Format("none")
@@ -81,6 +85,10 @@ class Quantization:
     """Of the activations between products."""
     fp8_cache: bool
     wrapped: bool
+    method: str | None = None
+    """The checkpoint's `quant_method`, unless `--quant` has replaced it."""
+    ue8m0: bool = False
+    """Whether the checkpoint asks for activation scales that are powers of two."""
 
     def of(self, layer: int, module: str) -> Format:
         names = [f"{prefix}.layers.{layer}.{module}" for prefix in _LAYER_PREFIXES[: None if self.wrapped else 1]]
@@ -89,31 +97,34 @@ class Quantization:
 
 def quantization_of(config: ModelConfig, quant: str | None) -> Quantization:
     rules: list[_Rule] = []
-    fp8_cache = False
+    fp8_cache, method, ue8m0 = False, None, False
     if quant is not None:
-        named = _named(quant)
+        named = named_format(quant)
         rules = [] if named == NONE else [(_EVERY, named)]
     elif holder := config.holder("quantization_config", "compression_config"):
         section = holder[0].section(holder[1])
         skipped = [(_Modules(section.items(key, str), section.named(key)), NONE) for key in _SKIP_KEYS]
-        rules = skipped + _rules(section)
+        method, own = _rules(section)
+        rules = skipped + own
+        ue8m0 = method == "fp8" and section.get("scale_fmt") == "ue8m0"
         fp8_cache = bool(section.get("kv_cache_scheme"))
     stated = config.holder("dtype", "torch_dtype")
     dtype = "fp16" if stated and dtype_name(str(stated[0].get(stated[1]))) == "fp16" else "bf16"
-    return Quantization(rules, dtype, fp8_cache, wrapped=config.text is not config.whole)
+    return Quantization(rules, dtype, fp8_cache, wrapped=config.text is not config.whole, method=method, ue8m0=ue8m0)
 
 
-def _named(quant: str) -> Format:
+def named_format(quant: str) -> Format:
     name = str(quant).strip().lower().replace("_", "-")
     if (name := _OTHER_SPELLINGS.get(name, name)) not in _NAMED:
         raise ValueError(f"--quant must be one of {', '.join(_NAMED)}; got {shown(quant)}")
     return _NAMED[name]
 
 
-def _rules(section: Section) -> list[_Rule]:
-    method = "modelopt" if section.has("quant_algo") else None
+def _rules(section: Section) -> tuple[str, list[_Rule]]:
+    """The checkpoint's method, and the rules that it states."""
     try:
-        return _READERS[section.choice("quant_method", _READERS, method)](section)
+        method = section.choice("quant_method", _READERS, "modelopt" if section.has("quant_algo") else None)
+        return method, _READERS[method](section)
     except ValueError as error:
         raise ValueError(f"{error}. --quant replaces the checkpoint's format") from None
 
@@ -133,12 +144,12 @@ def _fp8(section: Section) -> list[_Rule]:
     if section.has("weight_block_size"):
         return [(_EVERY, _require_block(section, "weight_block_size"))]
     static = section.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
-    return [(_EVERY, Format("fp8", static=static))]
+    return [(_EVERY, Format("fp8", static=static, per_tensor=section.get("quant_method") != "fbgemm_fp8"))]
 
 
 def _modelopt(section: Section) -> list[_Rule]:
     section.choice("quant_algo", ("fp8",))
-    return [(_EVERY, Format("fp8", static=True))]
+    return [(_EVERY, Format("fp8", static=True, per_tensor=True))]
 
 
 def _awq(section: Section) -> list[_Rule]:
@@ -148,8 +159,9 @@ def _awq(section: Section) -> list[_Rule]:
 
 def _gptq(section: Section) -> list[_Rule]:
     def read(settings: Section) -> Format:
-        group = _group_size(settings)
-        return Format("gptq", group, settings.choice("bits", (2, 3, 4, 8)), settings.flag("desc_act") and group > 0)
+        group, bits = _group_size(settings), settings.choice("bits", (2, 3, 4, 8))
+        act_order = settings.flag("desc_act") and group > 0
+        return Format("gptq", group, bits, act_order, symmetric=bool(settings.get("sym", True)))
 
     section.choice("checkpoint_format", ("gptq",), "gptq")
     rules = []
@@ -191,10 +203,11 @@ def _compressed_format(group: Section) -> Format:
         tensor.choice("num_bits", (8,))
         tensor.choice("symmetric", (True,), True)
     strategies = ("channel", "tensor", "block") if kind == "float" else ("channel", "tensor")
-    if weights.choice("strategy", strategies, "tensor") == "block":
+    if (strategy := weights.choice("strategy", strategies, "tensor")) == "block":
         return _require_block(weights, "block_structure")
     activations.choice("strategy", ("token", "tensor"), "tensor")
-    return Format("fp8" if kind == "float" else "int8", static=not activations.flag("dynamic"))
+    static = not activations.flag("dynamic")
+    return Format("fp8" if kind == "float" else "int8", static=static, per_tensor=strategy == "tensor")
 
 
 _READERS = {

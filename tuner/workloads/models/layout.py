@@ -1,6 +1,7 @@
 """Lays a model's layers out as SGLang and vLLM do."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from tilefit.tuner.workloads.models.families import EXPERT_COUNT_KEYS, Family, family_of
 from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split, Ways
@@ -102,7 +103,7 @@ def _latent_attention(text: Section, family: Family, ways: Ways) -> Iterator[Par
     if text.has("index_n_heads"):  # Sparse attention's indexer, which every rank holds whole.
         index_head = text.size("index_head_dim")
         yield Linear((("self_attn.indexer.wq_b", text.size("index_n_heads") * index_head),), text.size("q_lora_rank"))
-        yield Linear((("self_attn.indexer.wk", index_head),), hidden)
+        yield Linear((("self_attn.indexer.wk", index_head),), hidden, role="indexer_key")
     yield LatentCache(rank, rope)
     yield Linear((("self_attn.kv_b_proj", heads * (key + value)),), rank)
     yield Absorption("self_attn.kv_b_proj", heads, rank, key, value)
@@ -127,8 +128,9 @@ _ATTENTION = {"grouped": _grouped_attention, "latent": _latent_attention, "linea
 def _mlp(text: Section, family: Family, module: str, width: int, field: str) -> Iterator[Part]:
     hidden, bias = text.size("hidden_size"), text.flag("mlp_bias")
     gate, up, down = (f"{module}.{name}" for name in family.gate_up_down)
+    role: Literal["down", "shared_down"] = "down" if module == family.mlp else "shared_down"
     yield Linear(((gate, width), (up, width)), hidden, bias=bias)
-    yield Linear(((down, hidden),), width, bias=bias, field=field)
+    yield Linear(((down, hidden),), width, bias=bias, field=field, role=role)
 
 
 def _dense_mlp(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
@@ -143,7 +145,7 @@ def _mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
     if (topk := text.size("num_experts_per_tok")) > total:
         raise text.unsupported("num_experts_per_tok", f"at most {count_key} ({total})")
     yield Router(total, hidden, family.fp32_router)
-    yield Experts(
+    routed = Experts(
         module=f"{family.mlp}.experts.0.{family.gate_up_down[0]}",
         local=split.experts.of(text, count_key),
         total=total,
@@ -158,5 +160,10 @@ def _mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
     else:
         field = f"{text.named(family.expert_width)} × n_shared_experts"
         width = text.size(family.expert_width) * text.size("n_shared_experts", 0, least=0)
+    if split.shared is None:
+        more = width // text.size(family.expert_width)  # Every rank holds them all.
+        yield routed._replace(local=routed.local + more, total=total + more * split.experts.ranks, topk=topk + more)
+        return
+    yield routed
     if width:
-        yield from _mlp(text, family, f"{family.mlp}.{family.shared}", split.dense.share(width, field), field)
+        yield from _mlp(text, family, f"{family.mlp}.{family.shared}", split.shared.share(width, field), field)

@@ -24,6 +24,8 @@ class Step(NamedTuple):
     """If set, its rows are those that this rank's experts receive, not the tokens."""
     per_expert: bool = False
     """Whether it runs once for each expert that has rows."""
+    at_load: bool = False
+    """Whether it runs only while the weights are loaded, and so has no batch size."""
 
     def jobs(self, tokens: int, count: int) -> list[Job]:
         rows = tokens
@@ -32,10 +34,10 @@ class Step(NamedTuple):
             if self.per_expert:
                 busy = min(rows, self.routed.local)
                 rows, count = -(-rows // busy), count * busy
-        return crossed(find(self.op), {"m": rows, **dict(self.fields)}, count)
+        return crossed(find(self.op), ({} if self.at_load else {"m": rows}) | dict(self.fields), count)
 
 
-def _step(op: str, **fields: Any) -> Step:
+def step(op: str, **fields: Any) -> Step:
     return Step(op, tuple(fields.items()))
 
 
@@ -48,7 +50,7 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
     for layer, parts in enumerate(layers):
         for part in parts:
             steps.update(_lowered(part, layer, quantization))
-            if isinstance(part, Experts) and _cuts_a_block(part, quantization.of(layer, part.module)):
+            if isinstance(part, Experts) and cuts_a_block(part, quantization.of(layer, part.module)):
                 cut.add(part)
     for part in cut:
         _logger.warning(
@@ -64,72 +66,81 @@ def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Ste
     dtype = quantization.dtype
     match part:
         case Linear():
-            widths: Counter[Format] = Counter()
-            for module, width in part.outputs:
-                widths[quantization.of(layer, module)] += width
-            for weights, width in widths.items():
+            for weights, width in widths_by_format(part, layer, quantization).items():
                 if weights != NONE:
                     yield from _product(width, part.k, weights, dtype, bias=part.bias, field=part.field)
                 elif part.always_ours or not quantization.rules:
-                    yield _step("dsv3_fused_a_gemm", n=width, k=part.k)
+                    yield step("dsv3_fused_a_gemm", n=width, k=part.k)
         case Router():
-            yield _step("dsv3_router_gemm", n=part.experts, k=part.hidden, out="fp32" if part.fp32 else "bf16")
+            yield step("dsv3_router_gemm", n=part.experts, k=part.hidden, out="fp32" if part.fp32 else "bf16")
         case Experts():
             yield from _experts(part, quantization.of(layer, part.module), dtype)
         case LatentCache():
             cache = "fp8" if quantization.fp8_cache else "auto"
-            yield _step("concat_and_cache_mla", k=part.rank + part.rope, rope=part.rope, cache=cache, dtype=dtype)
+            yield step("concat_and_cache_mla", k=part.rank + part.rope, rope=part.rope, cache=cache, dtype=dtype)
         case Absorption() if quantization.of(layer, part.module).kind in ("fp8", "fp8-block"):
-            yield _step("bmm_fp8", batch=part.heads, n=part.rank, k=part.key, out=dtype)
-            yield _step("bmm_fp8", batch=part.heads, n=part.value, k=part.rank, out=dtype)
+            yield step("bmm_fp8", batch=part.heads, n=part.rank, k=part.key, out=dtype)
+            yield step("bmm_fp8", batch=part.heads, n=part.value, k=part.rank, out=dtype)
 
 
-def _product(n: int, k: int, weights: Format, dtype: str, *, bias: bool, field: str | None) -> Iterator[Step]:
+def widths_by_format(part: Linear, layer: int, quantization: Quantization) -> Counter[Format]:
+    """Only modules of one format can share a product."""
+    widths: Counter[Format] = Counter()
+    for module, width in part.outputs:
+        widths[quantization.of(layer, module)] += width
+    return widths
+
+
+def require_whole_groups(k: int, weights: Format, field: str | None) -> None:
     # An act-order shard carries all the model's groups, so it may end anywhere.
     if weights.group and k % weights.group and not weights.act_order:
         raise ValueError(
             f"{field or 'a layer'} leaves a rank {k} inputs, which is not a multiple of the {weights.group} that share "
             f"a scale in {weights.kind}; choose another --tp or --quant"
         )
+
+
+def _product(n: int, k: int, weights: Format, dtype: str, *, bias: bool, field: str | None) -> Iterator[Step]:
+    require_whole_groups(k, weights, field)
     if weights.kind in ("fp8", "int8") and weights.static:
-        yield _step("cutlass_scaled_mm", n=n, k=k, dtype=weights.kind, out=dtype, bias=bias)
+        yield step("cutlass_scaled_mm", n=n, k=k, dtype=weights.kind, out=dtype, bias=bias)
     elif weights.kind == "fp8":
-        yield _step("sgl_per_token_quant_fp8", k=k, dtype=dtype)
-        yield _step("fp8_scaled_mm", n=n, k=k, out=dtype, bias=bias)
+        yield step("sgl_per_token_quant_fp8", k=k, dtype=dtype)
+        yield step("fp8_scaled_mm", n=n, k=k, out=dtype, bias=bias)
     elif weights.kind == "int8":
         yield _int8_rows(k, dtype)
-        yield _step("int8_scaled_mm", n=n, k=k, out=dtype, bias=bias)
+        yield step("int8_scaled_mm", n=n, k=k, out=dtype, bias=bias)
     elif weights.kind == "fp8-block":
         yield _fp8_groups(k, dtype)
-        yield _step("fp8_blockwise_scaled_mm", n=n, k=k, out=dtype)
+        yield step("fp8_blockwise_scaled_mm", n=n, k=k, out=dtype)
     elif weights.kind == "awq":
-        yield _step("awq_gemm", n=n, k=k, group=weights.group or k, dtype=dtype)
+        yield step("awq_gemm", n=n, k=k, group=weights.group or k, dtype=dtype)
     elif weights.kind == "gptq":
-        yield _step("gptq_gemm", n=n, k=k, bits=weights.bits, group=weights.group or k, act_order=weights.act_order)
+        yield step("gptq_gemm", n=n, k=k, bits=weights.bits, group=weights.group or k, act_order=weights.act_order)
     else:
         yield _int8_rows(k, "fp16")
-        yield _step(f"qserve_w4a8_per_{'group' if weights.group else 'chn'}_gemm", n=n, k=k)
+        yield step(f"qserve_w4a8_per_{'group' if weights.group else 'chn'}_gemm", n=n, k=k)
 
 
 def _fp8_groups(k: int, dtype: str, **options: Any) -> Step:
     """With column-major scales, which the blockwise products read fastest."""
-    return _step("sgl_per_token_group_quant_8bit", k=k, group=BLOCK, dtype=dtype, scales="column", **options)
+    return step("sgl_per_token_group_quant_8bit", k=k, group=BLOCK, dtype=dtype, scales="column", **options)
 
 
 def _int8_rows(k: int, dtype: str) -> Step:
     """A scale for each token is one group as wide as the row."""
-    return _step("sgl_per_token_group_quant_8bit", k=k, group=k, quant="int8", dtype=dtype, version=1)
+    return step("sgl_per_token_group_quant_8bit", k=k, group=k, quant="int8", dtype=dtype, version=1)
 
 
 def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
     """Engines run a layer either as one fused call or product by product, so where there are both, both are listed."""
     ep = part.total // part.local
-    if weights.kind in _FUSED_KINDS and not _cuts_a_block(part, weights):
+    if weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights):
         routing = {"experts": part.local, "topk": part.topk, "ep": ep}
-        yield _step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
+        yield step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
 
     def routed(op: str, **fields: Any) -> Step:
-        return _step(op, **fields)._replace(routed=part)
+        return step(op, **fields)._replace(routed=part)
 
     up, down = {"n": 2 * part.width, "k": part.hidden}, {"n": part.hidden, "k": part.width}
     if weights == NONE:
@@ -140,7 +151,7 @@ def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
         product = {"experts": part.local, "masked": ep > 1, "out_dtype": dtype}
         yield _fp8_groups(part.hidden, dtype)
         yield routed("grouped_fp8_blockwise_mm", **up, **product)
-        if not _cuts_a_block(part, weights):
+        if not cuts_a_block(part, weights):
             yield _fp8_groups(part.width, dtype, fused=True, **slabs)._replace(routed=part)
         yield routed("grouped_fp8_blockwise_mm", **down, **product)
     elif weights.kind == "int8":
@@ -151,8 +162,8 @@ def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
     elif weights.kind not in _FUSED_KINDS:  # No grouped product takes packed weights.
         for sizes, field in (up, None), (down, part.field):
             steps = _product(sizes["n"], sizes["k"], weights, dtype, bias=False, field=field)
-            yield from (step._replace(routed=part, per_expert=True) for step in steps)
+            yield from (each._replace(routed=part, per_expert=True) for each in steps)
 
 
-def _cuts_a_block(part: Experts, weights: Format) -> bool:
+def cuts_a_block(part: Experts, weights: Format) -> bool:
     return weights.kind == "fp8-block" and part.width % BLOCK != 0

@@ -1,6 +1,6 @@
 """The parts of a decoder layer that tilefit has operators for, at the sizes that one rank holds."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilefit.tuner.workloads.models.section import Section
 from tilefit.tuner.workloads.values import positive
@@ -26,6 +26,8 @@ class Split(NamedTuple):
     attention: Ways
     experts: Ways
     each_expert: Ways
+    shared: Ways | None
+    """None where shared experts run among the routed ones, as further experts that every token chooses."""
 
     @classmethod
     def of(cls, tp: int, ep: int, dp: int) -> "Split":
@@ -36,7 +38,8 @@ class Split(NamedTuple):
                 raise ValueError(f"{option} {groups} must divide --tp {tp}, which counts all the GPUs")
             return Ways(tp // groups, f"--tp {tp}" + (f" {option} {groups}" if groups > 1 else ""))
 
-        return cls(Ways(tp, f"--tp {tp}"), within("--dp", dp), Ways(ep, f"--ep {ep}"), within("--ep", ep))
+        dense = Ways(tp, f"--tp {tp}")
+        return cls(dense, within("--dp", dp), Ways(ep, f"--ep {ep}"), within("--ep", ep), shared=dense)
 
 
 class Linear(NamedTuple):
@@ -50,6 +53,8 @@ class Linear(NamedTuple):
     """The config's field behind `k`, if ranks split it."""
     always_ours: bool = False
     """Whether engines have a kernel of their own for it even when it is not quantized."""
+    role: Literal["down", "shared_down", "indexer_key"] | None = None
+    """Marks what engines treat apart: the down projections of an MLP and a shared expert, and an indexer's key."""
 
 
 class Router(NamedTuple):

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-_BLOCKWISE_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+def blockwise_fp8(layers: int) -> dict[str, Any]:
+    """Routers stay unquantized. vLLM wants each one's full name."""
+    routers = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
+    scales = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return {"quantization_config": {"quant_method": "fp8", **scales, "modules_to_not_convert": routers}}
 
 
 def _decoder(model_type: str, layers: int, hidden: int, mlp: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -44,9 +49,9 @@ def _deepseek(heads: int, experts: int, dense_layers: int) -> dict[str, Any]:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "deepseek-v3": _deepseek(heads=128, experts=256, dense_layers=3) | _BLOCKWISE_FP8,
-    "deepseek-r1": _deepseek(heads=128, experts=256, dense_layers=3) | _BLOCKWISE_FP8,
-    "kimi-k2": _deepseek(heads=64, experts=384, dense_layers=1) | _BLOCKWISE_FP8,
+    "deepseek-v3": _deepseek(heads=128, experts=256, dense_layers=3) | blockwise_fp8(61),
+    "deepseek-r1": _deepseek(heads=128, experts=256, dense_layers=3) | blockwise_fp8(61),
+    "kimi-k2": _deepseek(heads=64, experts=384, dense_layers=1) | blockwise_fp8(61),
     "llama-3.1-8b": _decoder("llama", layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8),
     "llama-3.3-70b": _decoder("llama", layers=80, hidden=8192, mlp=28672, heads=64, kv_heads=8),
     "mixtral-8x7b": _mixtral(layers=32, hidden=4096, mlp=14336, heads=32),
@@ -54,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "qwen2.5-7b": _decoder("qwen2", layers=28, hidden=3584, mlp=18944, heads=28, kv_heads=4),
     "qwen3-8b": _decoder("qwen3", layers=36, hidden=4096, mlp=12288, heads=32, kv_heads=8),
     "qwen3-30b-a3b": _qwen3_moe(layers=48, hidden=2048, expert=768, heads=32),
-    "qwen3-30b-a3b-fp8": _qwen3_moe(layers=48, hidden=2048, expert=768, heads=32) | _BLOCKWISE_FP8,
+    "qwen3-30b-a3b-fp8": _qwen3_moe(layers=48, hidden=2048, expert=768, heads=32) | blockwise_fp8(48),
     "qwen3-235b-a22b": _qwen3_moe(layers=94, hidden=4096, expert=1536, heads=64),
-    "qwen3-235b-a22b-fp8": _qwen3_moe(layers=94, hidden=4096, expert=1536, heads=64) | _BLOCKWISE_FP8,
+    "qwen3-235b-a22b-fp8": _qwen3_moe(layers=94, hidden=4096, expert=1536, heads=64) | blockwise_fp8(94),
 }

@@ -1,0 +1,84 @@
+"""The config.json of small models, and one step through what an engine has built from one."""
+
+from engine_layers import checkpoints
+
+_DENSE = {
+    "num_hidden_layers": 2,
+    "hidden_size": 512,
+    "intermediate_size": 640,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "hidden_act": "silu",
+    "vocab_size": 256,
+    "max_position_embeddings": 256,
+    "torch_dtype": "bfloat16",
+}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_DEEPSEEK_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 128,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+_LATENT = {
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "q_lora_rank": 384,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+
+def _model(model_type, architecture, checkpoint, **fields):
+    names = {"model_type": model_type, "architectures": [f"{architecture}ForCausalLM"]}
+    return _DENSE | names | fields | {"quantization_config": checkpoint}
+
+
+_BLOCK = checkpoints.fp8_block().config
+_CHANNEL = checkpoints.fp8_channel().config | {"ignore": ["lm_head", "re:.*gate$"]}
+
+MODELS = {
+    "qwen3-block": _model("qwen3", "Qwen3", _BLOCK),
+    "qwen3-block-fp16": _model("qwen3", "Qwen3", _BLOCK, torch_dtype="float16"),
+    "llama-ue8m0": _model("llama", "Llama", _BLOCK | {"scale_fmt": "ue8m0"}),
+    "qwen2-block": _model("qwen2", "Qwen2", _BLOCK, head_dim=64),
+    "qwen2-channel": _model("qwen2", "Qwen2", _CHANNEL, head_dim=64),
+    "llama-int8": _model("llama", "Llama", checkpoints.int8_channel().config),
+    "qwen3-awq": _model("qwen3", "Qwen3", checkpoints.awq().config, torch_dtype="float16"),
+    "qwen2-gptq": _model("qwen2", "Qwen2", checkpoints.gptq().config, head_dim=64),
+    "llama-w4a16": _model("llama", "Llama", checkpoints.w4a16_with_zeros().config),
+    "qwen3-moe-block": _model("qwen3_moe", "Qwen3Moe", _BLOCK, **_QWEN_EXPERTS),
+    "qwen3-moe-channel": _model("qwen3_moe", "Qwen3Moe", _CHANNEL, **_QWEN_EXPERTS),
+    "deepseek-v3": _model("deepseek_v3", "DeepseekV3", _BLOCK, **_LATENT, **_DEEPSEEK_EXPERTS),
+    "glm4-moe": _model("glm4_moe", "Glm4Moe", _CHANNEL, **_DEEPSEEK_EXPERTS | {"n_routed_experts": 64}),
+}
+
+
+def finish_loading(model):
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+    for module in model.modules():
+        if method := getattr(module, "quant_method", None):
+            method.process_weights_after_loading(module)
+
+
+def run_layers(model, linear_class, x, compiled=lambda mlp: mlp):
+    """Runs each MLP or MoE block whole, and each other linear layer alone, since attention needs a server."""
+    done = set()
+    for name, module in model.named_modules():
+        if module in done:
+            continue
+        if name.endswith((".mlp", ".feed_forward", ".block_sparse_moe")):
+            (module if hasattr(module, "experts") else compiled(module))(x.clone())
+            done.update(module.modules())
+        elif isinstance(module, linear_class):
+            module(x.new_ones(len(x), module.input_size))

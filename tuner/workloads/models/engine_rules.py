@@ -1,0 +1,175 @@
+"""Where the engines differ in what they offer our plugins: on Hopper, with their default options.
+
+These are facts about the releases that `kernels/engines/` is tested with, and `tests/engines/` holds them to those.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar
+
+from tilefit.tuner.workloads.models.families import family_of, model_type_of
+from tilefit.tuner.workloads.models.formats import BLOCK, Format, Quantization
+from tilefit.tuner.workloads.models.lowering import Step, step
+from tilefit.tuner.workloads.models.parts import Experts, Linear, Split, Ways
+from tilefit.tuner.workloads.models.source import ModelConfig
+from tilefit.tuner.workloads.values import shown
+
+_MARLIN_GROUPS = (0, 32, 64, 128)
+
+
+class Rules(ABC):
+    """One engine's rules for one model."""
+
+    name: ClassVar[str]
+    maps_experts: ClassVar[bool]
+    """Whether expert parallelism gives us every rank's ids with an `expert_map`, rather than local ids."""
+    shuffled_kinds: ClassVar[tuple[str, ...]]
+    """The 4-bit formats whose weights go through `gptq_shuffle` at load time."""
+
+    def __init__(self, config: ModelConfig, quantization: Quantization, split: Split, families: Collection[str]):
+        self.model_type = model_type_of(config)
+        _, self.text = family_of(config)
+        self.quantization = quantization
+        self.asked = split
+        self.families = families
+
+    @abstractmethod
+    def split(self) -> Split:
+        """How the engine shares the model out, given the split that was asked for."""
+
+    @abstractmethod
+    def offers_linear(self, part: Linear, weights: Format) -> bool:
+        """Whether a quantized linear layer reaches the plugin."""
+
+    @abstractmethod
+    def quantizer(self, part: Linear, n: int, weights: Format) -> Step | None:
+        """Our launch that quantizes an 8-bit layer's input, or None if the engine does that itself."""
+
+    @abstractmethod
+    def offers_experts(self) -> bool:
+        """Whether fp8 MoE layers reach the plugin."""
+
+    @property
+    def quantizes_routers(self) -> bool:
+        """Whether a router is a quantized linear layer unless the checkpoint leaves it out."""
+        return False
+
+    def inside_own_experts(self, part: Experts, weights: Format) -> Iterator[Step]:
+        """Our launches within a MoE layer that stays with the engine."""
+        return iter(())
+
+    def _groups(self, k: int, **options: Any) -> Step:
+        return step("sgl_per_token_group_quant_8bit", k=k, group=BLOCK, dtype=self.quantization.dtype, **options)
+
+    def _rows(self, k: int, weights: Format, fused: bool = False) -> Step:
+        op = "sgl_per_token_quant_fp8" if weights.kind == "fp8" and not fused else "token_quant"
+        return step(op, k=k, dtype=self.quantization.dtype, quant=weights.kind, fused=fused)
+
+
+class Vllm(Rules):
+    name = "vLLM"
+    maps_experts = True
+    shuffled_kinds = ("awq", "gptq")
+
+    # Models whose MLP has vLLM's own kernel do the SiLU and the down projection's group quantization in one.
+    _FUSE_ACTIVATION = (
+        *("llama", "llama4", "glm", "glm4", "phi3", "smollm3", "ernie4_5", "olmo", "olmo2", "olmo3"),
+        *("qwen2", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    )
+    _NOT_COMPILED = "deepseek_v32", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe"
+
+    def split(self) -> Split:
+        """Each data-parallel rank has a copy of all but the routed experts."""
+        split = self.asked
+        if split.experts.ranks not in (1, split.dense.ranks):
+            raise ValueError(f"vLLM deals experts out to all GPUs or to none, so --ep must be 1 or {split.dense.ranks}")
+        shares_tokens = split.experts.ranks > 1 and self._is_data_parallel
+        return split._replace(dense=split.attention, shared=Ways(1, "") if shares_tokens else split.attention)
+
+    def offers_linear(self, part: Linear, weights: Format) -> bool:
+        return part.role != "indexer_key" and (weights.kind != "awq" or weights.group in _MARLIN_GROUPS)
+
+    def quantizer(self, part: Linear, n: int, weights: Format) -> Step | None:
+        # FBGEMM's checkpoints cap their scales, which our quantizer cannot.
+        if "products" not in self.families or weights.static or self.quantization.method == "fbgemm_fp8":
+            return None
+        fused = part.role == "down" and self._compiles_silu
+        if weights.kind != "fp8-block":
+            return self._rows(part.k, weights, fused)
+        if part.role in ("down", "shared_down") and self.model_type in self._FUSE_ACTIVATION:
+            return None
+        return self._groups(part.k, scales="column", fused=fused)  # Whatever the checkpoint's `scale_fmt`.
+
+    @property
+    def _compiles_silu(self) -> bool:
+        """Whether our compiler pass finds a dense MLP's SiLU. A shared expert's is hidden inside the MoE operator."""
+        is_silu = self.text.get("hidden_act", "silu") == "silu" and not self.model_type.startswith("gemma")
+        return is_silu and self.model_type not in self._NOT_COMPILED
+
+    def offers_experts(self) -> bool:
+        return not self._is_data_parallel
+
+    @property
+    def quantizes_routers(self) -> bool:
+        return self.model_type in ("qwen3_moe", "qwen3_vl_moe") and self.quantization.method is not None
+
+    @property
+    def _is_data_parallel(self) -> bool:
+        return self.asked.attention.ranks < self.asked.dense.ranks
+
+
+class Sglang(Rules):
+    name = "SGLang"
+    maps_experts = False
+    shuffled_kinds = ("gptq",)
+
+    def split(self) -> Split:
+        return self.asked._replace(shared=None) if self._fuses_shared_experts() else self.asked
+
+    def _fuses_shared_experts(self) -> bool:
+        text, quantization = self.text, self.quantization
+        if self.model_type == "qwen3_next":
+            return text.get("shared_expert_intermediate_size") == text.get("moe_intermediate_size")
+        if self.asked.experts.ranks > 1:
+            return False
+        if self.model_type in ("deepseek_v3", "kimi_k2", "glm_moe_dsa"):
+            w4a16 = quantization.method == "compressed-tensors" and any(f.bits == 4 for _, f in quantization.rules)
+            return (text.get("n_routed_experts"), text.get("n_shared_experts")) == (256, 1) and not w4a16
+        if self.model_type == "glm4_moe_lite":
+            return text.get("n_shared_experts") == 1
+        return self.model_type in ("glm4_moe", "glm4v_moe")
+
+    def offers_linear(self, part: Linear, weights: Format) -> bool:
+        if part.role == "indexer_key" and self.text.flag("indexer_rope_interleave"):
+            return False
+        return self.quantization.method != "gptq" or weights.group in _MARLIN_GROUPS
+
+    def quantizer(self, part: Linear, n: int, weights: Format) -> Step | None:
+        quantization = self.quantization
+        if weights.kind == "fp8-block":
+            # Only its DeepGEMM path asks for column-major scales, and then only for plain ones.
+            column_major = quantization.dtype == "bf16" and n % 64 == 0 and not quantization.ue8m0
+            return self._groups(part.k, scales="column" if column_major else "row", ue8m0=quantization.ue8m0)
+        if weights.kind == "int8":  # It ignores a stored scale.
+            return self._rows(part.k, weights)
+        bypassed = quantization.method == "compressed-tensors" and "products" not in self.families
+        return None if weights.static or bypassed else self._rows(part.k, weights)
+
+    def offers_experts(self) -> bool:
+        """Llama 4 weighs its experts' input instead of their output."""
+        return self.model_type != "llama4"
+
+    def inside_own_experts(self, part: Experts, weights: Format) -> Iterator[Step]:
+        if weights.kind == "fp8-block" and part.width % BLOCK == 0:
+            yield self._groups(part.hidden)
+            # Choices of other ranks' experts have rows too.
+            yield self._groups(part.width)._replace(routed=part._replace(local=part.total))
+
+
+_ENGINES: dict[str, type[Rules]] = {"vllm": Vllm, "sglang": Sglang}
+
+
+def rules_of(engine: str) -> type[Rules]:
+    if (name := str(engine).strip().lower()) not in _ENGINES:
+        raise ValueError(f"--engine must be {' or '.join(_ENGINES)}, got {shown(engine)}")
+    return _ENGINES[name]

@@ -1,0 +1,129 @@
+"""The operators that our plugin launches for each part of a layer, and the parts that it leaves to the engine."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+from tilefit.engines import FAMILIES, requested_families
+from tilefit.engines.layers import takes_4bit
+from tilefit.kernels.core.dtypes import DTYPES
+from tilefit.tuner.workloads.models.engine_rules import Rules
+from tilefit.tuner.workloads.models.formats import NONE, Format, quantization_of
+from tilefit.tuner.workloads.models.layout import parts_of
+from tilefit.tuner.workloads.models.lowering import Step, cuts_a_block, require_whole_groups, step, widths_by_format
+from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split
+from tilefit.tuner.workloads.models.source import ModelConfig
+
+_Lowered = Iterator[Step | str]
+"""Launches, and the names of what stays with the engine."""
+
+_logger = logging.getLogger(__name__)
+
+
+def plugin_steps(engine: type[Rules], config: ModelConfig, split: Split, quant: str | None) -> Counter[Step]:
+    """The plugin's launches in one forward pass and at load time, and how often each runs."""
+    rules = engine(config, quantization_of(config, quant), split, requested_families() or tuple(FAMILIES))
+    if not rules.quantization.rules:
+        raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
+    layers = parts_of(config, rules.split())
+    found = Counter(
+        each for layer, parts in enumerate(layers) for part in parts for each in _lowered(part, layer, rules)
+    )
+    steps = Counter({each: count for each, count in found.items() if isinstance(each, Step)})
+    left = ", ".join([*(each for each in found if isinstance(each, str)), "attention kernels", "the output layer"])
+    if not steps:
+        raise ValueError(f"the {rules.name} plugin launches nothing, and leaves to the engine: {left}")
+    _logger.warning(f"left to {rules.name}: {left}")
+    return steps
+
+
+def _lowered(part: Part, layer: int, rules: Rules) -> _Lowered:
+    match part:
+        case Linear():
+            for weights, n in widths_by_format(part, layer, rules.quantization).items():
+                yield from _linear(part, n, weights, rules)
+        case Experts():
+            yield from _experts(part, rules.quantization.of(layer, part.module), rules)
+        case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
+            yield from _lowered(Linear((("mlp.gate", part.experts),), part.hidden), layer, rules)
+        case Router():
+            yield "routers"
+        case LatentCache() | Absorption():
+            yield "latent attention's cache and weight absorption"
+
+
+def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> _Lowered:
+    require_whole_groups(part.k, weights, part.field)
+    if weights == NONE:
+        yield "unquantized linear layers"
+    elif weights.kind == "qserve" or not rules.offers_linear(part, weights):
+        yield "the indexer's key projection" if part.role == "indexer_key" else f"{_described(weights)} linear layers"
+    elif weights.kind in ("awq", "gptq"):
+        yield from _packed(n, part.k, weights, rules)
+    else:
+        yield from _eight_bit(part, n, weights, rules)
+
+
+def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> _Lowered:
+    if "quantization" not in rules.families:
+        yield _not_enabled("quantization")
+    else:
+        is_down = part.role in ("down", "shared_down")
+        which = "the down projection's" if is_down and weights.kind == "fp8-block" else weights.kind
+        yield rules.quantizer(part, n, weights) or f"{which} activation quantization"
+
+    dtype = rules.quantization.dtype
+    if "products" not in rules.families:
+        yield _not_enabled("products")
+    elif weights.kind == "fp8-block":
+        yield step("fp8_blockwise_scaled_mm", n=n, k=part.k, out=dtype)
+    else:
+        yield step("cutlass_scaled_mm", n=n, k=part.k, dtype=weights.kind, out=dtype, bias=part.bias)
+
+
+def _packed(n: int, k: int, weights: Format, rules: Rules) -> _Lowered:
+    dtype, group = rules.quantization.dtype, weights.group or k
+    plain = weights.bits == 4 and weights.symmetric and not weights.act_order
+    if not (plain and takes_4bit(k, n, group, DTYPES[dtype])):
+        yield f"{_described(weights)} linear layers"
+    elif "packed" not in rules.families:
+        yield _not_enabled("packed")
+    else:
+        if weights.kind in rules.shuffled_kinds:
+            yield step("gptq_shuffle", k=k, n=n)._replace(at_load=True)
+        yield step("awq_gemm", n=n, k=k, group=group, dtype=dtype)
+
+
+def _experts(part: Experts, weights: Format, rules: Rules) -> _Lowered:
+    if weights.kind not in ("fp8", "fp8-block") or weights.static or weights.per_tensor:
+        yield f"{_described(weights)} MoE layers"
+    elif cuts_a_block(part, weights):
+        yield f"MoE layers of {part.width} columns a rank, which cuts through a block (--ep keeps experts whole)"
+    elif not rules.offers_experts():
+        yield "MoE layers"
+    elif "grouped" not in rules.families:
+        yield _not_enabled("grouped")
+    else:
+        ep = part.total // part.local
+        routing = {"experts": part.local, "topk": part.topk, "ep": ep, "mapped": ep > 1 and rules.maps_experts}
+        dtype = rules.quantization.dtype
+        yield step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
+        return
+    if "quantization" in rules.families:
+        yield from rules.inside_own_experts(part, weights)
+
+
+def _not_enabled(family: str) -> str:
+    return f"{FAMILIES[family]} (TILEFIT_ENABLE lacks {family})"
+
+
+def _described(weights: Format) -> str:
+    traits = {
+        "static": weights.static,
+        "per-tensor": weights.per_tensor,
+        "act-order": weights.act_order,
+        "asymmetric": not weights.symmetric,
+        f"{weights.bits}-bit": weights.kind in ("awq", "gptq"),
+        "unquantized" if weights == NONE else weights.kind: True,
+    }
+    return " ".join(trait for trait, present in traits.items() if present)
