@@ -8,7 +8,7 @@ from tilefit.kernels.core.choice import Choice
 from tilefit.kernels.core.spec import Config
 from tilefit.tuner.finals import distinct
 from tilefit.tuner.ledger import Ledger
-from tilefit.tuner.measure.measurer import Standings
+from tilefit.tuner.measure.measurer import NO_GRAPH, Standings
 from tilefit.tuner.measure.timers import Timing
 from tilefit.tuner.priors import Priors
 from tilefit.tuner.processes.worker import Task
@@ -51,12 +51,15 @@ class Benchmarking:
         configs = distinct([chosen.config, heuristic.config])
         standings = yield from self._race(configs)
         ours, guessed = standings.configs[0], standings.configs[-1]
+        # A peer with its host overhead is no fair match, so it does not stand in for a recorded time.
+        live = tuple(name for name in self._berth.engine_peers if name in standings.peers)
+        recorded = {} if live else self._recorded
         self._ledger.add(
             [
                 self._row("tuned", chosen.source, chosen.config, ours),
                 self._row("heuristic", "heuristic", heuristic.config, guessed),
                 *(self._row("peer", name, None, timing) for name, timing in standings.peers.items()),
-                *(self._row("recorded", name, None, Timing(us, 0)) for name, us in self._recorded.items()),
+                *(self._row("recorded", name, None, Timing(us, 0)) for name, us in recorded.items()),
             ]
         )
         cost = self._berth.cost
@@ -68,7 +71,8 @@ class Benchmarking:
             spread=ours.spread,
             heuristic_us=guessed.us,
             peers={name: timing.us for name, timing in standings.peers.items()},
-            recorded=self._recorded,
+            engine_peers=live,
+            recorded=recorded,
             refused=standings.refused,
             tb_per_s=cost.bytes / ours.us / 1e6,
             tflop_per_s=cost.flops / ours.us / 1e6,
@@ -88,19 +92,23 @@ class Benchmarking:
         raise ProblemFailed(reason)
 
     def _race(self, configs: list[Config]) -> Task[Standings]:
-        kernel = self._job.kernel
+        kernel, fatal = self._job.kernel, self._fatal_peers
+        peers = [name for name in kernel.peers if kernel.peer_applies(name, self._job.problem)]
+        peers += self._berth.engine_peers
         while True:
-            barred = {name: why for (owner, name), why in self._fatal_peers.items() if owner == kernel.name}
-            peers = [
-                name for name in kernel.peers if name not in barred and kernel.peer_applies(name, self._job.problem)
-            ]
-            ticket = yield from self._berth.race(configs, peers, one_by_one=True)
+            if self._berth.engine_peers:
+                # A race in the queue would meet a fatal peer again, and each new worker imports the engine anew.
+                yield from self._berth.idle_measurer()
+            barred = {name: fatal[kernel.name, name] for name in peers if (kernel.name, name) in fatal}
+            allowed = [name for name in peers if name not in barred]
+            ticket = yield from self._berth.race(configs, allowed, one_by_one=True)
             if ticket.fault is None:
                 return ticket.value._replace(refused=ticket.value.refused | barred)
             status, reason, culprit = ticket.fault
             if isinstance(culprit, int):
                 raise ProblemFailed(f"{words(configs[culprit])}: {status}: {reason}")
-            self._fatal_peers[kernel.name, str(culprit)] = f"{status} on {words(self._job.problem._asdict())}: {reason}"
+            peer = str(culprit).removesuffix(NO_GRAPH)
+            fatal[kernel.name, peer] = f"{status} on {words(self._job.problem._asdict())}: {reason}"
 
     def _row(self, role: Any, name: str, config: Config | None, timing: Timing) -> Benchmark:
         job = self._job

@@ -59,8 +59,10 @@ class Benched(Result):
     """Where `config`, the one that a launch gets, comes from."""
     spread: float | None = None
     peers: Mapping[str, float] = field(default_factory=dict)
+    engine_peers: tuple[str, ...] = ()
+    """Those of `peers` that are an engine's own kernels. They matched the reference."""
     recorded: Mapping[str, float] = field(default_factory=dict)
-    """Peers that were timed on another occasion."""
+    """Peers that were timed on another occasion, with calls back to back. Empty where there are `engine_peers`."""
     refused: Mapping[str, str] = field(default_factory=dict)
     """Why each of the other peers has no time."""
     tb_per_s: float | None = None

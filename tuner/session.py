@@ -1,6 +1,7 @@
 """A tuning session: one measuring worker and one compile pool, for any number of runs."""
 
 import math
+import pkgutil
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Literal, Self
 from tilefit.db.records import Run, canonical
 from tilefit.kernels.core.device import Device
 from tilefit.tuner.benchmarking import Benchmarking
+from tilefit.tuner.engines.peers import locate_engine
 from tilefit.tuner.ledger import Ledger, ResultStore
 from tilefit.tuner.priors import Priors
 from tilefit.tuner.processes.crew import Crew
@@ -68,6 +70,13 @@ class Session:
         """Raises ValueError if the problem is too large for this machine."""
         self._station.demand(job)
 
+    def check_engine(self, engine: str) -> str:
+        """Raises ValueError if the engine's kernels cannot be timed here. Returns where its `Engine` is."""
+        location = locate_engine(engine)
+        if self.device.interprets and pkgutil.resolve_name(location).needs_gpu:
+            raise ValueError(f"timing the kernels of {engine} needs an NVIDIA GPU, and none is in use here")
+        return location
+
     def tune(self, jobs: Iterable[Job], store: ResultStore, settings: Settings | None = None) -> Iterator[Tuned]:
         """Refuses an absurd job before it starts any. Jobs that share a stored problem give one result."""
         settings = settings or Settings()
@@ -91,12 +100,23 @@ class Session:
             yield result or Tuned.of(demand.job, self.device.name, status="unfinished")
 
     def bench(
-        self, jobs: Iterable[Job], store: ResultStore, recorded: Mapping[Job, Mapping[str, float]] | None = None
+        self,
+        jobs: Iterable[Job],
+        store: ResultStore,
+        recorded: Mapping[Job, Mapping[str, float]] | None = None,
+        *,
+        engine: str | None = None,
     ) -> Iterator[Benched]:
-        """`recorded` gives the µs that peers took on another occasion, by job and name, to store with the run."""
+        """`recorded` gives the µs that peers took on another occasion, by job and name, to store with the run.
+
+        The kernels of `engine` race as well, and a job for which one is timed drops its recorded times.
+        """
+        location = None if engine is None else self.check_engine(engine)
         demands = [self._station.demand(job) for job in jobs]
         priors = Priors(store.catalog(), self.device)
-        ledger = self._ledger(store, "bench", self.ceilings({each.cost.unit for each in demands if each.cost.flops}))
+        versions = {engine: self._start_engine(engine, location)} if engine and location else {}
+        ceilings = self.ceilings({each.cost.unit for each in demands if each.cost.flops})
+        ledger = self._ledger(store, "bench", ceilings, **versions)
         wanted = []
         for demand in demands:
             job = demand.job
@@ -107,7 +127,8 @@ class Session:
 
         def start(demand: Demand) -> Task[Benched]:
             others = (recorded or {}).get(demand.job, {})
-            return Benchmarking(Berth(self._station, demand), priors, others, ledger, self._fatal_peers).run()
+            berth = Berth(self._station, demand, location)
+            return Benchmarking(berth, priors, others, ledger, self._fatal_peers).run()
 
         for _, result in run_all(self._station, wanted, start, keep_order=True):
             assert result is not None
@@ -124,8 +145,18 @@ class Session:
             warnings.warn(f"tilefit: the hardware's limits could not be measured: {ticket.fault.reason}", stacklevel=2)
         return self._ceilings.setdefault(needed, ticket.value or {})
 
-    def _ledger(self, store: ResultStore, kind: Literal["tune", "bench"], ceilings: Mapping[str, float]) -> Ledger:
-        run = Run(kind=kind, device=self.device.id, versions=self._station.host.versions, ceilings=ceilings)
+    def _start_engine(self, engine: str, location: str) -> str:
+        """Its version."""
+        ticket = self._crew.finish(self._crew.measurer.ask("start_engine", location).settled())
+        if ticket.fault:
+            raise RuntimeError(f"{engine} did not start in the measuring worker: {ticket.fault.reason}")
+        return ticket.value
+
+    def _ledger(
+        self, store: ResultStore, kind: Literal["tune", "bench"], ceilings: Mapping[str, float], **versions: str
+    ) -> Ledger:
+        versions = {**self._station.host.versions, **versions}
+        run = Run(kind=kind, device=self.device.id, versions=versions, ceilings=ceilings)
         return Ledger(store, run)
 
     def _unsupported(self, job: Job) -> str | None:

@@ -1,6 +1,7 @@
 """What the parent does with one problem on a session's workers."""
 
 import contextlib
+import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from tilefit.db.records import Cost, words
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Config
+from tilefit.tuner.engines.peers.checked import EngineSubject
 from tilefit.tuner.measure.inputs import copy_count, size_of
 from tilefit.tuner.measure.measurer import Host
 from tilefit.tuner.processes.child import reason_of
@@ -91,16 +93,20 @@ class Station:
 class Berth:
     """One problem's use of a station, from making its inputs to dropping them."""
 
-    def __init__(self, station: Station, demand: Demand) -> None:
+    def __init__(self, station: Station, demand: Demand, engine: str | None = None) -> None:
+        """`engine` says where the `Engine` is whose kernels may race too."""
         self.job, self.cost, _ = demand
         self.device = station.host.device
         self._station = station
         self._measurer = station.crew.measurer
         self._subject = station.parcels.subject(self.job.kernel, self.job.problem)
+        self._measured = EngineSubject(self._subject, engine) if engine else self._subject
+        peers = pkgutil.resolve_name(engine).peers_of(self.job.kernel, self.job.problem) if engine else ()
+        self.engine_peers = [peer.name for peer in peers]
         self._layout = self.job.kernel.make_args(self.job.problem, Draw("meta"))
         allowance = _INTERPRETED_SECONDS_PER_MIB * self.cost.bytes / 2**20 if self.device.interprets else 0
         self._seconds = station.timeout or _LAUNCH_SECONDS + allowance
-        self._prepared = self._measurer.ask("prepare", self._subject)
+        self._prepared = self._measurer.ask("prepare", self._measured)
 
     def require_inputs(self) -> None:
         if fault := self._prepared.fault:
@@ -110,14 +116,14 @@ class Berth:
         return self._station.builds.start(self._subject, self.job.kernel, self.job.problem, self._layout, config)
 
     def trial(self, config: Config, best_us: float) -> Ticket:
-        return self._measurer.ask("trial", self._subject, config, best_us, self._seconds)
+        return self._measurer.ask("trial", self._measured, config, best_us, self._seconds)
 
     def race(self, configs: Sequence[Config], peers: Sequence[str] = (), *, one_by_one: bool = False) -> Task[Ticket]:
         """A settled ticket for `Standings`, whose fault, if it has one, names a contender."""
         yield from self._prepared.settled()
         self.require_inputs()
         ticket = yield from self._measurer.ask(
-            "race", self._subject, configs, peers, one_by_one, self._seconds
+            "race", self._measured, configs, peers, one_by_one, self._seconds
         ).settled()
         if ticket.fault and ticket.fault.culprit is None:
             if one_by_one:
@@ -125,7 +131,11 @@ class Berth:
             return (yield from self.race(configs, peers, one_by_one=True))
         return ticket
 
+    def idle_measurer(self) -> Task[None]:
+        while self._measurer.busy:
+            yield
+
     def release(self) -> Task[None]:
-        ticket = yield from self._measurer.ask("release", self._subject).settled()
+        ticket = yield from self._measurer.ask("release", self._measured).settled()
         for activity, seconds in (ticket.value or {}).items():
             self._station.seconds[activity] += seconds

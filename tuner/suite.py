@@ -1,12 +1,13 @@
-"""The benchmark suite: real shapes, with the times of the hand-written kernels that our operators replace.
+"""The benchmark suite: real shapes, with recorded times of the hand-written kernels that our operators replace.
 
-The times are µs on an H100 80GB HBM3 under torch 2.11, taken by the method that `bench` uses. sgl-kernel (June 2026),
-DeepGEMM 2.6.1 and vLLM's Marlin (August 2025) were built from source for that card.
+The times serve where a run has no live peer. They are µs on an H100 80GB HBM3 under torch 2.11, taken with calls back
+to back, whereas `bench` puts another kernel between calls. sgl-kernel (June 2026), DeepGEMM 2.6.1 and vLLM's Marlin
+(August 2025) were built from source for that card.
 """
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import find
@@ -14,6 +15,14 @@ from tilefit.tuner.results import Benched
 from tilefit.tuner.workloads import Job, select
 
 RECORDED_ON = "h100-80gb-hbm3"
+
+# The plugins launch these operators' kernels. No engine calls the others, so they are in no overall mean.
+_CALLED_BY_ENGINES = frozenset(
+    {
+        *("fp8_blockwise_scaled_mm", "fp8_scaled_mm", "int8_scaled_mm", "gptq_gemm", "awq_gemm"),
+        *("sgl_per_token_group_quant_8bit", "sgl_per_token_quant_fp8", "fused_experts"),
+    }
+)
 
 _PRODUCTS = {  # (m, n, k): DeepGEMM's blockwise fp8, torch's per-row fp8, sgl-kernel's int8
     (1, 7168, 2048): (8.5, 9.8, 8.4),
@@ -47,24 +56,27 @@ class Entry(NamedTuple):
     job: Job
     peer: str | None
     peer_us: float | None
-    counts: bool
-    """Whether it is in the overall mean. Those that borrow another operator's peer are not."""
+    borrowed: bool
+    """Whether the recorded time is that of another operator's peer, which keeps it out of the overall mean."""
 
 
 class Score(NamedTuple):
-    """Of the ratios of a peer's recorded time to ours."""
+    """Of the ratios of a peer's time to ours."""
 
     family: str
+    peers: Literal["live", "recorded"]
     problems: int
+    counted: int
+    """How many of the problems are in the overall mean."""
     least: float
     mean: float
 
 
 def _entry(
-    family: str, op: str, peer: str | None = None, us: float | None = None, *, counts: bool = True, **fields: Any
+    family: str, op: str, peer: str | None = None, us: float | None = None, *, borrowed: bool = False, **fields: Any
 ) -> Entry:
     (job,) = select(op, fields)
-    return Entry(family, job, peer, us, counts and us is not None)
+    return Entry(family, job, peer, us, borrowed)
 
 
 def _products() -> Iterator[Entry]:
@@ -86,7 +98,7 @@ def _products() -> Iterator[Entry]:
 def _packed() -> Iterator[Entry]:
     for (m, n, k), (peer, us) in _FOUR_BIT.items():
         yield _entry("GPTQ", "gptq_gemm", peer, us, m=m, n=n, k=k)
-        yield _entry("AWQ, against GPTQ's peers", "awq_gemm", peer, us, counts=False, m=m, n=n, k=k)
+        yield _entry("AWQ", "awq_gemm", peer, us, borrowed=True, m=m, n=n, k=k)
     for m, times in _QSERVE.items():
         for op, us in zip(("qserve_w4a8_per_chn_gemm", "qserve_w4a8_per_group_gemm"), times, strict=True):
             yield _entry("QServe", op, "sgl-kernel", us, m=m, n=4096, k=14336)
@@ -96,7 +108,7 @@ def _streaming() -> Iterator[Entry]:
     family = "Quantization and movement"
     for m, (per_group, per_token, shuffle) in _ROWS.items():
         yield _entry(family, "sgl_per_token_group_quant_8bit", "sgl-kernel", per_group, m=m, k=7168)
-        yield _entry(family, "per_token_quant_fp8_ue8m0", "sgl-kernel", per_group, counts=False, m=m, k=7168)
+        yield _entry(family, "per_token_quant_fp8_ue8m0", "sgl-kernel", per_group, borrowed=True, m=m, k=7168)
         yield _entry(family, "sgl_per_token_quant_fp8", "sgl-kernel", per_token, m=m, k=7168)
         yield _entry(family, "shuffle_rows", "sgl-kernel", shuffle, m=m, k=7168)
     for m, swiglu, cache in ((16, 2.7, 1.8), (8192, 43.4, 9.2)):
@@ -140,14 +152,20 @@ def recorded_times(suite: Sequence[Entry], device: Device) -> dict[Job, Mapping[
 
 
 def scores(suite: Sequence[Entry], results: Sequence[Benched]) -> list[Score]:
-    """One for each family and one for all, from results in the suite's order."""
-    ratios: dict[str, list[float]] = {}
-    overall = []
-    for entry, result in zip(suite, results, strict=True):
-        if entry.peer and entry.peer in result.recorded and result.us:
-            ratio = result.recorded[entry.peer] / result.us
-            ratios.setdefault(entry.family, []).append(ratio)
-            overall += [ratio] if entry.counts else []
-    if overall:
-        ratios["All"] = overall
-    return [Score(family, len(each), min(each), statistics.geometric_mean(each)) for family, each in ratios.items()]
+    """One for each family and one for all, from results in the suite's order. Live and recorded peers never mix."""
+    found = []
+    for peers in ("live", "recorded"):
+        families: dict[str, list[tuple[float, bool]]] = {}
+        for entry, result in zip(suite, results, strict=True):
+            times = (
+                [result.peers[name] for name in result.engine_peers] if peers == "live" else result.recorded.values()
+            )
+            if times and result.us:
+                counts = entry.job.op in _CALLED_BY_ENGINES and (peers == "live" or not entry.borrowed)
+                families.setdefault(entry.family, []).append((min(times) / result.us, counts))
+        if overall := [row for rows in families.values() for row in rows if row[1]]:
+            families["Overall"] = overall
+        for family, rows in families.items():
+            ratios, counted = zip(*rows, strict=True)
+            found.append(Score(family, peers, len(rows), sum(counted), min(ratios), statistics.geometric_mean(ratios)))
+    return found

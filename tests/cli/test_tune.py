@@ -12,7 +12,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tilefit.cli.commands.bench import _print_tables
+from tilefit.cli.bench_tables import print_tables
 from tilefit.db.store import Store
 from tilefit.tuner.results import Benched
 
@@ -65,13 +65,13 @@ def test_the_bench_table_tells_peers_of_this_run_from_recorded_ones(capsys):
         peers={"slow": 9, "fast": 6},
         recorded={"elsewhere": 3},
     )
-    _print_tables([result])
+    print_tables([result])
     title, _, _, row, *legend = capsys.readouterr().out.splitlines()
     assert (title, " ".join(row.split())) == (
         "product",
         "m=1 user 4.00 5.00 1.25× 6.00[1] 1.50× 3.00[2] 0.75× 2.5 1,234 83%",
     )
-    assert legend == ["[1] fast, in this run", "[2] elsewhere, recorded earlier"]
+    assert legend == ["[1] fast, in this run", "[2] elsewhere, recorded earlier, back to back"]
 
 
 def test_results_that_the_database_cannot_take_are_kept_for_a_merge(tilefit, tmp_path, database):

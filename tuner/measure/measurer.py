@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import pkgutil
 import platform
 import statistics
 import time
@@ -14,10 +15,12 @@ from typing import NamedTuple, TypeVar
 import torch
 import triton
 
+from tilefit.db.records import SEPARATED
 from tilefit.kernels.core.device import INTERPRETING, Device, default_torch_device, identify
 from tilefit.kernels.core.program import Runner
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config
+from tilefit.tuner.engines.peers.checked import CheckedCall, EnginePeer, refusing
 from tilefit.tuner.estimates import rough_us
 from tilefit.tuner.measure.ceilings import measure_ceilings
 from tilefit.tuner.measure.inputs import Inputs
@@ -26,11 +29,15 @@ from tilefit.tuner.processes.child import Service, WrongResult, reason_of
 from tilefit.tuner.processes.parcel import Subject
 
 _SETUP_SECONDS = 120
+_ENGINE_SECONDS = 300  # To import an engine, or for one of its kernels to compile itself at first use.
 _TRIAL_US, _TRIAL_SAMPLES = 3_000, 3
 _HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
 _SWITCH_MATTERS_BELOW_US = 5_000  # On an idle H200, a graph starts up to 30 µs later if another ran last.
 _RACE_US, _MIN_ROUNDS, _MAX_ROUNDS = 25_000, 5, 15
 _DRAWS_POWER_FLOPS_PER_BYTE, _REST_PER_WORK = 100, 2
+
+NO_GRAPH = " (no graph)"
+"""Ends the name of a peer that waits for the GPU, and so is timed with its host overhead."""
 
 Outcome = TypeVar("Outcome")
 
@@ -43,6 +50,20 @@ class Host(NamedTuple):
     """Of the GPU, in bytes; 0 for the interpreter."""
     versions: Mapping[str, str]
     built_in: frozenset[str]
+
+
+def describe_host() -> Host:
+    device = default_torch_device()
+    on_gpu = device.type == "cuda"
+    if not on_gpu and not INTERPRETING:
+        raise RuntimeError(f"there is a GPU, but PyTorch {torch.__version__} cannot use it with this driver")
+    versions = {"torch": str(torch.__version__), "triton": triton.__version__, "python": platform.python_version()}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions["tilefit"] = importlib.metadata.version("tilefit")
+    if on_gpu:
+        versions |= {"cuda": str(torch.version.cuda), "timing": SEPARATED}
+    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else 0
+    return Host(identify(device), memory, versions, frozenset(KERNELS))
 
 
 class Standings(NamedTuple):
@@ -70,14 +91,7 @@ class Measurer(Service):
         return GraphTimer(self._device) if self._on_gpu else WallTimer()
 
     def describe(self) -> Host:
-        if not self._on_gpu and not INTERPRETING:
-            raise RuntimeError(f"there is a GPU, but PyTorch {torch.__version__} cannot use it with this driver")
-        versions = {"torch": str(torch.__version__), "triton": triton.__version__, "python": platform.python_version()}
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions["tilefit"] = importlib.metadata.version("tilefit")
-        if self._on_gpu:
-            versions["cuda"] = str(torch.version.cuda)
-        return Host(identify(self._device), self._memory, versions, self._built_in)
+        return describe_host()._replace(built_in=self._built_in)
 
     def warm_up(self) -> None:
         """Starts CUDA, cuBLAS and Triton's driver, which runs gcc if its cache is empty, while the tuner imports."""
@@ -89,6 +103,12 @@ class Measurer(Service):
 
     def ceilings(self, units: Collection[str]) -> dict[str, float]:
         return measure_ceilings(self._timer, self._device, units) if self._on_gpu else {}
+
+    def start_engine(self, engine: str) -> str:
+        """Imports the engine whose `Engine` is at `module:name`, and returns its version."""
+        self.announce(None, _ENGINE_SECONDS)
+        with self._spending("importing the engine"), refusing("importing it"):
+            return pkgutil.resolve_name(engine).start()
 
     def prepare(self, subject: Subject) -> None:
         self._inputs_of(subject)
@@ -143,7 +163,8 @@ class Measurer(Service):
                 self.announce(number, seconds)
                 replays[number] = self._checked_replay(subject, runner)
             for name in peers:
-                self.announce(name, _SETUP_SECONDS)
+                is_engines = isinstance(inputs.kernel.peers[name], EnginePeer)
+                self.announce(name, _ENGINE_SECONDS if is_engines else _SETUP_SECONDS)
                 try:
                     replays.update(self._peer_replay(inputs, name))
                 except Exception as error:
@@ -216,11 +237,15 @@ class Measurer(Service):
         calls = [inputs.kernel.peers[name](inputs.problem, args) for args in inputs.copies]
         calls[0]()
         self._timer.wait()
-        if not self._timer.can_record(calls[0]):
-            return {f"{name} (no graph)": Replay.plain(calls[:2])}
-        self._timer.wait()
-        (us,) = self._timer.sample([Replay(calls[0], 1)])
-        return {name: self._timer.record(calls, max(us / 2, rough_us(inputs.cost)))}
+        if self._timer.can_record(calls[0]):
+            self._timer.wait()
+            (us,) = self._timer.sample([Replay(calls[0], 1)])
+            replay = self._timer.record(calls, max(us / 2, rough_us(inputs.cost)))
+        else:
+            name, replay = f"{name}{NO_GRAPH}", Replay.plain(calls[:2])
+        if isinstance(calls[0], CheckedCall):
+            calls[0].check(replay.run)
+        return {name: replay}
 
     def _interleave(
         self, replays: Mapping[int | str, Replay], one_by_one: bool, rest: float, seconds: float

@@ -1,0 +1,91 @@
+"""What `bench` prints of the problems that it has timed."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from tilefit.cli.output import microseconds, note, print_table, speed_up
+from tilefit.tuner.results import Benched
+
+if TYPE_CHECKING:
+    from tilefit.tuner.suite import Score
+
+_REASON_WIDTH = 120
+_RECORDED = "recorded earlier, back to back"
+
+
+def print_tables(results: Sequence[Benched]) -> None:
+    for number, op in enumerate(dict.fromkeys(result.op for result in results)):
+        if number:
+            print()
+        _print_table(op, [result for result in results if result.op == op])
+
+
+def _print_table(op: str, results: Sequence[Benched]) -> None:
+    """Peers are named below the table, so that it fits a terminal."""
+    marks: dict[str, str] = {}
+
+    def best(peers: Mapping[str, float], occasion: str, us: float | None) -> tuple[str | None, ...]:
+        if not peers:
+            return None, None
+        name = min(peers, key=peers.__getitem__)
+        mark = marks.setdefault(f"{name}, {occasion}", f"[{len(marks) + 1}]")
+        return f"{microseconds(peers[name])}{mark}", speed_up(peers[name], us)
+
+    def in_this_run(result: Benched, *, engines: bool) -> dict[str, float]:
+        return {name: us for name, us in result.peers.items() if (name in result.engine_peers) == engines}
+
+    has_engine = any(result.engine_peers for result in results)
+    has_recorded = any(result.recorded for result in results)
+    headers = ["problem", "source", "µs", "heuristic", "gain", "peer", "vs peer"]
+    headers += ["engine", "vs engine"] * has_engine
+    headers += ["recorded", "vs recorded"] * has_recorded + ["TB/s", "TFLOP/s", "of limit"]
+    rows = [
+        (
+            *(result.label, result.source, microseconds(result.us)),
+            *(microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
+            *best(in_this_run(result, engines=False), "in this run", result.us),
+            *(best(in_this_run(result, engines=True), "in this run, checked", result.us) if has_engine else ()),
+            *(best(result.recorded, _RECORDED, result.us) if has_recorded else ()),
+            *(_rate(result.tb_per_s), _rate(result.tflop_per_s)),
+            f"{result.share_of_limit:.0%}" if result.share_of_limit else None,
+        )
+        for result in results
+    ]
+    print(op)
+    print_table(headers, rows, numeric=headers[2:])
+    for peer, mark in marks.items():
+        print(mark, peer)
+
+
+def print_scores(found: "Sequence[Score]") -> None:
+    numeric = "problems", "in overall", "least", "geometric mean"
+    rows = (
+        (each.family, each.peers, each.problems, each.counted, f"{each.least:.2f}×", f"{each.mean:.2f}×")
+        for each in found
+    )
+    print()
+    print_table(("family", "peers", *numeric), rows, numeric=numeric)
+    meanings = {
+        "live": "the engine's fastest kernel in this run",
+        "recorded": f"{_RECORDED}, while ours are timed between other kernels",
+    }
+    for peers in dict.fromkeys(each.peers for each in found):
+        print(f"{peers}: {meanings[peers]}")
+    if any(each.counted < each.problems for each in found):
+        print("Overall leaves out operators that no engine calls, and AWQ's recorded times, which are GPTQ's.")
+
+
+def _rate(rate: float | None) -> str | None:
+    return f"{rate:{'.3g' if rate < 100 else ',.0f'}}" if rate else None
+
+
+def note_refusals(results: Sequence[Benched], *, in_full: bool) -> None:
+    refusals: dict[tuple[str, str], list[Benched]] = {}
+    for result in results:
+        for peer in result.refused:
+            refusals.setdefault((peer, result.op), []).append(result)
+    for (peer, op), (first, *others) in refusals.items():
+        more = f" and {len(others)} more" if others else ""
+        reason = first.refused[peer] if in_full else textwrap.shorten(first.refused[peer], _REASON_WIDTH)
+        note(f"{peer} refused {op} {first.label}{more}: {reason}")
