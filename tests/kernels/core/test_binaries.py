@@ -40,7 +40,11 @@ def test_a_warmed_binary_is_found_after_an_engine_has_moved_the_cache_and_ptxas(
     ptxas = tmp_path / "ptxas"
     ptxas.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 13.0, V13.0.0'\n")
     ptxas.chmod(0o755)
-    variables = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path / "warmed"), "TRITON_DEFAULT_FP_FUSION": "0"}
+    variables = {
+        "TRITON_INTERPRET": None,
+        "TRITON_CACHE_DIR": str(tmp_path / "warmed"),
+        "TRITON_DEFAULT_FP_FUSION": "0",
+    }
     moved = f"TRITON_CACHE_DIR={tmp_path / 'engine'}", f"TRITON_PTXAS_PATH={ptxas}"
     assert python("-c", COMPILE, **variables) == "True [False] True\n"
     assert python("-c", COMPILE, *moved, **variables) == "True [True] True\n"

@@ -1,0 +1,128 @@
+"""The config.json that the engine is given: the model's own, cut short and in the format that was asked for."""
+
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilefit.tuner.workloads.models.formats import named_format
+from tilefit.tuner.workloads.models.presets import blockwise_fp8
+from tilefit.tuner.workloads.models.section import Section
+from tilefit.tuner.workloads.models.source import load_config
+
+_QUANTIZATION_KEYS = "quantization_config", "compression_config"
+_DEFAULT_VOCABULARY, _VOCABULARY_STEP = 32768, 256
+_LEAST_POSITIONS = 4096
+
+
+def _per_channel(kind: str) -> dict[str, Any]:
+    tensors = {"num_bits": 8, "type": kind, "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": tensors | {"strategy": "channel", "dynamic": False},
+        "input_activations": tensors | {"strategy": "token", "dynamic": True},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": f"{kind}-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", "re:.*gate$"],
+    }
+
+
+def _checkpoint_formats(layers: int) -> dict[str, dict[str, Any]]:
+    four_bit = {"bits": 4, "group_size": 128}
+    return {
+        "fp8-block": blockwise_fp8(layers)["quantization_config"],
+        "fp8": _per_channel("float"),
+        "int8": _per_channel("int"),
+        "awq": {"quant_method": "awq", **four_bit, "zero_point": True, "version": "gemm"},
+        "gptq": {"quant_method": "gptq", **four_bit, "sym": True, "desc_act": False},
+    }
+
+
+class Model(NamedTuple):
+    name: str
+    config: dict[str, Any]
+    layers: int
+    vocabulary: int
+    cache_bytes_per_token: int
+
+
+def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
+    try:
+        source = load_config(model)
+        config = text = copy.deepcopy(dict(source.whole.fields))
+        for key in source.text.prefix.split(".")[:-1]:
+            text = text[key]
+        kept = _cut(text, source.text, layers)
+        for fields in (config, text):
+            _drop_tokenizer_and_code(fields)
+        _set_format(config, text, quant)
+        _complete(config, text)
+        cache_bytes = kept * _cache_bytes(source.text)
+    except ValueError as error:
+        raise ValueError(f"{model}: {error}") from None
+    return Model(_name(model, quant), config, kept, text["vocab_size"], cache_bytes)
+
+
+def _name(model: str, quant: str | None) -> str:
+    """Without its folder, so that runs on two machines can be compared."""
+    path = Path(model).expanduser()
+    if path.exists():
+        path = path.resolve()
+        model = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+    return model if quant is None else f"{model}:{named_format(quant).kind}"
+
+
+def _cut(text: dict[str, Any], section: Section, layers: int | None) -> int:
+    """The vocabulary shrinks with the layers, so that the output layer keeps its share of a step."""
+    whole = section.size("num_hidden_layers")
+    if layers is not None and layers > whole:
+        raise ValueError(f"--layers is {layers}, but the model has {whole}")
+    kept, vocabulary = layers or whole, section.size("vocab_size", _DEFAULT_VOCABULARY)
+    if kept < whole:
+        vocabulary = -(-vocabulary * kept // (whole * _VOCABULARY_STEP)) * _VOCABULARY_STEP
+    per_layer = [
+        key for key, value in text.items() if "layer" in key and isinstance(value, list) and len(value) == whole
+    ]
+    text |= {key: text[key][:kept] for key in per_layer} | {"num_hidden_layers": kept, "vocab_size": vocabulary}
+    return kept
+
+
+def _drop_tokenizer_and_code(fields: dict[str, Any]) -> None:
+    """Special tokens may lie beyond the cut vocabulary, and the model's own Python files are not at hand."""
+    fields.pop("auto_map", None)
+    fields |= dict.fromkeys(key for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in fields)
+
+
+def _set_format(config: dict[str, Any], text: dict[str, Any], quant: str | None) -> None:
+    if quant is None:
+        if not any(fields.get(key) for fields in (config, text) for key in _QUANTIZATION_KEYS):
+            raise ValueError("the model is not quantized, so the vLLM plugin launches nothing; see --quant")
+        return
+    formats = _checkpoint_formats(text["num_hidden_layers"])
+    if (kind := named_format(quant).kind) not in formats:
+        raise ValueError(f"the vLLM plugin launches nothing for --quant {quant}; use {', '.join(formats)}")
+    for fields in (config, text):
+        for key in _QUANTIZATION_KEYS:
+            fields.pop(key, None)
+    config["quantization_config"] = formats[kind]
+
+
+def _complete(config: dict[str, Any], text: dict[str, Any]) -> None:
+    """Adds what presets leave out, since listing shapes does not need it."""
+    text["max_position_embeddings"] = max(Section(text).size("max_position_embeddings", 1), _LEAST_POSITIONS)
+    if not any(fields.get(key) for fields in (config, text) for key in ("dtype", "torch_dtype")):
+        config["torch_dtype"] = "bfloat16"
+    if not config.get("architectures"):
+        words = str(Section(config).required("model_type")).split("_")
+        config["architectures"] = ["".join(map(str.capitalize, words)) + "ForCausalLM"]
+
+
+def _cache_bytes(text: Section) -> int:
+    """What one token takes in one layer's KV cache."""
+    if text.has("kv_lora_rank"):
+        return 2 * (text.size("kv_lora_rank") + text.size("qk_rope_head_dim") + text.size("index_head_dim", 0, least=0))
+    heads = text.size("num_attention_heads")
+    head = text.size("head_dim", max(text.size("hidden_size") // heads, 128))
+    return 4 * text.size("num_key_value_heads", heads) * head

@@ -1,0 +1,130 @@
+"""Starts and questions a group of engines, each in a process that ends with the group."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import platformdirs
+
+from tilefit.db.records import canonical
+from tilefit.engines import requested_families
+from tilefit.tuner.engines import OFFLINE
+from tilefit.tuner.engines.model_bench.batches import Batch
+from tilefit.tuner.engines.model_bench.config import Model
+from tilefit.tuner.processes.spawner import Spawner
+from tilefit.tuner.processes.worker import Ticket, Worker, exchange
+
+if TYPE_CHECKING:
+    from tilefit.tuner.measure.measurer import Host
+
+WORKER = "tilefit.tuner.engines.model_bench.in_vllm:VllmWorker"
+STOCK, PLUGIN = "stock", "tilefit"
+
+_BACKEND = re.compile(r"(linear|moe)(?:[-_]backend)?\s*[=:]\s*(\w+)")
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|Free memory on device|ALLOC_FAILED")
+_PLUGIN_WARNING = re.compile(r"(?:WARNING tilefit \(pid \d+\)|Warning: tilefit): (.+)")
+_SETTINGS = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker steps the engine itself.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # It would compile for every batch size, which takes minutes.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
+
+class Started(NamedTuple):
+    host: "Host"
+    launches: int
+    """How many problems the plugin ran while the engine started."""
+
+
+class Sample(NamedTuple):
+    wall_us: float
+    graph_us: float | None
+    """None where the step is not one CUDA graph."""
+
+
+class DoesNotFit(RuntimeError):
+    """The GPU ran out of memory."""
+
+
+def arms_of(backends: Sequence[str]) -> list[str]:
+    """An arm is one way to run the model: vLLM as it comes, with one of its other backends, or with our plugin."""
+    others = []
+    for backend in (each.strip().lower() for given in backends for each in given.split(",")):
+        if not (match := _BACKEND.fullmatch(backend)):
+            raise ValueError(f"--backend must be linear=NAME or moe=NAME, as in linear=humming, got {backend!r}")
+        others.append(f"{match[1]}={match[2]}")
+    return [STOCK, *dict.fromkeys(others), PLUGIN]
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("tilefit", ensure_exists=True) / "vllm"
+
+
+class Engines:
+    def __init__(self, spawner: Spawner, model: Model, arms: Sequence[str]) -> None:
+        self._model = model
+        self._workers = {arm: Worker(spawner, WORKER) for arm in arms}
+        # vLLM keys what it has compiled by the model's path, so that stays the same from run to run.
+        self._folder = cache_folder() / hashlib.sha256(canonical(model.config).encode()).hexdigest()[:16]
+
+    def start(self, batches: Sequence[Batch], db: str | None, seconds: float) -> dict[str, Started]:
+        """All at once, since starting is nearly all work for the CPU."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / "config.json").write_text(canonical(self._model.config))
+        tickets = {}
+        for arm, worker in self._workers.items():
+            kind, _, backend = arm.partition("=")
+            options = {f"{kind}_backend": backend} if backend else {}
+            settings = self._environment(arm, db), options, self.log(arm), seconds
+            tickets[arm] = worker.ask("start", self._model, self._folder, batches, *settings)
+        return self._answers(tickets, "starting")
+
+    def ask_all(self, method: str, batch: Batch) -> dict[str, Any]:
+        tickets = {arm: worker.ask(method, batch) for arm, worker in self._workers.items()}
+        return self._answers(tickets, _running(batch))
+
+    def ask(self, arm: str, method: str, batch: Batch) -> Any:
+        return self._answers({arm: self._workers[arm].ask(method, batch)}, _running(batch))[arm]
+
+    def log(self, arm: str) -> Path:
+        return self._folder / f"{arm}.log"
+
+    def plugin_warnings(self) -> list[str]:
+        return list(dict.fromkeys(_PLUGIN_WARNING.findall(self.log(PLUGIN).read_text(errors="replace"))))
+
+    def _environment(self, arm: str, db: str | None) -> dict[str, str]:
+        families = ",".join(requested_families()) or "1"
+        return {
+            **OFFLINE,
+            **_SETTINGS,
+            "TILEFIT_ENABLE": families if arm == PLUGIN else "0",
+            "VLLM_CACHE_ROOT": str(self._folder / arm),
+            "DG_JIT_CACHE_DIR": os.environ.get("DG_JIT_CACHE_DIR", str(cache_folder() / "deep_gemm")),
+            **({"TILEFIT_DB": db} if db else {}),
+        }
+
+    def _answers(self, tickets: Mapping[str, Ticket], activity: str) -> dict[str, Any]:
+        """Raises at the first fault, without waiting for the others."""
+        while True:
+            for arm, ticket in tickets.items():
+                if ticket.fault:
+                    kind = DoesNotFit if _OUT_OF_MEMORY.search(ticket.fault.reason) else RuntimeError
+                    reason = ticket.fault.reason.rstrip(".")
+                    raise kind(f"vLLM ({arm}) failed while {activity}: {reason}. Its log is {self.log(arm)}")
+            if all(ticket.done for ticket in tickets.values()):
+                return {arm: ticket.value for arm, ticket in tickets.items()}
+            exchange(self._workers.values())
+
+
+@contextlib.contextmanager
+def engines_for(model: Model, arms: Sequence[str]) -> Iterator[Engines]:
+    with contextlib.closing(Spawner()) as spawner:
+        yield Engines(spawner, model, arms)
+
+
+def _running(batch: Batch) -> str:
+    return f"running a {batch.phase} of {batch.tokens:,} tokens"

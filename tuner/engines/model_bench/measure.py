@@ -1,0 +1,90 @@
+"""Takes every arm's readings on every batch."""
+
+import fcntl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from tilefit.tuner.engines.model_bench.batches import Batch
+from tilefit.tuner.engines.model_bench.config import Model
+from tilefit.tuner.engines.model_bench.engines import PLUGIN, DoesNotFit, Sample, cache_folder, engines_for
+
+if TYPE_CHECKING:
+    from tilefit.tuner.measure.measurer import Host
+
+_ROUNDS = 5
+_START_SECONDS = 1800
+
+
+@dataclass
+class Readings:
+    """Of one arm on one batch, with an entry for each round."""
+
+    logprobs: list[float]
+    samples: list[Sample] = field(default_factory=list)
+    profiles: list[dict[str, float]] = field(default_factory=list)
+
+
+class Measured(NamedTuple):
+    host: "Host"
+    readings: dict[tuple[Batch, str], Readings]
+
+
+class Measurement(NamedTuple):
+    model: Model
+    batches: Sequence[Batch]
+    db: str | None
+    timeout: float | None
+    """The seconds that an engine may take to start, or to compile for one batch."""
+    note: Callable[[str], None]
+
+    def of(self, arms: Sequence[str]) -> Measured:
+        try:
+            return self._together(arms)
+        except DoesNotFit:
+            self.note("The engines do not fit on the GPU together, so each runs alone, and rounds do not interleave.")
+        try:
+            alone = [self._together([arm]) for arm in arms]
+        except DoesNotFit as error:
+            size = f"{self.model.name} with {self.model.layers} layers"
+            raise DoesNotFit(
+                f"{size} does not fit on the GPU; use fewer --layers or smaller --batch-sizes. {error}"
+            ) from None
+        return Measured(alone[0].host, {key: value for each in alone for key, value in each.readings.items()})
+
+    def _together(self, arms: Sequence[str]) -> Measured:
+        # Runs on one machine may start side by side, but none is timed while another is at work.
+        with cache_folder().with_suffix(".lock").open("w") as lock, engines_for(self.model, arms) as engines:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            self.note(f"Starting vLLM for {', '.join(arms)}. A first start compiles for some minutes.")
+            started = engines.start(self.batches, self.db, self.timeout or _START_SECONDS)
+            host = started[arms[0]].host
+            if host.device.interprets:
+                raise ValueError("running a model in vLLM needs an NVIDIA GPU, and none is in use here")
+            if PLUGIN in arms:
+                for warning in engines.plugin_warnings():
+                    self.note(f"warning: {warning}")
+                if not started[PLUGIN].launches:
+                    raise RuntimeError(f"the plugin left every layer to vLLM. Its log is {engines.log(PLUGIN)}")
+            readings = {
+                (batch, arm): Readings(logprobs)
+                for batch in self.batches
+                for arm, logprobs in engines.ask_all("logprobs", batch).items()
+            }
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.note(f"Timing on {host.device.name}.")
+            for batch in self.batches:
+                for arm in _rounds(arms, _ROUNDS):
+                    readings[batch, arm].samples.append(engines.ask(arm, "sample", batch))
+            for batch in self.batches:
+                # Where graphs gave the time, a profile only says where it went.
+                is_timed = all(sample.graph_us for arm in arms for sample in readings[batch, arm].samples)
+                for arm in _rounds(arms, 1 if is_timed else _ROUNDS):
+                    readings[batch, arm].profiles.append(engines.ask(arm, "profile", batch))
+        return Measured(host, readings)
+
+
+def _rounds(arms: Sequence[str], count: int) -> list[str]:
+    """Each round starts one arm later, so that none always follows the same one."""
+    return [arms[(start + place) % len(arms)] for start in range(count) for place in range(len(arms))]
