@@ -129,10 +129,12 @@ class Operator:
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         # Compiled models call through the dispatcher, whose lists cannot key a layout.
-        _LIBRARY.impl(name, self._with_tuples if "[" in schema else self._dispatched, "CompositeExplicitAutograd")
+        implementation = self._with_tuples if "[" in schema else self._dispatched
+        _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"tilefit::{name}", self._fake, lib=_LIBRARY)
         self.op = getattr(torch.ops.tilefit, name).default
+        self.op.undispatched = implementation  # For generated code, which can name nothing but `torch`.
         _operators.append(self)
 
     def __call__(self, *args: Any) -> Any:

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.platforms import current_platform
 
 from tilefit.engines import layers, silu_fusion, vllm_linear
+from tilefit.engines.direct_calls import call_directly
 from tilefit.engines.signatures import check_overrides
 from tilefit.engines.vllm_experts import TilefitExperts
 
@@ -63,6 +64,7 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     variables["TILEFIT_ENABLE"] = lambda: ",".join([*routed, *(f"-{name}" for name in layers.unproven_kernels())])
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
+    call_directly("blockwise_linear", "per_token_linear", "awq_gemm")
     if "quantization" in routed:
         PostGradPassManager.configure = configure_with_ours
     if "grouped" in routed:

@@ -1,12 +1,14 @@
 """The operators that quantize and multiply in one call, and the compiler pass that gives them the SiLU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from engine_layers import checkpoints
 from engine_layers.checkpoints import K, N, error, tokens
 
 from tilefit import kernels
-from tilefit.engines import silu_fusion
+from tilefit.engines import direct_calls, silu_fusion
 from tilefit.engines.quantized_linear import blockwise_linear, per_token_linear
 
 pytestmark = pytest.mark.kernel
@@ -80,3 +82,17 @@ def test_halves_in_the_other_order_stay_unfused(device):
     (result,), fused = compiled_with_fusion(lambda x: layer(activation(x), False), x.to(device))
     assert fused == {False}
     assert error(result.cpu(), reference(activation(x.float()))) < QUANTIZATION_ERROR
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
+def test_compiled_code_skips_the_dispatcher(device):
+    (layer, _), x = layer_of("bias", device), tokens(5).to(device)
+    operator = per_token_linear.op
+    with (
+        mock.patch.dict(direct_calls.CUSTOM_EXTERN_KERNEL_CODEGEN),
+        mock.patch.object(operator, "undispatched", wraps=operator.undispatched) as direct,
+    ):
+        direct_calls.call_directly("per_token_linear")
+        (result,), _ = compiled_with_fusion(lambda x: layer(x, False), x)
+    assert direct.call_count == 1
+    assert torch.equal(result, layer(x, False))
