@@ -120,7 +120,8 @@ def _heuristic(stream: Stream, device: Device) -> Config:
     share = stream.rows * stream.columns // device.sm_count
     deepest = 16 if stream.element_bytes > 2 or stream.scatters else 32
     per_thread = 8 if share <= 4096 else 16 if share <= 8192 else deepest
-    block = 256 if share <= 256 else 512 if share <= 512 else 128 * per_thread
+    most = 128 * per_thread if stream.scatters else max(2048, 128 * per_thread)
+    block = 256 if share <= 256 else 1024 if share <= 512 else most
     config = {
         "block": _least_block(stream, stream.unit if stream.unit > _NARROWEST else block),
         "per_thread": _clamp(stream.unit // 512, per_thread, KNOBS["per_thread"][-1]),

@@ -167,7 +167,10 @@ def _estimate_us(shape: Shape, tile: Tile, tiled: Config, device: Device) -> flo
     waves = -(-shape.tiles(tiled) * splits // device.sm_count)
     rows = min(shape.m, tile.block_m)
     # Programs that leave room on an SM are not always spread evenly. TMA is slow on rows past the edge.
-    crowding = 1 + 0.13 * max(_resident(shape, tiled, device) - waves, 0) / max(waves, 1)
+    resident = _resident(shape, tiled, device)
+    crowding = 1 + 0.13 * max(resident - waves, 0) / max(waves, 1)
+    if waves > resident > 0:
+        waves += -waves % resident  # Programs that share an SM end together, and some SM then gets a full set more.
     step_us = max(tile.step_us * crowding, (rows + 3 * (tile.block_m - rows)) * _ROW_US)
     us = max(waves * -(-shape.steps(tiled) // splits) * step_us, shape.n * shape.k / _WEIGHTS_PER_US)
     # Both terms are fitted too: filling and draining a tile, and a second pass over the partial sums.

@@ -183,15 +183,17 @@ def _token_block(m: int) -> int:
 
 
 def _guess(shape: Shape, device: Device) -> Config:
-    """The narrowest tiles that give each SM one, or most of them two, with as many warps as then fit."""
+    """The narrowest tiles that give each SM one, or most of them two to four, with as many warps as then fit."""
     widths = [width for width in (32, 64, 128) if shape.n % width == 0] or [32]
     per_sm = {width: shape.n // width / device.sm_count for width in widths}
-    block_n = next((width for width, tiles in per_sm.items() if tiles <= 1 or 1.4 < tiles <= 2), widths[-1])
+    even = (width for width, tiles in per_sm.items() if tiles <= 1 or 1.4 < tiles <= 2 or 2.8 < tiles <= 4)
+    block_n = next(even, widths[-1])
     waves = -(-shape.n // (block_n * device.sm_count))
     with_work = -(-shape.k // WARP_K.value) * block_n // _WARP_CHANNELS
     warps = next((count for count in (16, 8) if count * waves <= _WARPS_PER_SM and count <= with_work), 4)
-    config: Config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": block_n, "num_warps": warps, "num_stages": 1}
-    return config | {"programs_per_sm": 1, "prefetch_mb": 4, "admit": "late"}
+    config: Config = {"BLOCK_M": _token_block(shape.m), "BLOCK_N": block_n, "num_warps": warps}
+    deep = waves > 1 and _registers(shape, config | {"num_stages": 2}) == 128
+    return config | {"num_stages": 1 + deep, "programs_per_sm": 1, "prefetch_mb": 4, "admit": "late"}
 
 
 def _promising(shape: Shape, config: Config, device: Device) -> bool:

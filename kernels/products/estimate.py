@@ -11,11 +11,10 @@ SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 # In clock cycles, fitted to an H100, whose proportions are close enough to other cards'.
 _DRAM_BYTES = 1950
-_SM_LOAD_BYTES = 60
+_SM_LOAD_BYTES = 66
 _SM_BYTE_PRODUCTS = 4500
-_MISSING_ROW = 1.25  # What TMA takes for a row past the edge, in real rows.
 _REREADING = 1.25  # Short tiles cost more than their steps when several read the same weights.
-_LEAST_STEP_CYCLES = 170
+_LEAST_STEP_CYCLES = 140
 _SPLIT_CYCLES = 1350
 _LAUNCH_CYCLES = 3400
 
@@ -33,10 +32,10 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     waves = -(-units // device.sm_count)
     steps = -(-row_bytes // (128 * split_k))
     rows = min(block_m, shape.m)
-    loading = (rows + _MISSING_ROW * (block_m - rows) + block_n) * 128 / _SM_LOAD_BYTES
+    loading = (block_m + block_n) * 128 / _SM_LOAD_BYTES  # TMA takes as long for a row past the edge.
     step = max(block_m * block_n * 128 / _SM_BYTE_PRODUCTS, loading, _LEAST_STEP_CYCLES)
     last_wave = 1 if waves == 1 else 0.75 + 0.25 * (units / device.sm_count - waves + 1)  # Fewer share the bandwidth.
-    working = (waves - 1 + last_wave) * (steps * step + block_m * block_n / 8)
+    working = (waves - 1 + last_wave) * (steps * step + block_m * block_n / 4)
     if block_m < min(shape.m, 64):
         working *= _REREADING
     streaming = shape.batch * shape.n * row_bytes / _DRAM_BYTES

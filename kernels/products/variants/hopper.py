@@ -20,7 +20,6 @@ from tilefit.kernels.products.variants.schedule import (
     tiling_of,
 )
 
-_BRIEF_BYTES = 24_000_000  # Weights that take so little time to read that the gap between launches matters.
 _STORING = Tiling(64, 128, 1)  # The largest of which two fit an SM, so that one stores while the other loads.
 
 
@@ -100,7 +99,6 @@ class Hopper:
         if row_bytes <= 256 and _STORING in cls.tilings(shape, device):
             tiling = _STORING
         one_wave = shape.tiles(tiling.BLOCK_M, tiling.BLOCK_N) * tiling.split_k <= device.sm_count
-        brief = shape.n * row_bytes <= _BRIEF_BYTES
         # Half an SM leaves room for a second tile, or for the next launch to start in.
         if tiling.BLOCK_M <= 64:
             shallow = row_bytes <= 512 or not one_wave or (tiling.BLOCK_N == 64 and tiling.BLOCK_M < 64)
@@ -108,8 +106,7 @@ class Hopper:
             shallow = not one_wave and tiling[:2] == (256, 128)  # The spare stage then buffers its stores.
         depths = cls._depths(shape, tiling)
         config = tiling._asdict() | {"num_stages": depths[-2 if shallow and len(depths) > 1 else -1]}
-        # A late launch can put two programs on one SM and none on another, which a long product does not make up for.
-        admit, prefetch_mb = overlaps(shape)[0 if shallow and one_wave and not brief else -1]
+        admit, prefetch_mb = overlaps(shape)[1 if shape.m <= 64 else 0]  # With more rows, prefetching only costs.
         return config | {
             "programs_per_sm": Budget.of(shape, config).programs_per_sm,
             "band": 16 if shape.m > 1024 else 8,
