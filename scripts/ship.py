@@ -7,7 +7,9 @@ from pathlib import Path
 from tilefit.db.distill import distill
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.location import SHIPPED, locate
+from tilefit.db.preference import preferred
 from tilefit.db.records import Benchmark, Race, canonical
+from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.tuner import suite
@@ -24,12 +26,20 @@ MODELS = (
     ("llama-3.1-8b", 1, "int8"),
     ("llama-3.1-8b", 1, "gptq"),
 )
+# These are listed as vLLM's plugin launches them, which adds the quantizers that take in a SiLU.
+VLLM_MODELS = (
+    ("qwen3-8b", "fp8-block"),
+    ("qwen3-8b", "fp8"),
+    ("qwen3-8b", "awq"),
+    ("llama-3.1-8b", "fp8"),
+)
 
 
 def wanted() -> list[Job]:
     usual = [Job(kernel.name, kernel, problem) for kernel in KERNELS.values() for problem in kernel.usual]
     models = [job for model, tp, quant in MODELS for job in select(model=model, tp=tp, quant=quant)]
-    return [*(entry.job for entry in suite.entries()), *usual, *models]
+    in_vllm = [job for model, quant in VLLM_MODELS for job in select(model=model, quant=quant, engine="vllm")]
+    return [*(entry.job for entry in suite.entries()), *in_vllm, *usual, *models]
 
 
 def measure(working: Path, trials: int) -> list[str]:
@@ -58,13 +68,22 @@ def is_current(record: Race | Benchmark) -> bool:
     return all(kernel.validated(problem, finalist.config, device) for finalist in record.finalists)
 
 
+def newest_ids(sources: list[Path]) -> set[str]:
+    """One race for each problem and card, since every tested Triton runs the same shipped winner."""
+    races = [race for source in sources for race in Store(source, read_only=True).races() if is_current(race)]
+    facts = {name: kernel.facts for name, kernel in KERNELS.items()}
+    return {match.race.id for match in preferred([], races, facts)}
+
+
 def publish(working: list[Path]) -> None:
+    sources = [*([SHIPPED] if SHIPPED.exists() else []), *working]
+    newest = newest_ids(sources)
     with_trials = {race_key(entry.job) for entry in suite.entries() if getattr(entry.job.problem, "m", 0) == 16}
     races = distill(
-        [*([SHIPPED] if SHIPPED.exists() else []), *working],
+        sources,
         SHIPPED,
         kernels={name: kernel.facts for name, kernel in KERNELS.items()},
-        keep=is_current,
+        keep=lambda record: record.id in newest if isinstance(record, Race) else is_current(record),
         benchmarks=True,
         trials_of=lambda race: (race.kernel, canonical(race.problem)) in with_trials,
     )
