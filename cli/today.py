@@ -3,17 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilefit import kernels
 from tilefit.dashboards.subjects import KernelInfo, Subject, Subjects
 from tilefit.db.records import DeviceId
 from tilefit.kernels.core.device import default_torch_device, identify
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.custom import load_user_kernels
+from tilefit.tuner.suite import CALLED_BY_ENGINES
 from tilefit.tuner.workloads import select
 
 
 def loaded_kernels(imports: Sequence[str] | None) -> dict[str, KernelInfo]:
     load_user_kernels(imports)
-    return {name: KernelInfo(kernel.facts, kernel.operators) for name, kernel in KERNELS.items()}
+    uncalled = frozenset(kernels.__all__) - CALLED_BY_ENGINES
+    return {name: KernelInfo(kernel.facts, kernel.operators, uncalled) for name, kernel in KERNELS.items()}
 
 
 def local_gpu() -> DeviceId | None:

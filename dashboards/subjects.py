@@ -16,6 +16,8 @@ class KernelInfo(NamedTuple):
     facts: KernelFacts
     operators: Mapping[str, Fields]
     """Each with the problem fields that it fixes."""
+    uncalled: frozenset[str] = frozenset()
+    """Operators that no engine calls, which stay out of an overall mean against peers."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.tuner import suite
+from tilefit.tuner.engines.peers import ENGINES
 from tilefit.tuner.results import Result, troubles
 from tilefit.tuner.session import Session, race_key
 from tilefit.tuner.settings import Settings
@@ -42,7 +43,7 @@ def wanted() -> list[Job]:
     return [*(entry.job for entry in suite.entries()), *in_vllm, *usual, *models]
 
 
-def measure(working: Path, trials: int) -> list[str]:
+def measure(working: Path, trials: int, engine: str | None) -> list[str]:
     """Returns what went wrong."""
     store = FallbackStore(locate(working))
     entries = suite.entries()
@@ -50,8 +51,10 @@ def measure(working: Path, trials: int) -> list[str]:
     with Session() as session:
         if session.device.interprets:
             sys.exit("The shipped database holds GPU times, and there is no GPU here.")
+        if engine:
+            session.check_engine(engine)
         results: list[Result] = list(session.tune(jobs, store, Settings(trials=2 * trials)))
-        results += session.bench(jobs, store, suite.recorded_times(entries, session.device))
+        results += session.bench(jobs, store, suite.recorded_times(entries, session.device), engine=engine)
         for done, result in enumerate(session.tune(wanted(), store, Settings(trials=trials)), 1):
             results.append(result)
             if done % 100 == 0:
@@ -94,9 +97,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("working", nargs="*", type=Path, default=[Path("build/shipping.sqlite")], help="databases")
     parser.add_argument("--trials", type=int, default=Settings.trials)
+    parser.add_argument("--engine", choices=list(ENGINES), help="time its kernels as the suite's peers")
     parser.add_argument("--no-tuning", action="store_true", help="only publish what the working databases hold")
     options = parser.parse_args()
-    failed = [] if options.no_tuning else measure(options.working[0], options.trials)
+    failed = [] if options.no_tuning else measure(options.working[0], options.trials, options.engine)
     publish(options.working)
     if failed:
         sys.exit("\n".join(failed))

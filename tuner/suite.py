@@ -17,9 +17,9 @@ from tilefit.tuner.workloads import Job, select
 RECORDED_ON = "h100-80gb-hbm3"
 
 # The plugins launch these operators' kernels. No engine calls the others, so they are in no overall mean.
-_CALLED_BY_ENGINES = frozenset(
+CALLED_BY_ENGINES = frozenset(
     {
-        *("fp8_blockwise_scaled_mm", "fp8_scaled_mm", "int8_scaled_mm", "gptq_gemm", "awq_gemm"),
+        *("fp8_blockwise_scaled_mm", "fp8_scaled_mm", "int8_scaled_mm", "cutlass_scaled_mm", "gptq_gemm", "awq_gemm"),
         *("sgl_per_token_group_quant_8bit", "sgl_per_token_quant_fp8", "fused_experts"),
     }
 )
@@ -161,7 +161,7 @@ def scores(suite: Sequence[Entry], results: Sequence[Benched]) -> list[Score]:
                 [result.peers[name] for name in result.engine_peers] if peers == "live" else result.recorded.values()
             )
             if times and result.us:
-                counts = entry.job.op in _CALLED_BY_ENGINES and (peers == "live" or not entry.borrowed)
+                counts = entry.job.op in CALLED_BY_ENGINES and (peers == "live" or not entry.borrowed)
                 families.setdefault(entry.family, []).append((min(times) / result.us, counts))
         if overall := [row for rows in families.values() for row in rows if row[1]]:
             families["Overall"] = overall

@@ -104,8 +104,10 @@ class PageData:
         }
 
     def _subject(self, subject: Subject) -> Json:
+        kernel = self._results.kernels.get(subject.kernel)
         return {
             "op": subject.op,
+            "uncalled": kernel is not None and subject.op in kernel.uncalled,
             "names": sorted(subject.names),
             "key": self._keys[subject.key],
             "label": subject.label,

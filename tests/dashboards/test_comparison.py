@@ -1,8 +1,10 @@
+import dataclasses
+
 import pytest
 from reported import H200, INTERPRETER, KERNELS, benched, raced, read, run
 
 from tilefit.dashboards.comparison import compare, timings_named
-from tilefit.db.records import Cost
+from tilefit.db.records import SEPARATED, Cost
 from tilefit.db.store import Store
 from tilefit.db.transfer import export_lines
 
@@ -26,6 +28,16 @@ def test_verdicts(side):
     assert [change.share for change in found.changes] == pytest.approx([0.2, 0.04, 0.02, -0.2])
     assert [change.regresses(0.05) for change in found.changes] == [True, False, False, False]
     assert (found.only_before, found.only_after) == (1, 2)
+
+
+def test_a_new_timing_method_is_no_regression(database):
+    old, new, newer = (run(name, "bench", day=day) for day, name in enumerate(("first", "second", "third")))
+    new, newer = (dataclasses.replace(each, versions={**each.versions, "timing": SEPARATED}) for each in (new, newer))
+    times = {"first": (old, 10), "second": (new, 13), "third": (newer, 26)}
+    Store(database).add([old, new, newer, *(benched(each, 16, us)[0] for each, us in times.values())])
+    first, second, third = (timings_named(name, database, KERNELS, None) for name in times)
+    assert (compare(first, second).changes, compare(first, second).by_other_method) == ([], 1)
+    assert [change.share for change in compare(second + first, third).changes] == [1]
 
 
 def test_a_wide_spread_is_noise_whatever_the_threshold(side):

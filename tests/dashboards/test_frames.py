@@ -1,12 +1,17 @@
+import dataclasses
+
 import pandas as pd
 import pytest
 from reported import H200, MARKUP, benched, raced, read, run
-from results import H100, problem
+from results import FACTS, H100, problem
 
 from tilefit import dashboards
 from tilefit.dashboards import frames
 from tilefit.dashboards.gaps import by_shape, needs
+from tilefit.dashboards.results import Results
+from tilefit.dashboards.subjects import KernelInfo
 from tilefit.db import location
+from tilefit.db.lookup import Catalog
 from tilefit.db.records import DeviceId
 from tilefit.db.store import Store
 
@@ -71,6 +76,17 @@ def test_another_triton_release_is_stale(database):
     Store(database).add([tune, raced(tune, 16, 10.0, triton="2.1.0")])
     assert dashboards.winners(database)["stale"].all()
     assert read(database).winners[0].staleness == "tuned under Triton 2.1, not 3.6"
+
+
+@pytest.mark.parametrize(("installed", "stale"), [("3.6.0", False), ("3.9.1", False), ("3.99.0", True)])
+def test_a_shipped_race_is_fresh_under_every_tested_triton(tmp_path, monkeypatch, installed, stale):
+    tune = run("tune")
+    Store(tmp_path / "shipped.sqlite").add([tune, raced(tune, 16, 10.0, triton="3.8.0")])
+    monkeypatch.setattr(location, "SHIPPED", tmp_path / "shipped.sqlite")
+    facts = dataclasses.replace(FACTS, triton=installed)
+    (winner,) = Results(None, shipped=True, kernels={FACTS.name: KernelInfo(facts, {})}).winners
+    (match,) = Catalog(shipped=True).matches(facts, problem(16), tune.device)
+    assert (winner.staleness is not None, match.stale) == (stale, stale)
 
 
 def test_the_users_race_beats_the_shipped_one_and_a_named_database_is_read_alone(sample, database, monkeypatch):

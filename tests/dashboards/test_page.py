@@ -5,7 +5,7 @@ import random
 import shutil
 
 import pytest
-from reported import MARKUP, benched, raced, read, run
+from reported import KERNELS, MARKUP, benched, raced, read, run
 from results import with_trials
 
 from tilefit.dashboards.report import Report
@@ -114,6 +114,14 @@ def test_markup_stays_text_in_charts(show, database):
     page = show(database)
     expect(page.locator(".ytick")).to_have_text([MARKUP])
     expect(page.locator("#view a, #view img")).to_have_count(0)
+
+
+def test_an_operator_that_no_engine_calls_is_in_no_overall_mean(show, database, monkeypatch):
+    monkeypatch.setitem(KERNELS, "product", KERNELS["product"]._replace(uncalled=frozenset({"int8_mm"})))
+    bench = run("bench", "bench")
+    called = benched(bench, 16, 10.0, ("peer", "torch", 11.0))
+    Store(database).add([bench, *called, *benched(bench, 32, 10.0, ("peer", "torch", 90.0), op="int8_mm")])
+    expect(show(database).locator(".tiles")).to_contain_text("1.10×")
 
 
 def test_an_empty_database_says_what_to_run(show, database):

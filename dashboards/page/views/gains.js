@@ -66,8 +66,12 @@ function gainTiles(gained, rivalled, behind) {
     const detail = ratios.length > 1 ? `mean of ${whole(ratios.length)} problems, ${range}` : "on one problem";
     return tile(times(mean), meaning, detail, mean < 0.995 ? "bad" : "good");
   }
+  // Operators that no engine calls would inflate the mean, so they have one only when they are shown alone.
+  const called = rivalled.filter((timing) => !timing.subject.uncalled);
   const leads = (recorded) =>
-    rivalled.map((timing) => timing.peers.find((peer) => peer.recorded === recorded)?.us / timing.us).filter(Boolean);
+    (called.length ? called : rivalled)
+      .map((timing) => timing.peers.find((peer) => peer.recorded === recorded)?.us / timing.us)
+      .filter(Boolean);
   const worst = leastBy(behind, (timing) => timing.lead);
   return block(
     "tiles",

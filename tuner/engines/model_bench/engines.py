@@ -68,8 +68,10 @@ class Engines:
     def __init__(self, spawner: Spawner, model: Model, arms: Sequence[str]) -> None:
         self._model = model
         self._workers = {arm: Worker(spawner, WORKER) for arm in arms}
-        # vLLM keys what it has compiled by the model's path, so that stays the same from run to run.
-        self._folder = cache_folder() / hashlib.sha256(canonical(model.config).encode()).hexdigest()[:16]
+        # vLLM keys what it has compiled by the model's path, so that stays the same from run to run. Other arms get
+        # another, so that no process that has just compiled is timed against one that has only loaded.
+        identity = canonical([model.config, arms, requested_families()])
+        self._folder = cache_folder() / hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def start(self, batches: Sequence[Batch], db: str | None, seconds: float) -> dict[str, Started]:
         """All at once, since starting is nearly all work for the CPU."""
