@@ -25,6 +25,7 @@ KNOBS: dict[str, tuple[Any, ...]] = {
 _WARP = 32
 _MAX_THREADS = 1024
 _NARROWEST = 512
+_THIN_BLOCK = 2048  # Smaller tiles only add programs to start, once there are more than a few rows.
 _CROWDS_L2 = 8 << 20
 # Stages and threads on an SM. Buffers keep loads in flight with fewer threads.
 _PERSISTENT = ((1, 2048), (3, 512))
@@ -120,7 +121,7 @@ def _heuristic(stream: Stream, device: Device) -> Config:
     share = stream.rows * stream.columns // device.sm_count
     deepest = 16 if stream.element_bytes > 2 or stream.scatters else 32
     per_thread = 8 if share <= 4096 else 16 if share <= 8192 else deepest
-    most = 128 * per_thread if stream.scatters else max(2048, 128 * per_thread)
+    most = 128 * per_thread if stream.scatters else max(_THIN_BLOCK, 128 * per_thread)
     block = 256 if share <= 256 else 1024 if share <= 512 else most
     config = {
         "block": _least_block(stream, stream.unit if stream.unit > _NARROWEST else block),
@@ -152,7 +153,9 @@ def _valid(stream: Stream, config: Config, device: Device) -> bool:
 def _worth_trying(stream: Stream, device: Device) -> list[Config]:
     """The guess, its neighbouring tiles, and the guess with another cache hint or a persistent loop."""
     guess = _heuristic(stream, device)
-    configs = [guess, *_neighbours(stream, guess)]
+    # Few rows stay spread thinly: a large tile is tried only if every SM still gets one.
+    largest = max(_THIN_BLOCK, stream.tile(guess).size, stream.rows * stream.columns // device.sm_count)
+    configs = [guess, *(each for each in _neighbours(stream, guess) if stream.tile(each).size <= largest)]
     if stream.crowds_l2:
         configs += [guess | {"evict": evict} for evict in KNOBS["evict"]]
     tile = stream.tile(guess)
