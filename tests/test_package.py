@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "db": set(),
     "kernels": {"db", "engines"},
-    "tuner": {"kernels", "db"},
+    "tuner": {"engines", "kernels", "db"},
     "dashboards": {"db"},
     "cli": {"db", "kernels", "tuner", "dashboards"},
 }

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tilefit.cli.bench_tables import print_scores, print_tables
+from tilefit.kernels.core.registry import find
 from tilefit.tuner import suite
 from tilefit.tuner.engines.peers.vllm import ENGINE
 from tilefit.tuner.results import Benched
@@ -65,7 +66,7 @@ def test_the_table_shows_the_engines_best_kernel_apart_from_pytorch(capsys):
 
 def test_vllm_has_a_peer_for_every_problem_that_counts_and_is_not_imported_to_say_so():
     imported = "vllm" in sys.modules
-    jobs = [entry.job for entry in suite.entries() if entry.job.op in suite._CALLED_BY_ENGINES]
-    assert {job.op for job in jobs} == suite._CALLED_BY_ENGINES
+    jobs = [entry.job for entry in suite.entries() if entry.job.op in suite.CALLED_BY_ENGINES]
+    assert {job.kernel for job in jobs} == {find(op).kernel for op in suite.CALLED_BY_ENGINES}
     assert all(ENGINE.peers_of(job.kernel, job.problem) for job in jobs)
     assert ("vllm" in sys.modules) == imported
