@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import typer
 
-from tilefit.cli.output import microseconds, note, print_json, print_table
+from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.location import locate
 from tilefit.db.records import Run
@@ -68,8 +68,8 @@ def _print_times(results: Sequence[BatchResult], arms: Sequence[str]) -> None:
         (
             _label(each),
             *(microseconds(each.arms[arm].us) for arm in arms),
-            f"{each.ratio:.2f}×",
-            *(microseconds(each.stock_wall_us), microseconds(each.wall_us), f"{each.wall_ratio:.2f}×"),
+            speed_up(each.stock_us, each.us),
+            *(microseconds(each.stock_wall_us), microseconds(each.wall_us), speed_up(each.stock_wall_us, each.wall_us)),
             None if each.logprob_correlation is None else f"{each.logprob_correlation:.4f}",
         )
         for each in results

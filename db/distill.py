@@ -1,13 +1,12 @@
 """A small SQLite file of winners, for a container image or for the wheel."""
 
-import dataclasses
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tilefit.db.location import Where
-from tilefit.db.preference import is_stale
+from tilefit.db.preference import source_changed
 from tilefit.db.records import Benchmark, KernelFacts, Race, Run, canonical, minor_version
 from tilefit.db.store import Store
 
@@ -43,7 +42,7 @@ def distill(
 def _winning(races: Iterable[Race], kernels: Mapping[str, KernelFacts]) -> list[Race]:
     def is_current(race: Race) -> bool:
         kernel = kernels.get(race.kernel)
-        return kernel is None or not is_stale(race, dataclasses.replace(kernel, triton=race.triton))
+        return kernel is None or not source_changed(race, kernel)
 
     best: dict[tuple[Any, ...], Race] = {}
     for race in sorted(races, key=lambda race: (is_current(race), race.created, race.id)):

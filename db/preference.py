@@ -18,13 +18,14 @@ def holds_under(race: Race, triton: str, *, shipped: bool) -> bool:
     return len(releases) == 1 or (shipped and releases <= set(TESTED_TRITONS))
 
 
-def is_stale(race: Race, kernel: KernelFacts, *, shipped: bool = False) -> bool:
-    """Whether Triton or the source of the winning variant has changed since the race."""
+def source_changed(race: Race, kernel: KernelFacts) -> bool:
+    """Whether the source of the winning variant has changed since the race."""
     winner = race.finalists[0]
-    return (
-        not holds_under(race, kernel.triton, shipped=shipped)
-        or kernel.fingerprints.get(winner.config.get("variant", "")) != winner.fingerprint
-    )
+    return kernel.fingerprints.get(winner.config.get("variant", "")) != winner.fingerprint
+
+
+def is_stale(race: Race, kernel: KernelFacts, *, shipped: bool = False) -> bool:
+    return not holds_under(race, kernel.triton, shipped=shipped) or source_changed(race, kernel)
 
 
 def preference(match: Match) -> tuple[Any, ...]:

@@ -2,11 +2,10 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from tilefit.db.lookup import Catalog
-from tilefit.db.preference import is_stale
+from tilefit.db.preference import source_changed
 from tilefit.db.records import Race, minor_version, words
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import Device
@@ -55,7 +54,7 @@ def _notes(job: Job, device: Device, chosen: Choice, first: Choice, imports: Seq
             f"To unlock it: {command} --force"
         )
     if chosen.race and chosen.stale:
-        changed = is_stale(chosen.race, replace(job.kernel.facts, triton=chosen.race.triton))
+        changed = source_changed(chosen.race, job.kernel.facts)
         raced_under = minor_version(chosen.race.triton)
         cause = "the kernel has changed" if changed else f"Triton is now {release}, not {raced_under}"
         remedy = f" To recheck it: tilefit tune --stale{flags}" if chosen.race.device == device.id else ""

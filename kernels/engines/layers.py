@@ -74,7 +74,7 @@ def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def quantize_blocks(
-    x: torch.Tensor, scales: torch.Tensor, eps: float = EPS, ue8m0: bool = False
+    x: torch.Tensor, scales: torch.Tensor, eps: float, ue8m0: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     codes = x.new_empty(x.shape, dtype=FP8)
     kernels.sgl_per_token_group_quant_8bit(x, codes, scales, BLOCK, eps, -FP8_MAX, FP8_MAX, ue8m0)

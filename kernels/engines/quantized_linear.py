@@ -1,6 +1,6 @@
 """8-bit linear layers that quantize their own input, each as one operator.
 
-An eager prefill is bound by the host, and one call through PyTorch's dispatcher costs it half of what two do.
+An eager prefill is bound by the host, which spends less on one operator than on two.
 With `gated`, the input is twice as wide, and SiLU-and-multiply comes first, in the quantizer's launch.
 """
 

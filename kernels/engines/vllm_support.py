@@ -22,7 +22,8 @@ def supports(dtype: torch.dtype, arch: int | None = None, kernel: str = "") -> V
     config = get_current_vllm_config_or_none()
     if config is not None and config.load_config.load_format in _PREPARED_FORMATS:
         return False, "cannot read weights that were saved in another kernel's layout"
-    arch, least = (arch or _installed_arch()) if current_platform.is_cuda() else 0, layers.least_arch(dtype)
+    least = layers.least_arch(dtype)
+    arch = (arch or _installed_arch()) if current_platform.is_cuda() else 0
     if layers.awaits_proof(kernel, arch):
         return False, f"would be slower until `{PROVING_COMMAND}` has checked it under this Triton"
     return verdict(arch >= least or INTERPRETING, f"needs an NVIDIA GPU of sm_{least} or later")

@@ -24,7 +24,7 @@ from tilefit.tuner.engines.peers.checked import CheckedCall, EnginePeer, refusin
 from tilefit.tuner.estimates import rough_us
 from tilefit.tuner.measure.ceilings import measure_ceilings
 from tilefit.tuner.measure.inputs import Inputs
-from tilefit.tuner.measure.timers import GraphTimer, Replay, Timing, WallTimer
+from tilefit.tuner.measure.timers import GraphTimer, Replay, Timing, WallTimer, in_rounds
 from tilefit.tuner.processes.child import Service, WrongResult, reason_of
 from tilefit.tuner.processes.parcel import Subject
 
@@ -267,8 +267,7 @@ class Measurer(Service):
         is_long = round_us > _RACE_US
         samples = {name: [us] if is_long else [] for name, us in zip(names, first, strict=True)}
         rounds = 2 if is_long else min(max(int(_RACE_US / round_us), _MIN_ROUNDS), _MAX_ROUNDS)
-        # Each round starts one place later, so that no contender always follows the same one.
-        order = [names[(start + place) % len(names)] for start in range(rounds) for place in range(len(names))]
+        order = in_rounds(names, rounds)
         for name, us in zip(order, sample(order), strict=True):
             samples[name].append(us)
         return dict(zip(names, Timing.of_rounds(list(samples.values())), strict=True))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +10,19 @@ import torch
 from tilefit.kernels.core.counters import counters_of
 
 Call = Callable[[], object]
+Contender = TypeVar("Contender")
 
 _CALLS_PER_GRAPH = 8
 _LONG_GRAPH_US = 1000  # Starting a replay takes a few µs, which longer graphs need not spread any further.
 _IDLE_MEMORY_SHARE = 1 / 4
 _SEPARATORS_TIMED, _SEPARATOR_SAMPLES = 256, 100
 _LEAST_US = 0.01  # A call that launches nothing leaves only noise once the separator is taken off.
+
+
+def in_rounds(contenders: Sequence[Contender], rounds: int) -> list[Contender]:
+    """Each round starts one place later, so that no contender always follows the same one."""
+    count = len(contenders)
+    return [contenders[(start + place) % count] for start in range(rounds) for place in range(count)]
 
 
 class Timing(NamedTuple):

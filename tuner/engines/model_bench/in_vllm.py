@@ -22,7 +22,7 @@ from tilefit.tuner.engines.model_bench.weights import seed_weights
 from tilefit.tuner.measure.measurer import describe_host
 from tilefit.tuner.processes.child import Service
 
-_WARM_STEPS, _TIMED_STEPS = 4, 12
+_WARM_STEPS, _TIMED_STEPS, _SCORED_STEPS = 4, 12, 4
 _WARM_REPLAYS, _TIMED_REPLAYS = 2, 10
 _TIMED_PREFILLS = 5
 _SCORED_SEQUENCES, _SCORED_TOKENS = 8, 128
@@ -64,7 +64,7 @@ class VllmWorker(Service):
         tokens = list(range(_SCORED_TOKENS))
         outputs = self._generate(batch, logprob_token_ids=tokens)[:_SCORED_SEQUENCES]
         middle = GENERATED_TOKENS // 2  # By then no sequence is in its prefill, and none has ended.
-        steps = (step for each in outputs for step in each.outputs[0].logprobs[middle : middle + _WARM_STEPS])
+        steps = (step for each in outputs for step in each.outputs[0].logprobs[middle : middle + _SCORED_STEPS])
         return [step[token].logprob for step in steps for token in tokens]
 
     def sample(self, batch: Batch) -> Sample:

@@ -1,16 +1,15 @@
 """Takes every arm's readings on every batch."""
 
 import fcntl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tilefit.tuner.engines.model_bench.batches import Batch
 from tilefit.tuner.engines.model_bench.config import Model
 from tilefit.tuner.engines.model_bench.engines import PLUGIN, DoesNotFit, Sample, cache_folder, engines_for
-
-if TYPE_CHECKING:
-    from tilefit.tuner.measure.measurer import Host
+from tilefit.tuner.measure.measurer import Host
+from tilefit.tuner.measure.timers import in_rounds
 
 _ROUNDS = 5
 _START_SECONDS = 1800
@@ -25,8 +24,13 @@ class Readings:
     profiles: list[dict[str, float]] = field(default_factory=list)
 
 
+def timed_by_graphs(arms: Iterable[Readings]) -> bool:
+    """Unless every step was one CUDA graph, all arms' times come from their profiles."""
+    return all(sample.graph_us for each in arms for sample in each.samples)
+
+
 class Measured(NamedTuple):
-    host: "Host"
+    host: Host
     readings: dict[tuple[Batch, str], Readings]
 
 
@@ -75,16 +79,11 @@ class Measurement(NamedTuple):
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.note(f"Timing on {host.device.name}.")
             for batch in self.batches:
-                for arm in _rounds(arms, _ROUNDS):
+                for arm in in_rounds(arms, _ROUNDS):
                     readings[batch, arm].samples.append(engines.ask(arm, "sample", batch))
             for batch in self.batches:
                 # Where graphs gave the time, a profile only says where it went.
-                is_timed = all(sample.graph_us for arm in arms for sample in readings[batch, arm].samples)
-                for arm in _rounds(arms, 1 if is_timed else _ROUNDS):
+                is_timed = timed_by_graphs(readings[batch, arm] for arm in arms)
+                for arm in in_rounds(arms, 1 if is_timed else _ROUNDS):
                     readings[batch, arm].profiles.append(engines.ask(arm, "profile", batch))
         return Measured(host, readings)
-
-
-def _rounds(arms: Sequence[str], count: int) -> list[str]:
-    """Each round starts one arm later, so that none always follows the same one."""
-    return [arms[(start + place) % len(arms)] for start in range(count) for place in range(len(arms))]

@@ -9,7 +9,7 @@ from tilefit.db.records import Benchmark, Cost, Run
 from tilefit.tuner.engines.model_bench.batches import Batch
 from tilefit.tuner.engines.model_bench.config import Model
 from tilefit.tuner.engines.model_bench.engines import PLUGIN, STOCK
-from tilefit.tuner.engines.model_bench.measure import Readings
+from tilefit.tuner.engines.model_bench.measure import Readings, timed_by_graphs
 from tilefit.tuner.engines.model_bench.trace import part_times
 
 OP = "vllm"
@@ -63,7 +63,7 @@ class BatchResult:
 
 
 def result_of(model: Model, batch: Batch, readings: Mapping[str, Readings], run: Run) -> BatchResult:
-    by_graph = all(sample.graph_us for each in readings.values() for sample in each.samples)
+    by_graph = timed_by_graphs(readings.values())
     arms = {arm: _arm_result(each, readings[STOCK].logprobs, by_graph) for arm, each in readings.items()}
     ours = arms[PLUGIN]
     # A backend that computes something else sets no time to beat.

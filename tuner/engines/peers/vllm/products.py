@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
+from tilefit.engines.layers import BLOCK
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.tuner.engines.peers.spec import Outputs, Packed, Peer
 
-BLOCK = 128
 _FUSED_A_SHAPE = 2112, 7168
 _FEW_ROWS = 16
 
