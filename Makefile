@@ -34,12 +34,9 @@ test-oldest: setup
 test-engines:
 	tests/engines/run
 
-# mypy needs the folders laid out as they are imported.
 lint: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	mkdir -p build/tree/tilefit
-	for folder in $(PACKAGES) kernels/engines; do ln -sfn ../../../$$folder build/tree/tilefit/$${folder##*/}; done
 	MYPYPATH=build/tree $(PYTHON) -m mypy $(addprefix -p tilefit.,$(PACKAGES) engines)
 	MYPYPATH=build/tree $(PYTHON) -m mypy benchmarks examples scripts
 
@@ -49,7 +46,12 @@ docs: setup
 shipped: setup
 	$(PYTHON) scripts/ship.py $(ARGS)
 
-setup: $(SETUP)
+setup: $(SETUP) build/tree
+
+# Editors and mypy need the folders laid out as they are imported.
+build/tree:
+	mkdir -p $@/tilefit
+	for folder in $(PACKAGES) kernels/engines; do ln -s ../../../$$folder $@/tilefit/; done
 
 reuse:
 	@$(PYTHON) -c 'import tilefit.db' 2>/dev/null || $(PYTHON) -m pip install -e '.[test]'

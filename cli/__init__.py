@@ -1,5 +1,5 @@
 """The `tilefit` command."""
 
-from tilefit.cli.app import main
+from .app import main
 
 __all__ = ["main"]

@@ -1,3 +1,3 @@
-from tilefit.cli.app import run
+from .app import run
 
 run()

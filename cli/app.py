@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tilefit.cli import commands
+from . import commands
 
 _FAILED, _BAD_INPUT = 1, 2
 _ALLOCATIONS_PER_COLLECTION = 200_000

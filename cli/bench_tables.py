@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tilefit.cli.output import microseconds, note, print_table, speed_up
 from tilefit.tuner.results import Benched
+
+from .output import microseconds, note, print_table, speed_up
 
 if TYPE_CHECKING:
     from tilefit.tuner.suite import Score

@@ -6,7 +6,6 @@ from dataclasses import asdict
 
 import typer
 
-from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.location import locate
 from tilefit.db.records import Run
@@ -18,6 +17,8 @@ from tilefit.tuner.engines.model_bench.measure import Measurement
 from tilefit.tuner.engines.model_bench.results import BatchResult, benchmarks_of, result_of
 from tilefit.tuner.request import Selectors
 from tilefit.tuner.workloads.selection import batch_sizes_of
+
+from .output import microseconds, note, print_json, print_table, speed_up
 
 
 def bench_model(

@@ -9,8 +9,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tilefit.cli.output import note
 from tilefit.tuner.results import AnyResult, Result, troubles
+
+from .output import note
 
 if TYPE_CHECKING:
     from tilefit.kernels.core.device import Device

@@ -1,5 +1,5 @@
 """Results as pandas frames. `tilefit report` and `tilefit compare` are built on this package."""
 
-from tilefit.dashboards.api import benchmarks, coverage, trials, winners
+from .api import benchmarks, coverage, trials, winners
 
 __all__ = ["benchmarks", "coverage", "trials", "winners"]

@@ -2,10 +2,11 @@
 
 import pandas as pd
 
-from tilefit.dashboards import frames
-from tilefit.dashboards.gaps import needs
-from tilefit.dashboards.results import Results
 from tilefit.db.location import Where, uses_shipped
+
+from . import frames
+from .gaps import needs
+from .results import Results
 
 
 def winners(

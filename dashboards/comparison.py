@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tilefit.dashboards.results import Results
-from tilefit.dashboards.subjects import KernelInfo
-from tilefit.dashboards.timings import Timing
 from tilefit.db import jsonl, transfer
 from tilefit.db.location import Where, locate, uses_shipped
 from tilefit.db.records import DeviceId, Run
+
+from .results import Results
+from .subjects import KernelInfo
+from .timings import Timing
 
 _RECENT = {"latest": -1, "previous": -2}
 _SHORTEST_ID = 4

@@ -5,12 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from tilefit.dashboards.configs import Positions, variant_first
-from tilefit.dashboards.gaps import Need
-from tilefit.dashboards.results import Results, Winner
-from tilefit.dashboards.subjects import Subject
-from tilefit.dashboards.timings import contests, in_role
 from tilefit.db.records import BACK_TO_BACK, Benchmark, Cost, DeviceId, Fields, SearchLog, words
+
+from .configs import Positions, variant_first
+from .gaps import Need
+from .results import Results, Winner
+from .subjects import Subject
+from .timings import contests, in_role
 
 Row = dict[str, Any]
 

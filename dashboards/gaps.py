@@ -4,10 +4,11 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from tilefit.dashboards.results import Results, Winner
-from tilefit.dashboards.subjects import Subject
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import DeviceId
+
+from .results import Results, Winner
+from .subjects import Subject
 
 Status = Literal["tuned", "stale", "nearest", "untuned", "failed"]
 

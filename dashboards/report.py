@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tilefit.dashboards import frames, page, text
-from tilefit.dashboards.gaps import Need, needs
-from tilefit.dashboards.results import Results
-from tilefit.dashboards.subjects import Subject
+from . import frames, page, text
+from .gaps import Need, needs
+from .results import Results
+from .subjects import Subject
 
 
 @dataclass(frozen=True)

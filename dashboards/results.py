@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from tilefit.dashboards.subjects import KernelInfo, Subject, Subjects
-from tilefit.dashboards.timings import Timing, of_benchmarks, of_race
 from tilefit.db import location as locations
 from tilefit.db.location import Where, locate
 from tilefit.db.preference import Match, holds_under, preferred
 from tilefit.db.records import Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version
 from tilefit.db.store import Store
+
+from .subjects import KernelInfo, Subject, Subjects
+from .timings import Timing, of_benchmarks, of_race
 
 _Record = TypeVar("_Record", Run, Race, Benchmark, SearchLog)
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from tilefit.dashboards.subjects import Subject, Subjects
 from tilefit.db.records import Benchmark, Cost, DeviceId, Fields, Race, Run, canonical
+
+from .subjects import Subject, Subjects
 
 # A spread covers one occasion. On an H200, one config's time differed by up to 2.6% between a race and a benchmark,
 # and the interpreter's follows the machine's load.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from tilefit.db import revision
-from tilefit.db.location import Location
+from . import revision
+from .location import Location
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 

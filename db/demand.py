@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tilefit.db.location import Location
-from tilefit.db.records import DeviceId
-from tilefit.db.revision import has_tables
-from tilefit.db.rows import device_key
+from .location import Location
+from .records import DeviceId
+from .revision import has_tables
+from .rows import device_key
 
 _ADD_CALLS = """
     INSERT INTO queue (device_id, kernel, problem, calls, state, attempts) VALUES (?, ?, ?, ?, 'open', 0)

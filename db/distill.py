@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilefit.db.location import Where
-from tilefit.db.preference import source_changed
-from tilefit.db.records import Benchmark, KernelFacts, Race, Run, canonical, minor_version
-from tilefit.db.store import Store
+from .location import Where
+from .preference import source_changed
+from .records import Benchmark, KernelFacts, Race, Run, canonical, minor_version
+from .store import Store
 
 
 def distill(

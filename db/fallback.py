@@ -9,13 +9,13 @@ from pathlib import Path
 
 import platformdirs
 
-from tilefit.db.errors import DatabaseError, SetupError
-from tilefit.db.location import Where, locate
-from tilefit.db.lookup import Catalog
-from tilefit.db.records import Run, new_id, now
-from tilefit.db.store import Store
-from tilefit.db.tables import Record
-from tilefit.db.transfer import merge
+from .errors import DatabaseError, SetupError
+from .location import Where, locate
+from .lookup import Catalog
+from .records import Run, new_id, now
+from .store import Store
+from .tables import Record
+from .transfer import merge
 
 _RETRY_AFTER_S = 60
 

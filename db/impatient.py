@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tilefit.db.errors import DatabaseError
-from tilefit.db.location import Location
-from tilefit.db.records import Race
-from tilefit.db.snapshot import Reader, Shelf, Snapshot, decode, reading
+from .errors import DatabaseError
+from .location import Location
+from .records import Race
+from .snapshot import Reader, Shelf, Snapshot, decode, reading
 
 PATIENCE_S = 1.5
 """For all waits together. It leaves room for the rest of a first lookup within the 2 s that a launch may lose."""

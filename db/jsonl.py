@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tilefit.db import models, rows
-from tilefit.db.records import canonical
-from tilefit.db.tables import TableRow, checked
+from . import models, rows
+from .records import canonical
+from .tables import TableRow, checked
 
 FORMAT = "tilefit-export"
 VERSION = 1

@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import platformdirs
 
-from tilefit.db.errors import DatabaseError, SetupError
-from tilefit.db.settings import switch
+from .errors import DatabaseError, SetupError
+from .settings import switch
 
 SHIPPED = Path(__file__).with_name("shipped.sqlite")
 

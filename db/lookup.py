@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-from tilefit.db import location as locations
-from tilefit.db.errors import DatabaseError
-from tilefit.db.impatient import ImpatientSnapshot
-from tilefit.db.location import Where, locate, uses_shipped
-from tilefit.db.neighbours import Neighbourhood
-from tilefit.db.preference import Match, is_stale, preference
-from tilefit.db.records import DeviceId, Fields, KernelFacts, Race, minor_version
-from tilefit.db.snapshot import Snapshot, read_snapshot
+from . import location as locations
+from .errors import DatabaseError
+from .impatient import ImpatientSnapshot
+from .location import Where, locate, uses_shipped
+from .neighbours import Neighbourhood
+from .preference import Match, is_stale, preference
+from .records import DeviceId, Fields, KernelFacts, Race, minor_version
+from .snapshot import Snapshot, read_snapshot
 
 _Snapshots = dict[Literal["shipped", "user"], Snapshot]
 

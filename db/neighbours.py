@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tilefit.db import rows
-from tilefit.db.records import Fields, KernelFacts, canonical
+from . import rows
+from .records import Fields, KernelFacts, canonical
 
 _BATCH_REACH = 2
 

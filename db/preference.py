@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from tilefit.db.records import TESTED_TRITONS, KernelFacts, Race, canonical, minor_version
+from .records import TESTED_TRITONS, KernelFacts, Race, canonical, minor_version
 
 
 class Match(NamedTuple):

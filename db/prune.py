@@ -5,8 +5,8 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from tilefit.db import models, rows
-from tilefit.db.store import Store
+from . import models, rows
+from .store import Store
 
 
 def prune(store: Store, before: datetime, *, dry_run: bool = False) -> int:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tilefit.db import rows
-from tilefit.db.demand import Item
-from tilefit.db.models import queue
-from tilefit.db.records import DeviceId
-from tilefit.db.store import Store
-from tilefit.db.tables import Record
+from . import rows
+from .demand import Item
+from .models import queue
+from .records import DeviceId
+from .store import Store
+from .tables import Record
 
 MAX_ATTEMPTS = 3
 """A problem that has lost this many workers is probably what kills them."""

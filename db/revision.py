@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tilefit.db.errors import SetupError
-from tilefit.db.location import Location
+from .errors import SetupError
+from .location import Location
 
 REVISIONS = ("0001",)
 """Every released Alembic revision, oldest first."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from tilefit.db.records import (
+from .records import (
     Benchmark,
     Cost,
     DeviceId,

@@ -9,10 +9,10 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tilefit.db import rows
-from tilefit.db.location import Location
-from tilefit.db.records import DeviceId, Race
-from tilefit.db.revision import has_tables
+from . import rows
+from .location import Location
+from .records import DeviceId, Race
+from .revision import has_tables
 
 Shelf = tuple[str, DeviceId]
 """A kernel's name and a device."""

@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
 
-from tilefit.db import models, rows
-from tilefit.db.database import Database
-from tilefit.db.location import Where, locate
-from tilefit.db.records import Benchmark, DeviceId, Race, Run, SearchLog
-from tilefit.db.tables import Record, checked, rows_of
+from . import models, rows
+from .database import Database
+from .location import Where, locate
+from .records import Benchmark, DeviceId, Race, Run, SearchLog
+from .tables import Record, checked, rows_of
 
 _Record = TypeVar("_Record")
 

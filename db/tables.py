@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from tilefit.db import models, rows
-from tilefit.db.records import Benchmark, Race, Run, SearchLog
+from . import models, rows
+from .records import Benchmark, Race, Run, SearchLog
 
 Record = Run | Race | SearchLog | Benchmark
 TableRow = tuple[sa.Table, rows.Row]

@@ -8,11 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tilefit.db import jsonl, models, rows
-from tilefit.db.database import replacing
-from tilefit.db.location import Location, Where, locate
-from tilefit.db.store import Store
-from tilefit.db.tables import TableRow, checked
+from . import jsonl, models, rows
+from .database import replacing
+from .location import Location, Where, locate
+from .store import Store
+from .tables import TableRow, checked
 
 _BATCH = 2000
 _SQLITE_MAGIC = b"SQLite format 3\0"

@@ -1,17 +1,17 @@
 """Triton operators for quantized LLM inference, each of which looks its tuned config up at launch."""
 
-from tilefit.kernels.core.choice import override
-from tilefit.kernels.core.operator import reload
-from tilefit.kernels.custom import register
-from tilefit.kernels.grouped import (
+from .core.choice import override
+from .core.operator import reload
+from .custom import register
+from .grouped import (
     fused_experts,
     grouped_fp8_blockwise_mm,
     grouped_mm,
     inductor_options,
     npu_grouped_matmul,
 )
-from tilefit.kernels.movement import concat_and_cache_mla, shuffle_rows
-from tilefit.kernels.packed import (
+from .movement import concat_and_cache_mla, shuffle_rows
+from .packed import (
     awq_dequantize,
     awq_gemm,
     awq_pack,
@@ -24,7 +24,7 @@ from tilefit.kernels.packed import (
     qserve_w4a8_per_chn_gemm,
     qserve_w4a8_per_group_gemm,
 )
-from tilefit.kernels.products import (
+from .products import (
     bmm_fp8,
     cutlass_scaled_mm,
     cutlass_scaled_mm_vacc,
@@ -34,7 +34,7 @@ from tilefit.kernels.products import (
     fp8_scaled_mm,
     int8_scaled_mm,
 )
-from tilefit.kernels.quantization import (
+from .quantization import (
     per_token_quant_fp8_ue8m0,
     per_token_quant_fp8_ue8m0_scatter,
     sgl_per_token_group_quant_8bit,
@@ -43,8 +43,8 @@ from tilefit.kernels.quantization import (
     sgl_per_token_quant_fp8,
     swiglu_quant,
 )
-from tilefit.kernels.service import start_if_asked as _start_if_asked
-from tilefit.kernels.traffic import record
+from .service import start_if_asked as _start_if_asked
+from .traffic import record
 
 __all__ = [
     "awq_dequantize",

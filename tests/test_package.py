@@ -38,8 +38,7 @@ PUBLIC = {
 
 def imported_packages(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
+        if isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -49,6 +48,14 @@ def imported_packages(path):
 def test_packages_import_only_those_below_them(package):
     names = {name for path in (ROOT / package).rglob("*.py") for name in imported_packages(path)}
     assert {name.split(".")[1] for name in names if name.startswith("tilefit.")} <= {package, *MAY_IMPORT[package]}
+
+
+def test_imports_within_a_package_are_relative():
+    """Editors follow those without knowing how the folders are mapped. Alembic loads its files by path."""
+    for path in (path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.py")):
+        package = "engines" if path.is_relative_to(ROOT / "kernels/engines") else path.relative_to(ROOT).parts[0]
+        absolute = [name for name in imported_packages(path) if name.startswith(f"tilefit.{package}.")]
+        assert not absolute or "migrations" in path.parts, path
 
 
 @pytest.mark.parametrize("package", PUBLIC)
@@ -85,6 +92,7 @@ def test_an_installed_copy_tunes_and_finds_its_winner(source, python, tmp_path, 
         names = zipfile.ZipFile(requirement).namelist()
         assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"tilefit"}
         assert "tilefit/db/shipped.sqlite" in names
+        assert {f"tilefit/{package}/py.typed" for package in (*MAY_IMPORT, "engines")} <= set(names)
     else:
         for command in ("init -q", "add -A", "-c user.name=test -c user.email=test@localhost commit -qm copy"):
             subprocess.run(["git", *command.split()], cwd=checkout, check=True)

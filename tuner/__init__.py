@@ -1,5 +1,5 @@
 """Tuning and benchmarking from Python. Importing this is quick: PyTorch and Optuna load when they are needed."""
 
-from tilefit.tuner.api import bench, tune, warmup
+from .api import bench, tune, warmup
 
 __all__ = ["bench", "tune", "warmup"]

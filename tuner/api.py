@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilefit.db.settings import seconds
-from tilefit.tuner.request import Request, Selectors
-from tilefit.tuner.results import Benched, Tuned, in_order_of, troubles
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.warming.pool import Pool
+
+from .request import Request, Selectors
+from .results import Benched, Tuned, in_order_of, troubles
+from .settings import Settings
+from .warming.pool import Pool
 
 if TYPE_CHECKING:
-    from tilefit.tuner.warming.sweep import Warmed
+    from .warming.sweep import Warmed
 
 Path = str | os.PathLike[str]
 
@@ -130,7 +131,7 @@ def warmup(
         selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine),
     )
     with Pool() as pool:
-        from tilefit.tuner.warming.sweep import warm
+        from .warming.sweep import warm
 
         warmed = warm(pool, request.jobs(), out=out, device=device, db=db)
     _warn(warmed.notes)

@@ -6,14 +6,15 @@ from typing import Any
 from tilefit.db.records import Benchmark, words
 from tilefit.kernels.core.choice import Choice
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner.finals import distinct
-from tilefit.tuner.ledger import Ledger
-from tilefit.tuner.measure.measurer import NO_GRAPH, Standings
-from tilefit.tuner.measure.timers import Timing
-from tilefit.tuner.priors import Priors
-from tilefit.tuner.processes.worker import Task
-from tilefit.tuner.results import Benched
-from tilefit.tuner.station import Berth, ProblemFailed, failing_alone
+
+from .finals import distinct
+from .ledger import Ledger
+from .measure.measurer import NO_GRAPH, Standings
+from .measure.timers import Timing
+from .priors import Priors
+from .processes.worker import Task
+from .results import Benched
+from .station import Berth, ProblemFailed, failing_alone
 
 
 class Benchmarking:

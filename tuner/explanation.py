@@ -9,8 +9,9 @@ from tilefit.db.preference import source_changed
 from tilefit.db.records import Race, minor_version, words
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import Device
-from tilefit.tuner.results import label
-from tilefit.tuner.workloads import Job
+
+from .results import label
+from .workloads import Job
 
 
 def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[str]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from tilefit.db.records import Race
 from tilefit.kernels.core.choice import Choice, ranked
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner.estimates import rough_us
-from tilefit.tuner.workloads import Job
+
+from .estimates import rough_us
+from .workloads import Job
 
 _NEIGHBOURS = 3
 # The share of a launch's time that tuning tends to save, by where its config comes from now.

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.db.location import Where, locate
-from tilefit.tuner.processes.crew import Crew
-from tilefit.tuner.settings import Settings
+
+from .processes.crew import Crew
+from .settings import Settings
 
 if TYPE_CHECKING:
     from tilefit.db.fallback import FallbackStore
     from tilefit.kernels.core.device import Device
-    from tilefit.tuner.service.fleet import Fleet
-    from tilefit.tuner.session import Session
-    from tilefit.tuner.workloads import Job
+
+    from .service.fleet import Fleet
+    from .session import Session
+    from .workloads import Job
 
 
 class Selectors(NamedTuple):
@@ -53,8 +55,9 @@ class Request:
     def jobs(self) -> "list[Job]":
         """All that it selects, stale or not."""
         from tilefit.kernels.custom import load_user_kernels
-        from tilefit.tuner.suite import suite_jobs
-        from tilefit.tuner.workloads import parse_words, select
+
+        from .suite import suite_jobs
+        from .workloads import parse_words, select
 
         load_user_kernels(self.imports)
         if not self.suite:
@@ -69,7 +72,8 @@ class Request:
         with Crew() as crew:
             # Imported only now, while the workers' server imports much the same.
             from tilefit.db.fallback import FallbackStore
-            from tilefit.tuner.session import Session
+
+            from .session import Session
 
             jobs_for = self._selection()
             store = FallbackStore(location)
@@ -80,9 +84,9 @@ class Request:
     def open_on_ray(
         self, address: str, note: Callable[[str], None]
     ) -> "Iterator[tuple[Fleet, FallbackStore, dict[Device, list[Job]]]]":
-        from tilefit.tuner.service.desk import Desk
-        from tilefit.tuner.service.fleet import open_fleet
-        from tilefit.tuner.session import distinct_races
+        from .service.desk import Desk
+        from .service.fleet import open_fleet
+        from .session import distinct_races
 
         jobs_for = self._selection()
         desk = Desk(self.db)
@@ -106,7 +110,8 @@ class Request:
     def _selection(self) -> "Callable[[Device], list[Job]]":
         """Checks the selectors now. Only what is stale depends on the device."""
         from tilefit.kernels.custom import load_user_kernels
-        from tilefit.tuner.stale import select_stale
+
+        from .stale import select_stale
 
         if not self.stale:
             jobs = self.jobs()

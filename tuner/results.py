@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from tilefit.db.records import Fields, words
 
 if TYPE_CHECKING:
-    from tilefit.tuner.workloads import Job
+    from .workloads import Job
 
 
 @dataclass(frozen=True, kw_only=True)

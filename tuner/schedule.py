@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from tilefit.tuner.processes.worker import Task
-from tilefit.tuner.station import Demand, Station
-from tilefit.tuner.workloads import Job
+from .processes.worker import Task
+from .station import Demand, Station
+from .workloads import Job
 
 Result = TypeVar("Result")
 

@@ -9,19 +9,20 @@ from typing import Literal, Self
 
 from tilefit.db.records import Run, canonical
 from tilefit.kernels.core.device import Device
-from tilefit.tuner.benchmarking import Benchmarking
-from tilefit.tuner.engines.peers import locate_engine
-from tilefit.tuner.ledger import Ledger, ResultStore
-from tilefit.tuner.priors import Priors
-from tilefit.tuner.processes.crew import Crew
-from tilefit.tuner.processes.worker import Task
-from tilefit.tuner.results import Benched, Tuned
-from tilefit.tuner.schedule import run_all
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.station import Berth, Demand, Station
-from tilefit.tuner.tuning import Tuning
-from tilefit.tuner.workloads import Job
-from tilefit.tuner.workloads.jobs import merged
+
+from .benchmarking import Benchmarking
+from .engines.peers import locate_engine
+from .ledger import Ledger, ResultStore
+from .priors import Priors
+from .processes.crew import Crew
+from .processes.worker import Task
+from .results import Benched, Tuned
+from .schedule import run_all
+from .settings import Settings
+from .station import Berth, Demand, Station
+from .tuning import Tuning
+from .workloads import Job
+from .workloads.jobs import merged
 
 
 class Session:

@@ -8,9 +8,10 @@ from tilefit.db.records import Race
 from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS, Target, find
-from tilefit.tuner.session import race_key
-from tilefit.tuner.workloads import Job
-from tilefit.tuner.workloads.jobs import belongs, crossed
+
+from .session import race_key
+from .workloads import Job
+from .workloads.jobs import belongs, crossed
 
 
 def _stale_jobs(location: Location, device: Device) -> list[Job]:

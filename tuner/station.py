@@ -9,15 +9,16 @@ from typing import NamedTuple
 from tilefit.db.records import Cost, words
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner.engines.peers.checked import EngineSubject
-from tilefit.tuner.measure.inputs import copy_count, size_of
-from tilefit.tuner.measure.measurer import Host
-from tilefit.tuner.processes.child import reason_of
-from tilefit.tuner.processes.compiler import Build, Builds
-from tilefit.tuner.processes.crew import Crew
-from tilefit.tuner.processes.parcel import Parcels
-from tilefit.tuner.processes.worker import Task, Ticket
-from tilefit.tuner.workloads import Job
+
+from .engines.peers.checked import EngineSubject
+from .measure.inputs import copy_count, size_of
+from .measure.measurer import Host
+from .processes.child import reason_of
+from .processes.compiler import Build, Builds
+from .processes.crew import Crew
+from .processes.parcel import Parcels
+from .processes.worker import Task, Ticket
+from .workloads import Job
 
 _LAUNCH_SECONDS = 10
 _COMPILE_OVER_LAUNCH = 6

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from tilefit.db.records import Trial, canonical
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner.processes.child import Fault
-from tilefit.tuner.processes.compiler import Build
-from tilefit.tuner.processes.worker import Ticket
-from tilefit.tuner.station import Berth, ProblemFailed
+
+from .processes.child import Fault
+from .processes.compiler import Build
+from .processes.worker import Ticket
+from .station import Berth, ProblemFailed
 
 
 @dataclass

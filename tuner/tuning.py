@@ -10,16 +10,17 @@ import triton
 
 from tilefit.db.records import Finalist, Race, SearchLog
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner import finals
-from tilefit.tuner.finals import Placed
-from tilefit.tuner.ledger import Ledger
-from tilefit.tuner.priors import Priors
-from tilefit.tuner.processes.worker import Task
-from tilefit.tuner.results import Tuned
-from tilefit.tuner.search import Search
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.station import Berth, ProblemFailed, failing_alone
-from tilefit.tuner.trials import Trials
+
+from . import finals
+from .finals import Placed
+from .ledger import Ledger
+from .priors import Priors
+from .processes.worker import Task
+from .results import Tuned
+from .search import Search
+from .settings import Settings
+from .station import Berth, ProblemFailed, failing_alone
+from .trials import Trials
 
 # A search learns best from few open trials, and the pool is busiest with many. So it widens only to wait for compiles.
 _OPEN_TRIALS, _OPEN_WHILE_COMPILING, _OPEN_EXHAUSTIVE = 3, 8, 32

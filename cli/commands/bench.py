@@ -5,15 +5,16 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.bench_tables import note_refusals, print_scores, print_tables
-from tilefit.cli.options import AsJson, Database, Imports, Timeout
-from tilefit.cli.output import microseconds, note, print_json
-from tilefit.cli.progress import exit_on_trouble, follow, note_time
-from tilefit.cli.selection import BatchSizes, Dp, Ep, Model, Op, Quant, Suite, Tp, Words, Workload
 from tilefit.db.settings import seconds
 from tilefit.tuner.engines.peers import ENGINES, locate_engine
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, in_order_of
+
+from ..bench_tables import note_refusals, print_scores, print_tables
+from ..options import AsJson, Database, Imports, Timeout
+from ..output import microseconds, note, print_json
+from ..progress import exit_on_trouble, follow, note_time
+from ..selection import BatchSizes, Dp, Ep, Model, Op, Quant, Suite, Tp, Words, Workload
 
 Engine = Annotated[
     str | None,
@@ -63,7 +64,7 @@ def bench(
     engine = engine and engine.strip().lower()
     selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload, None if model is None else engine)
     if selectors.engine == "vllm" and op is None and not suite:
-        from tilefit.cli.model_bench import bench_model
+        from ..model_bench import bench_model
 
         return bench_model(selectors, layers, backends or (), seconds("--timeout", timeout), db, as_json)
     if layers or backends:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.cli.options import AsJson, Database, Imports
-from tilefit.cli.output import microseconds, note, print_json, print_table
+from ..options import AsJson, Database, Imports
+from ..output import microseconds, note, print_json, print_table
 
 if TYPE_CHECKING:
     from tilefit.dashboards.comparison import Change, Comparison
@@ -30,8 +30,9 @@ def compare(
     """Show what got faster or slower from A to B beyond the noise, and exit 1 on a regression past the threshold."""
     allowed = _share(threshold)
 
-    from tilefit.cli.today import loaded_kernels
     from tilefit.dashboards import comparison
+
+    from ..today import loaded_kernels
 
     kernels = loaded_kernels(imports)
     found = comparison.compare(*(comparison.timings_named(name, db, kernels, op) for name in (before, after)))

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.options import AsJson, Database
-from tilefit.cli.output import print_json
+from ..options import AsJson, Database
+from ..output import print_json
 
 _SQLITE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _DAYS = {"h": 1 / 24, "d": 1, "w": 7}

@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefit.cli.options import AsJson, Database, Imports
-from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
 from tilefit.db.location import locate
 from tilefit.db.records import INTERPRETER_NAME, words
 from tilefit.tuner.request import Request
 from tilefit.tuner.results import label
+
+from ..options import AsJson, Database, Imports
+from ..output import microseconds, note, print_json, print_table, speed_up
 
 _SOURCES = {
     "user": "a race in your database",

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.cli.options import AsJson, Imports
-from tilefit.cli.output import print_json, print_table
 from tilefit.db.records import words
+
+from ..options import AsJson, Imports
+from ..output import print_json, print_table
 
 if TYPE_CHECKING:
     from tilefit.kernels.core.registry import Target

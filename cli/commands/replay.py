@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.options import AsJson, Sampler, Seed, Trials
-from tilefit.cli.output import note, print_json, print_table
 from tilefit.db.records import words
 from tilefit.tuner.settings import Settings
+
+from ..options import AsJson, Sampler, Seed, Trials
+from ..output import note, print_json, print_table
 
 
 def replay(

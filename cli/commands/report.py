@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.options import AsJson, Database, Imports
-from tilefit.cli.output import print_json
-from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Quant, Tp, Workload
 from tilefit.tuner.request import Selectors
+
+from ..options import AsJson, Database, Imports
+from ..output import print_json
+from ..selection import BatchSizes, Dp, Engine, Ep, Model, Quant, Tp, Workload
 
 _KINDS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".csv": "csv"}
 
@@ -63,10 +64,11 @@ def report(
     gc.disable()
     context.call_on_close(gc.enable)
 
-    from tilefit.cli.today import loaded_kernels, local_gpu, wanted_problems
     from tilefit.dashboards.report import Report
     from tilefit.dashboards.results import Results
     from tilefit.db.location import uses_shipped
+
+    from ..today import loaded_kernels, local_gpu, wanted_problems
 
     shipped = uses_shipped() and not no_shipped
     results = Results(db, shipped=shipped, device=device, op=op, kernels=loaded_kernels(imports), here=local_gpu())

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.options import Database, Imports, Timeout, Trials
-from tilefit.cli.output import microseconds, note
 from tilefit.db.records import words
 from tilefit.db.settings import seconds
 from tilefit.tuner.settings import Settings
+
+from ..options import Database, Imports, Timeout, Trials
+from ..output import microseconds, note
 
 Once = Annotated[bool, typer.Option("--once", help="Exit when the queue has nothing more for this kind of device.")]
 

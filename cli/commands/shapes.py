@@ -1,10 +1,11 @@
 """`tilefit shapes`."""
 
-from tilefit.cli.options import AsJson, Imports
-from tilefit.cli.output import note, print_json, print_table
-from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.db import records
 from tilefit.tuner.request import Request, Selectors
+
+from ..options import AsJson, Imports
+from ..output import note, print_json, print_table
+from ..selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 
 
 def shapes(

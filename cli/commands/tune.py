@@ -7,15 +7,16 @@ from typing import Annotated
 
 import typer
 
-from tilefit.cli.options import AsJson, Database, Imports, Sampler, Seed, Timeout, Trials
-from tilefit.cli.output import microseconds, note, print_json, print_table, speed_up
-from tilefit.cli.progress import exit_on_trouble, follow, note_time
-from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Stale, Suite, Tp, Words, Workload
 from tilefit.db.records import words
 from tilefit.db.settings import seconds
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Tuned, in_order_of
 from tilefit.tuner.settings import Settings
+
+from ..options import AsJson, Database, Imports, Sampler, Seed, Timeout, Trials
+from ..output import microseconds, note, print_json, print_table, speed_up
+from ..progress import exit_on_trouble, follow, note_time
+from ..selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Stale, Suite, Tp, Words, Workload
 
 Budget = Annotated[
     str | None, typer.Option(metavar="TIME", help="Stop after 90s, 5m, 1h... The most valuable problems go first.")

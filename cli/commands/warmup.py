@@ -11,11 +11,12 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from tilefit.cli.options import AsJson, Database, Imports
-from tilefit.cli.output import note, print_json
-from tilefit.cli.selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.warming.pool import Pool
+
+from ..options import AsJson, Database, Imports
+from ..output import note, print_json
+from ..selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 
 Out = Annotated[
     Path | None,

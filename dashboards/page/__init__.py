@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from tilefit.dashboards.gaps import Need
-from tilefit.dashboards.page.data import PageData
-from tilefit.dashboards.results import Results
-from tilefit.dashboards.text import FORMAT
 from tilefit.db.records import now
+
+from ..gaps import Need
+from ..results import Results
+from ..text import FORMAT
+from .data import PageData
 
 
 def as_html(results: Results, needs: Sequence[Need], selectors: str) -> str:

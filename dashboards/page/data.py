@@ -6,12 +6,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilefit.dashboards.configs import Positions
-from tilefit.dashboards.gaps import Need, by_shape
-from tilefit.dashboards.results import Results
-from tilefit.dashboards.subjects import Subject
-from tilefit.dashboards.timings import Timing
 from tilefit.db.records import DeviceId, Race, Run, Trial, minor_version, words
+
+from ..configs import Positions
+from ..gaps import Need, by_shape
+from ..results import Results
+from ..subjects import Subject
+from ..timings import Timing
 
 Json = dict[str, Any]
 

@@ -11,9 +11,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilefit.kernels.core import warm_cache
-from tilefit.kernels.core.fingerprint import helpers_first
-from tilefit.kernels.core.plan import Descriptor, Launch, misalignment
+from . import warm_cache
+from .fingerprint import helpers_first
+from .plan import Descriptor, Launch, misalignment
 
 _MAX_LOADED = 4096
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import Race, words
 from tilefit.db.settings import switch
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.proof import is_locked, warn_of_lock
-from tilefit.kernels.core.registry import find
-from tilefit.kernels.core.spec import Config, Kernel, Problem
+
+from .device import Device
+from .proof import is_locked, warn_of_lock
+from .registry import find
+from .spec import Config, Kernel, Problem
 
 _MAX_MEMOIZED = 16384
 _MAX_RACES_TRIED, _MAX_RACES_READ = 4, 32

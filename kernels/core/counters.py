@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tilefit.kernels.core.plan import MAX_COUNTERS
+from .plan import MAX_COUNTERS
 
 _BLOCKS_PER_POOL = 64
 

@@ -8,8 +8,9 @@ import torch
 import triton
 
 from tilefit.db.records import TESTED_TRITONS, minor_version
-from tilefit.kernels.core.binaries import Address, Binary, load, triton_descriptor
-from tilefit.kernels.core.plan import Descriptor, Launch
+
+from .binaries import Address, Binary, load, triton_descriptor
+from .plan import Descriptor, Launch
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]
 """Gives the buffer that a planned tensor is a view of, and its distance in bytes from that buffer's start."""

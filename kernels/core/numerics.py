@@ -6,7 +6,7 @@ The interpreter truncates fp32 to bf16, misrounds fp32 to fp8 and multiplies bf1
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.device import INTERPRETING
+from .device import INTERPRETING
 
 INTERPRETED = tl.constexpr(INTERPRETING)
 

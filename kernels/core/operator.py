@@ -15,12 +15,13 @@ import torch
 
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
-from tilefit.kernels.core.binaries import Binary, load
-from tilefit.kernels.core.choice import Choice, Chooser, current_chooser, overrides, replace_chooser
-from tilefit.kernels.core.device import INTERPRETING, identify
-from tilefit.kernels.core.plan import ALIGNMENT, Plan, Unsupported, stand_in
-from tilefit.kernels.core.program import Program
-from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
+
+from .binaries import Binary, load
+from .choice import Choice, Chooser, current_chooser, overrides, replace_chooser
+from .device import INTERPRETING, identify
+from .plan import ALIGNMENT, Plan, Unsupported, stand_in
+from .program import Program
+from .spec import Args, Config, Kernel, Problem
 
 _MAX_LAYOUTS = 8192
 _LIBRARY = torch.library.Library("tilefit", "FRAGMENT")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilefit.kernels.core.device import Device
+from .device import Device
 
 ALIGNMENT = 16
 MAX_COUNTERS = 4096

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from tilefit.kernels.core.binaries import Binary, triton_descriptor
-from tilefit.kernels.core.counters import counters_of
-from tilefit.kernels.core.device import Device, identify
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.launcher import Step
-from tilefit.kernels.core.plan import MAX_COUNTERS, Descriptor, Plan, byte_offset, stand_in
-from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
+from .binaries import Binary, triton_descriptor
+from .counters import counters_of
+from .device import Device, identify
+from .draw import Draw
+from .launcher import Step
+from .plan import MAX_COUNTERS, Descriptor, Plan, byte_offset, stand_in
+from .spec import Args, Config, Kernel, Problem
 
 _interpreter_lock = threading.Lock()  # Triton's interpreter keeps the running program's id in a global.
 _this_thread = threading.local()

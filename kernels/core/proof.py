@@ -5,8 +5,9 @@ import warnings
 
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import TESTED_TRITONS, minor_version
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.spec import Kernel, Variant
+
+from .device import Device
+from .spec import Kernel, Variant
 
 PROVING_COMMAND = "tilefit tune --suite --force"
 

@@ -4,7 +4,8 @@ import difflib
 from typing import NamedTuple
 
 from tilefit.db.records import Fields
-from tilefit.kernels.core.spec import Kernel
+
+from .spec import Kernel
 
 
 class Target(NamedTuple):

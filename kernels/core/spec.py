@@ -9,11 +9,12 @@ from typing import Any
 import triton
 
 from tilefit.db.records import Cost, Fields, KernelFacts
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.fingerprint import fingerprint
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.tolerance import Tolerance
+
+from .device import Device
+from .draw import Draw
+from .fingerprint import fingerprint
+from .plan import Plan
+from .tolerance import Tolerance
 
 Problem = Any
 """An instance of a kernel's `problem` named tuple, whose fields are ints, strings and booleans."""

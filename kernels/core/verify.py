@@ -2,8 +2,8 @@
 
 import torch
 
-from tilefit.kernels.core.spec import Args, Kernel, Problem
-from tilefit.kernels.core.tolerance import bits
+from .spec import Args, Kernel, Problem
+from .tolerance import bits
 
 
 class Expectation:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from tilefit.db.records import words
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, NAMES
-from tilefit.kernels.core.plan import stand_in
-from tilefit.kernels.core.spec import Problem
-from tilefit.kernels.custom.loading import describe
+
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, NAMES
+from ..core.plan import stand_in
+from ..core.spec import Problem
+from .loading import describe
 
 _KINDS = {"int": int, "bool": bool, "str": str, "dtype": torch.dtype}
 

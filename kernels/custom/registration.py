@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import KERNELS, OPERATORS, declare
-from tilefit.kernels.custom.knobs import Knobs, Tunable
-from tilefit.kernels.custom.tracing import Launcher
-from tilefit.kernels.custom.user_kernel import Declaration, UserKernel
+from ..core.operator import Binding, Operator
+from ..core.registry import KERNELS, OPERATORS, declare
+from .knobs import Knobs, Tunable
+from .tracing import Launcher
+from .user_kernel import Declaration, UserKernel
 
 _homes: dict[str, set[str]] = {}
 """The module and the file that registered each kernel."""

@@ -9,8 +9,9 @@ import triton.language as tl
 from torch.overrides import TorchFunctionMode
 
 from tilefit.db.records import Fields
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.custom.knobs import Tunable
+
+from ..core.plan import Plan
+from .knobs import Tunable
 
 _EMPTY = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 _ZEROS: dict[Any, Any] = {

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 from tilefit.db.records import Cost, Fields, words
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.plan import Plan, stand_in
-from tilefit.kernels.core.spec import Args, Config, Kernel, Problem, Variant
-from tilefit.kernels.core.tolerance import Close, Codes, Tolerance, exact
-from tilefit.kernels.custom.inputs import InputMaker
-from tilefit.kernels.custom.knobs import Tunable
-from tilefit.kernels.custom.loading import describe
-from tilefit.kernels.custom.tracing import Launcher, Trace, as_outputs
+
+from ..core.device import Device
+from ..core.draw import Draw
+from ..core.plan import Plan, stand_in
+from ..core.spec import Args, Config, Kernel, Problem, Variant
+from ..core.tolerance import Close, Codes, Tolerance, exact
+from .inputs import InputMaker
+from .knobs import Tunable
+from .loading import describe
+from .tracing import Launcher, Trace, as_outputs
 
 VARIANT = "triton"
 

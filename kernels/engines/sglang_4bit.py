@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tilefit import kernels
-from tilefit.engines import layers
+
+from . import layers
 
 
 def repack_awq(self: Any, layer: Any) -> Any:

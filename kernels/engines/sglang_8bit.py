@@ -12,10 +12,11 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from tilefit import kernels
-from tilefit.engines import layers
-from tilefit.engines.layers import BLOCK, runs_on
 from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF
 from tilefit.kernels.quantization.per_token import per_token_quant_int8
+
+from . import layers
+from .layers import BLOCK, runs_on
 
 
 def quantize_blocks(

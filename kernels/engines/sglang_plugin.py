@@ -9,8 +9,8 @@ import sglang
 from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from tilefit.engines import layers, sglang_4bit, sglang_8bit
-from tilefit.engines.signatures import around
+from . import layers, sglang_4bit, sglang_8bit
+from .signatures import around
 
 RELEASE = sglang.__version__
 TESTED_RELEASE = "0.5.23"

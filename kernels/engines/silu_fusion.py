@@ -9,9 +9,10 @@ from torch import Tensor
 from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only, register_replacement
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
-from tilefit.engines.layers import BLOCK
-from tilefit.engines.quantized_linear import blockwise_linear, per_token_linear
 from tilefit.kernels.core.dtypes import FP8
+
+from .layers import BLOCK
+from .quantized_linear import blockwise_linear, per_token_linear
 
 
 def _blockwise(x: Tensor, weight: Tensor, scales: Tensor, *, gated: bool) -> Tensor:

@@ -15,9 +15,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 
 from tilefit import kernels
-from tilefit.engines.layers import BLOCK
-from tilefit.engines.vllm_support import Verdict, supports
 from tilefit.kernels.core.dtypes import FP8, HALF
+
+from .layers import BLOCK
+from .vllm_support import Verdict, supports
 
 _SCHEMES = (kFp8Static128BlockSym, kFp8Dynamic128Sym), (kFp8StaticChannelSym, kFp8DynamicTokenSym)
 

@@ -18,11 +18,12 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.scalar_type import scalar_types
 
 from tilefit import kernels
-from tilefit.engines import layers, requested_families
-from tilefit.engines.layers import BLOCK
-from tilefit.engines.quantized_linear import blockwise_linear, per_token_linear
-from tilefit.engines.vllm_support import Verdict, model_type, supports, verdict
 from tilefit.kernels.core.dtypes import FP8, HALF
+
+from . import layers, requested_families
+from .layers import BLOCK
+from .quantized_linear import blockwise_linear, per_token_linear
+from .vllm_support import Verdict, model_type, supports, verdict
 
 
 def _as_rows_of(x: Tensor, out: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.platforms import current_platform
 
-from tilefit.engines import layers, silu_fusion, vllm_linear
-from tilefit.engines.direct_calls import call_directly
-from tilefit.engines.signatures import check_overrides
-from tilefit.engines.vllm_experts import TilefitExperts
+from . import layers, silu_fusion, vllm_linear
+from .direct_calls import call_directly
+from .signatures import check_overrides
+from .vllm_experts import TilefitExperts
 
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"

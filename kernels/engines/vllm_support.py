@@ -4,9 +4,10 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 
-from tilefit.engines import layers
 from tilefit.kernels.core.device import INTERPRETING
 from tilefit.kernels.core.proof import PROVING_COMMAND
+
+from . import layers
 
 Verdict = tuple[bool, str | None]
 """vLLM's way to answer: yes, or no and why."""

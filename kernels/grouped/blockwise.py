@@ -9,20 +9,21 @@ import torch
 from triton import cdiv
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Close
-from tilefit.kernels.grouped import variants
-from tilefit.kernels.grouped.loads import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
-from tilefit.kernels.grouped.matmul import MEASURED_SHAPES
-from tilefit.kernels.grouped.product import Product
-from tilefit.kernels.grouped.reference import BLOCK, dequantized, runs
-from tilefit.kernels.grouped.tiling import Work
-from tilefit.kernels.grouped.twins import twin_operators
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FP8, HALF, NAMES
+from ..core.operator import Binding
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import Close
+from . import variants
+from .loads import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
+from .matmul import MEASURED_SHAPES
+from .product import Product
+from .reference import BLOCK, dequantized, runs
+from .tiling import Work
+from .twins import twin_operators
 
 
 class Problem(NamedTuple):

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.grouped.product import Product, strides_of
-from tilefit.kernels.grouped.schedule import group_bounds, padded_groups, pick
-from tilefit.kernels.grouped.tiles import activate, add_product, empty_sum, operand, read
-from tilefit.kernels.grouped.tiling import Tiling
-from tilefit.kernels.products.tiling import SWAP_BELOW
+from ..core.numerics import cast, widen
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..products.tiling import SWAP_BELOW
+from .product import Product, strides_of
+from .schedule import group_bounds, padded_groups, pick
+from .tiles import activate, add_product, empty_sum, operand, read
+from .tiling import Tiling
 
 
 @triton.jit(do_not_specialize=["groups", "K", "stride_be", "stride_bn", "stride_sizes"])

@@ -8,16 +8,16 @@ That launch also adds the partial sums when a few tokens would leave SMs idle, a
 import torch
 import triton.language as tl
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel, Variant
-from tilefit.kernels.grouped import layer, routing
-from tilefit.kernels.grouped.layer import Layer, Problem
-from tilefit.kernels.grouped.product import Product, plan_rows
-from tilefit.kernels.grouped.reference import BLOCK
-from tilefit.kernels.grouped.rows import rows_kernel
-from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
+from ..core.device import Device
+from ..core.plan import Plan
+from ..core.registry import declare
+from ..core.spec import Config, Kernel, Variant
+from . import layer, routing
+from .layer import Layer, Problem
+from .product import Product, plan_rows
+from .reference import BLOCK
+from .rows import rows_kernel
+from .tiling import KNOBS, Tiling, Work, guess, invariant
 
 _SPLITS = 4
 _MOST_SPLIT_ROWS = 256

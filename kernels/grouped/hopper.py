@@ -16,13 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.grouped.schedule import group_bounds, pick
-from tilefit.kernels.grouped.tiles import unpack_scales
-from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND, promote, zero_sum
-from tilefit.kernels.products.hopper.ring import advance, init_barriers, release
-from tilefit.kernels.products.tiling import tile_origin
+from ..core.hopper import async_load, sync_threads, tma_load
+from ..core.overlap import await_inputs
+from ..products.hopper.mainloop import FIRST, SECOND, promote, zero_sum
+from ..products.hopper.ring import advance, init_barriers, release
+from ..products.tiling import tile_origin
+from .schedule import group_bounds, pick
+from .tiles import unpack_scales
 
 PIECE = gl.constexpr(64)
 PIECES = gl.constexpr(4)

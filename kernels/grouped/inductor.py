@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tilefit.kernels.core.device import identify
-from tilefit.kernels.core.plan import ALIGNMENT
-from tilefit.kernels.grouped.torch_form import OPERATOR, check_options
+from ..core.device import identify
+from ..core.plan import ALIGNMENT
+from .torch_form import OPERATOR, check_options
 
 _log = logging.getLogger("tilefit.inductor")
 _HOOKS = ("post_grad_custom_post_pass", "post_grad_custom_pre_pass")

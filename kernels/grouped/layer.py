@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from triton import cdiv
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FP8
-from tilefit.kernels.core.tolerance import Close
-from tilefit.kernels.grouped.loads import draw_choices, draw_matrices, touched_experts
-from tilefit.kernels.grouped.reference import BLOCK, dequantized, runs
-from tilefit.kernels.grouped.tiles import FP8_MAX, LEAST_AMAX
+
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FP8
+from ..core.tolerance import Close
+from .loads import draw_choices, draw_matrices, touched_experts
+from .reference import BLOCK, dequantized, runs
+from .tiles import FP8_MAX, LEAST_AMAX
 
 # The intermediate is rounded, so a small difference in a sum moves a few of its values by a whole step: 6 to 12% in
 # fp8. Hopper's short fp8 accumulator, which per-channel scales allow, moves about one value in thirty.

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tilefit.kernels.core.draw import Draw
+from ..core.draw import Draw
 
 SKEW = 3.0
 """How many times as often the busiest expert is chosen as the idlest."""

@@ -7,16 +7,17 @@ from typing import NamedTuple
 import torch
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Close
-from tilefit.kernels.grouped import variants
-from tilefit.kernels.grouped.loads import draw_ends, draw_matrices, draw_values, touched_experts
-from tilefit.kernels.grouped.product import Product
-from tilefit.kernels.grouped.reference import ACTIVATIONS, runs
-from tilefit.kernels.grouped.tiling import Work
+
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import Close
+from . import variants
+from .loads import draw_ends, draw_matrices, draw_values, touched_experts
+from .product import Product
+from .reference import ACTIVATIONS, runs
+from .tiling import Work
 
 MEASURED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))
 """`(m, n, k, experts)`: DeepSeek-V3's gate and up product at EP 8, in decode and prefill, and Qwen3-30B's."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding
-from tilefit.kernels.grouped.experts import FUSED_EXPERTS
-from tilefit.kernels.grouped.layer import Layer, Problem
-from tilefit.kernels.grouped.reference import BLOCK
-from tilefit.kernels.grouped.twins import twin_operators
+from ..core import checks
+from ..core.dtypes import FLOATS, FP8, HALF, NAMES
+from ..core.operator import Binding
+from .experts import FUSED_EXPERTS
+from .layer import Layer, Problem
+from .reference import BLOCK
+from .twins import twin_operators
 
 _INDICES = (torch.int32, torch.int64)
 

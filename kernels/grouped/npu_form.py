@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS
-from tilefit.kernels.grouped.npu_launch import INTO, NEW
+from ..core import checks
+from ..core.dtypes import FLOATS
+from .npu_launch import INTO, NEW
 
 Tensors = Sequence[torch.Tensor]
 

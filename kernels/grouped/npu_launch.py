@@ -2,12 +2,12 @@
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS, NAMES
-from tilefit.kernels.core.operator import Binding
-from tilefit.kernels.grouped.matmul import GROUPED_MM, Problem
-from tilefit.kernels.grouped.product import Product
-from tilefit.kernels.grouped.twins import twin_operators
+from ..core import checks
+from ..core.dtypes import FLOATS, NAMES
+from ..core.operator import Binding
+from .matmul import GROUPED_MM, Problem
+from .product import Product
+from .twins import twin_operators
 
 
 def _bind(

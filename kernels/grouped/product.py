@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 import triton.language as tl
 
-from tilefit.kernels.core.plan import Descriptor, Plan, fits_tma
-from tilefit.kernels.grouped.rows import rows_kernel
-from tilefit.kernels.grouped.schedule import padded_groups
-from tilefit.kernels.grouped.tiles import SCALE_BLOCK
-from tilefit.kernels.grouped.tiling import Tiling
+from ..core.plan import Descriptor, Plan, fits_tma
+from .rows import rows_kernel
+from .schedule import padded_groups
+from .tiles import SCALE_BLOCK
+from .tiling import Tiling
 
 
 class Product(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from tilefit.kernels.grouped.tiles import SCALE_BLOCK
+from .tiles import SCALE_BLOCK
 
 BLOCK: int = SCALE_BLOCK.value
 

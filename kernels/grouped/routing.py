@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.grouped.tiles import SCALE_BLOCK, activate, quantize
+from ..core.numerics import cast, widen
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from .tiles import SCALE_BLOCK, activate, quantize
 
 _WARPS = 8
 _QUANTIZED_PER_PROGRAM = 4096

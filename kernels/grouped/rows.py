@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.grouped.schedule import group_bounds, has_tail, locate, tile_rows
-from tilefit.kernels.grouped.tiles import (
+from ..core.numerics import cast, widen
+from ..core.overlap import await_inputs
+from ..products.tiling import SWAP_BELOW
+from .schedule import group_bounds, has_tail, locate, tile_rows
+from .tiles import (
     SCALE_BLOCK,
     activate,
     add_product,
@@ -18,7 +19,6 @@ from tilefit.kernels.grouped.tiles import (
     row_scales,
     scale_blocks,
 )
-from tilefit.kernels.products.tiling import SWAP_BELOW
 
 
 @triton.jit

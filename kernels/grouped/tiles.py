@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import cast, dot
-from tilefit.kernels.products.tiling import SWAP_BELOW
+from ..core.numerics import cast, dot
+from ..products.tiling import SWAP_BELOW
 
 SCALE_BLOCK = tl.constexpr(128)
 FP8_MAX = tl.constexpr(448.0)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.spec import Config
+from ..core.device import Device
+from ..core.spec import Config
 
 KNOBS = {
     "BLOCK_M": (16, 32, 64, 128),

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.grouped.matmul import GROUPED_MM, Problem
-from tilefit.kernels.grouped.product import Product
+from ..core import checks
+from ..core.dtypes import FLOATS, NAMES
+from ..core.operator import Binding, Operator
+from .matmul import GROUPED_MM, Problem
+from .product import Product
 
 
 def _bind(

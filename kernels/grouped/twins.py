@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tilefit.kernels.core.operator import Operator
+from ..core.operator import Operator
 
 
 def twin_operators(name: str, inputs: str, bind: Callable[..., torch.Tensor]) -> tuple[Operator, Operator]:

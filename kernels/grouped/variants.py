@@ -5,15 +5,15 @@ from collections.abc import Callable
 import torch
 import triton
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.hopper import descriptor
-from tilefit.kernels.core.plan import Descriptor, Plan, Unsupported, fits_tma
-from tilefit.kernels.core.spec import Config, Problem, Variant
-from tilefit.kernels.grouped.depth import depth_kernel, plan_depth
-from tilefit.kernels.grouped.hopper import PIECE, WIDTH, hopper_rows_kernel
-from tilefit.kernels.grouped.product import Product, plan_rows, strides_of
-from tilefit.kernels.grouped.rows import rows_kernel
-from tilefit.kernels.grouped.tiling import KNOBS, Tiling, Work, guess, invariant
+from ..core.device import Device
+from ..core.hopper import descriptor
+from ..core.plan import Descriptor, Plan, Unsupported, fits_tma
+from ..core.spec import Config, Problem, Variant
+from .depth import depth_kernel, plan_depth
+from .hopper import PIECE, WIDTH, hopper_rows_kernel
+from .product import Product, plan_rows, strides_of
+from .rows import rows_kernel
+from .tiling import KNOBS, Tiling, Work, guess, invariant
 
 WorkOf = Callable[[Problem], Work]
 

@@ -9,17 +9,18 @@ import triton
 import triton.language as tl
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FLOATS, NAMES
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel
-from tilefit.kernels.core.tolerance import bits, exact
-from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FLOATS, NAMES
+from ..core.numerics import cast, widen
+from ..core.operator import Binding, Operator
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.registry import declare
+from ..core.spec import Config, Kernel
+from ..core.tolerance import bits, exact
+from .streaming import Stream, grid, streaming_variant
 
 _CACHE_FORMATS = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "e5m2"}
 _NARROWEST = 4  # The cast to fp8 converts four values at a time, and does not compile for fewer.

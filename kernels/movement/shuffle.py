@@ -10,16 +10,17 @@ import triton
 import triton.language as tl
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import ALIGNMENT, Plan
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel
-from tilefit.kernels.core.tolerance import bits, exact
-from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, NAMES
+from ..core.operator import Binding, Operator
+from ..core.overlap import await_inputs
+from ..core.plan import ALIGNMENT, Plan
+from ..core.registry import declare
+from ..core.spec import Config, Kernel
+from ..core.tolerance import bits, exact
+from .streaming import Stream, grid, streaming_variant
 
 _DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.itemsize <= 4}
 _UNIT_BYTES = 2  # The knobs count in these, so that one config moves the same bytes in every dtype.

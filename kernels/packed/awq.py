@@ -7,17 +7,18 @@ import triton
 import triton.language as tl
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, HALF, NAMES
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel, Variant
-from tilefit.kernels.core.tolerance import exact
-from tilefit.kernels.packed.formats import draw_words, unpack_awq
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, HALF, NAMES
+from ..core.numerics import cast, widen
+from ..core.operator import Binding, Operator
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.registry import declare
+from ..core.spec import Config, Kernel, Variant
+from ..core.tolerance import exact
+from .formats import draw_words, unpack_awq
 
 
 class AwqProblem(NamedTuple):

@@ -2,7 +2,7 @@
 
 import torch
 
-from tilefit.kernels.core.draw import Draw
+from ..core.draw import Draw
 
 WIDTHS = (2, 3, 4, 8)
 WORD_BITS = 32

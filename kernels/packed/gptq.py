@@ -6,17 +6,18 @@ from typing import NamedTuple
 import torch
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Close
-from tilefit.kernels.packed import variants
-from tilefit.kernels.packed.awq import group_size
-from tilefit.kernels.packed.formats import WIDTHS, draw_words, unpack_awq, unpack_columns, unpack_rows
-from tilefit.kernels.packed.gptq_kernels import (
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, HALF, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import Close
+from . import variants
+from .awq import group_size
+from .formats import WIDTHS, draw_words, unpack_awq, unpack_columns, unpack_rows
+from .gptq_kernels import (
     GptqArgs,
     gptq_join_kernel,
     gptq_kernel,
@@ -26,11 +27,11 @@ from tilefit.kernels.packed.gptq_kernels import (
     plan_unpack,
     shape_of,
 )
-from tilefit.kernels.packed.gptq_ring import TILES, gptq_ring_kernel, plan_ring
-from tilefit.kernels.packed.gptq_stream import gptq_stream_kernel, plan_stream
-from tilefit.kernels.packed.ring import Tile, ring
-from tilefit.kernels.packed.shuffle import index_or_none
-from tilefit.kernels.packed.stream import stream
+from .gptq_ring import TILES, gptq_ring_kernel, plan_ring
+from .gptq_stream import gptq_stream_kernel, plan_stream
+from .ring import Tile, ring
+from .shuffle import index_or_none
+from .stream import stream
 
 # Each weight is rounded to the activations' dtype, and so is the output.
 _TOLERANCES = {"fp16": Close(rms=6e-4, worst=3e-3), "bf16": Close(rms=5e-3, worst=2e-2)}

@@ -6,20 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import INTERPRETED, cast, dot
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed.gptq_weights import in_channel_order, shifts_of, weight_tile
-from tilefit.kernels.packed.schedule import (
+from ..core.numerics import INTERPRETED, cast, dot
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.spec import Config, Problem
+from ..products.operands import Operands
+from .gptq_weights import in_channel_order, shifts_of, weight_tile
+from .schedule import (
     Schedule,
     Shape,
     join_apart,
     join_splits,
     unit_of_work,
 )
-from tilefit.kernels.packed.variants import scale_span
-from tilefit.kernels.products.operands import Operands
+from .variants import scale_span
 
 _GATHER_BLOCK = 1024
 

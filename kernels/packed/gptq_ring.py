@@ -7,13 +7,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tilefit.kernels.core.hopper import descriptor
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed import ring
-from tilefit.kernels.packed.gptq_kernels import GptqArgs, finish, plan_activations, plan_join, shape_of
-from tilefit.kernels.packed.gptq_weights import by_row, in_channel_order, scale_pairs, zero_position
-from tilefit.kernels.packed.ring import (
+from ..core.hopper import descriptor
+from ..core.plan import Plan
+from ..core.spec import Config, Problem
+from . import ring
+from .gptq_kernels import GptqArgs, finish, plan_activations, plan_join, shape_of
+from .gptq_weights import by_row, in_channel_order, scale_pairs, zero_position
+from .ring import (
     PRODUCER_REGISTERS,
     Tile,
     allocate_barriers,
@@ -22,7 +22,7 @@ from tilefit.kernels.packed.ring import (
     halves,
     produce,
 )
-from tilefit.kernels.packed.schedule import Schedule, join_splits, require_aligned, unit_of_work
+from .schedule import Schedule, join_splits, require_aligned, unit_of_work
 
 _STEP = gl.constexpr(64)
 _ZERO_WORDS = 32  # More than a tile needs, since TMA wants each stage at a multiple of 128 bytes.

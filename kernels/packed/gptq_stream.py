@@ -11,13 +11,13 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilefit.kernels.core.overlap import prefetch
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed.gptq_kernels import GptqArgs, finish, plan_activations, shape_of
-from tilefit.kernels.packed.gptq_weights import zero_position
-from tilefit.kernels.packed.schedule import join_splits, require_aligned, unit_of_work
-from tilefit.kernels.packed.stream import (
+from ..core.overlap import prefetch
+from ..core.plan import Plan
+from ..core.spec import Config, Problem
+from .gptq_kernels import GptqArgs, finish, plan_activations, shape_of
+from .gptq_weights import zero_position
+from .schedule import join_splits, require_aligned, unit_of_work
+from .stream import (
     WARP_K,
     accumulate,
     axis,

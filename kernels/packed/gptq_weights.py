@@ -8,7 +8,7 @@ tensor-core operand.
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import INTERPRETED, cast, widen
+from ..core.numerics import INTERPRETED, cast, widen
 
 
 @triton.constexpr_function

@@ -2,9 +2,9 @@
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS, HALF
-from tilefit.kernels.packed import formats
+from ..core import checks
+from ..core.dtypes import FLOATS, HALF
+from . import formats
 
 _SMALLEST_SCALE = 2.0**-24  # fp16's smallest value, which keeps an all-zero group from dividing by zero.
 _PROTECTED_RANGE = 119  # QServe's first level stops here, so that the second level's rounding cannot leave int8.

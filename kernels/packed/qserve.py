@@ -6,15 +6,16 @@ from typing import NamedTuple
 import torch
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Close
-from tilefit.kernels.packed import variants
-from tilefit.kernels.packed.formats import QSERVE_GROUP, QSERVE_TILE, transpose_runs, unpack_qserve
-from tilefit.kernels.packed.qserve_kernels import (
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import Close
+from . import variants
+from .formats import QSERVE_GROUP, QSERVE_TILE, transpose_runs, unpack_qserve
+from .qserve_kernels import (
     QServeArgs,
     plan_fused,
     plan_unpack,
@@ -23,10 +24,10 @@ from tilefit.kernels.packed.qserve_kernels import (
     qserve_unpack_kernel,
     shape_of,
 )
-from tilefit.kernels.packed.qserve_ring import plan_ring, qserve_ring_kernel, tiles_of
-from tilefit.kernels.packed.qserve_stream import plan_stream, qserve_stream_kernel
-from tilefit.kernels.packed.ring import ring
-from tilefit.kernels.packed.stream import stream
+from .qserve_ring import plan_ring, qserve_ring_kernel, tiles_of
+from .qserve_stream import plan_stream, qserve_stream_kernel
+from .ring import ring
+from .stream import stream
 
 
 class QServeProblem(NamedTuple):

@@ -6,21 +6,21 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import dot
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan, misalignment
-from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed.formats import QSERVE_GROUP
-from tilefit.kernels.packed.qserve_weights import in_channel_order, weight_tile
-from tilefit.kernels.packed.schedule import (
+from ..core.numerics import dot
+from ..core.overlap import await_inputs
+from ..core.plan import Plan, misalignment
+from ..core.spec import Config, Problem
+from ..products.operands import Operands
+from .formats import QSERVE_GROUP
+from .qserve_weights import in_channel_order, weight_tile
+from .schedule import (
     Schedule,
     Shape,
     join_apart,
     join_splits,
     unit_of_work,
 )
-from tilefit.kernels.packed.variants import warps_of
-from tilefit.kernels.products.operands import Operands
+from .variants import warps_of
 
 UNSPECIALIZED = {
     "do_not_specialize": [

@@ -7,11 +7,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tilefit.kernels.core.hopper import descriptor
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed import ring
-from tilefit.kernels.packed.qserve_kernels import (
+from ..core.hopper import descriptor
+from ..core.plan import Plan
+from ..core.spec import Config, Problem
+from . import ring
+from .qserve_kernels import (
     UNSPECIALIZED,
     QServeArgs,
     finish,
@@ -20,9 +20,9 @@ from tilefit.kernels.packed.qserve_kernels import (
     shape_of,
     vector_arguments,
 )
-from tilefit.kernels.packed.qserve_stream import per_row
-from tilefit.kernels.packed.qserve_weights import as_int8, in_channel_order, low_nibbles, nibbles_by_row, scale_bytes
-from tilefit.kernels.packed.ring import (
+from .qserve_stream import per_row
+from .qserve_weights import as_int8, in_channel_order, low_nibbles, nibbles_by_row, scale_bytes
+from .ring import (
     PRODUCER_REGISTERS,
     Tile,
     allocate_barriers,
@@ -31,8 +31,8 @@ from tilefit.kernels.packed.ring import (
     halves,
     produce,
 )
-from tilefit.kernels.packed.schedule import Schedule, join_splits, require_aligned, unit_of_work
-from tilefit.kernels.packed.stream import tile_layout
+from .schedule import Schedule, join_splits, require_aligned, unit_of_work
+from .stream import tile_layout
 
 _STEP = gl.constexpr(128)
 

@@ -6,10 +6,10 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilefit.kernels.core.overlap import prefetch, prefetch_runs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem
-from tilefit.kernels.packed.qserve_kernels import (
+from ..core.overlap import prefetch, prefetch_runs
+from ..core.plan import Plan
+from ..core.spec import Config, Problem
+from .qserve_kernels import (
     UNSPECIALIZED,
     QServeArgs,
     finish,
@@ -17,9 +17,9 @@ from tilefit.kernels.packed.qserve_kernels import (
     shape_of,
     vector_arguments,
 )
-from tilefit.kernels.packed.qserve_weights import as_int8, bytes_by_row, low_nibbles, nibbles_by_row, scale_bytes
-from tilefit.kernels.packed.schedule import join_splits, require_aligned, unit_of_work
-from tilefit.kernels.packed.stream import (
+from .qserve_weights import as_int8, bytes_by_row, low_nibbles, nibbles_by_row, scale_bytes
+from .schedule import join_splits, require_aligned, unit_of_work
+from .stream import (
     WARP_K,
     accumulate,
     axis,

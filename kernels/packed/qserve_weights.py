@@ -7,8 +7,8 @@ half of the dot's rows and high nibbles in the lower, each thread unpacks the 16
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import INTERPRETED
-from tilefit.kernels.packed.formats import QSERVE_GROUP
+from ..core.numerics import INTERPRETED
+from .formats import QSERVE_GROUP
 
 _GROUP = tl.constexpr(QSERVE_GROUP)
 

@@ -17,13 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.hopper import sync_threads, tma_load
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Args, Config, Problem, Variant
-from tilefit.kernels.packed.schedule import Shape
-from tilefit.kernels.packed.variants import JOINS, ShapeOf, warps_of
+from ..core.device import Device
+from ..core.hopper import sync_threads, tma_load
+from ..core.overlap import admit_kernel_behind, await_kernel_ahead
+from ..core.plan import Plan
+from ..core.spec import Args, Config, Problem, Variant
+from .schedule import Shape
+from .variants import JOINS, ShapeOf, warps_of
 
 PRODUCER_REGISTERS = gl.constexpr(40)
 _STEP_BYTES = 128

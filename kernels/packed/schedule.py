@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
-from tilefit.kernels.core.plan import Plan, Unsupported, fits_tma
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.tiling import sum_partials, tile_origin
+from ..core.device import Device
+from ..core.overlap import admit_kernel_behind, await_kernel_ahead
+from ..core.plan import Plan, Unsupported, fits_tma
+from ..core.spec import Config
+from ..products.tiling import sum_partials, tile_origin
 
 _MOST_SPLITS = 16
 _BAND = tl.constexpr(8)

@@ -12,12 +12,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead, prefetch
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Args, Config, Problem, Variant
-from tilefit.kernels.packed.schedule import Schedule, Shape
-from tilefit.kernels.packed.variants import ShapeOf
+from ..core.device import Device
+from ..core.overlap import admit_kernel_behind, await_kernel_ahead, prefetch
+from ..core.plan import Plan
+from ..core.spec import Args, Config, Problem, Variant
+from .schedule import Schedule, Shape
+from .variants import ShapeOf
 
 WARP_K = gl.constexpr(128)
 _WARP_CHANNELS = 32

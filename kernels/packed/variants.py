@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Args, Config, Problem, Variant
-from tilefit.kernels.packed.schedule import Shape
-from tilefit.kernels.products.operands import Operands
-from tilefit.kernels.products.variants import Portable, plan_product
+from ..core.device import Device
+from ..core.plan import Plan
+from ..core.spec import Args, Config, Problem, Variant
+from ..products.operands import Operands
+from ..products.variants import Portable, plan_product
+from .schedule import Shape
 
 ShapeOf = Callable[[Problem], Shape]
 

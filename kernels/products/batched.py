@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.products.operands import SHORT_ACCUMULATOR, Operands, Shape, draw_scales, reference
-from tilefit.kernels.products.variants import Portable, batch_invariant, variant
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FP8, HALF, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from .operands import SHORT_ACCUMULATOR, Operands, Shape, draw_scales, reference
+from .variants import Portable, batch_invariant, variant
 
 _FP8_TYPES = (FP8, torch.float8_e5m2)
 

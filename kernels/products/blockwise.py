@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.products.operands import (
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FP8, HALF, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from .operands import (
     ROUNDED_ONCE,
     SCALE_BLOCK,
     Groups,
@@ -21,8 +21,8 @@ from tilefit.kernels.products.operands import (
     draw_operand,
     reference,
 )
-from tilefit.kernels.products.scaled import MEASURED_SHAPES
-from tilefit.kernels.products.variants import Folded, Hopper, Portable, batch_invariant, variant
+from .scaled import MEASURED_SHAPES
+from .variants import Folded, Hopper, Portable, batch_invariant, variant
 
 
 class BlockwiseProblem(NamedTuple):

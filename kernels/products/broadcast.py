@@ -2,12 +2,12 @@
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FP8, HALF
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.products.blockwise import blocks, run_blockwise
-from tilefit.kernels.products.operands import SCALE_BLOCK, Groups, Operands
-from tilefit.kernels.products.scaled import run_scaled
+from ..core import checks
+from ..core.dtypes import FP8, HALF
+from ..core.operator import Binding, Operator
+from .blockwise import blocks, run_blockwise
+from .operands import SCALE_BLOCK, Groups, Operands
+from .scaled import run_scaled
 
 
 def _per_row(name: str, scale: torch.Tensor, length: int) -> torch.Tensor:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.products.operands import Shape
-from tilefit.kernels.products.tiling import can_split
+from ..core.device import Device
+from .operands import Shape
+from .tiling import can_split
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 

@@ -7,8 +7,9 @@ import torch
 from triton import cdiv
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.tolerance import Close
+
+from ..core.draw import Draw
+from ..core.tolerance import Close
 
 SCALE_BLOCK = 128
 # Hopper's fp8 accumulator is short: its error reaches 3.5e-3 at this K, and the contract allows 5e-3.

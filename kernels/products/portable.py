@@ -4,13 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.numerics import INTERPRETED, cast, dot, widen
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Descriptor, Plan, fits_tma
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.operands import Groups, Operands, Shape
-from tilefit.kernels.products.tiling import (
+from ..core.device import Device
+from ..core.numerics import INTERPRETED, cast, dot, widen
+from ..core.overlap import await_inputs
+from ..core.plan import Descriptor, Plan, fits_tma
+from ..core.spec import Config
+from .operands import Groups, Operands, Shape
+from .tiling import (
     SWAP_BELOW,
     Schedule,
     prefetch_weights,

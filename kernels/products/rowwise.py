@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.overlap import await_inputs, prefetch_runs
-from tilefit.kernels.core.plan import Plan, fits_tma
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.operands import Operands, Shape
+from ..core.numerics import cast, widen
+from ..core.overlap import await_inputs, prefetch_runs
+from ..core.plan import Plan, fits_tma
+from ..core.spec import Config
+from .operands import Operands, Shape
 
 
 @triton.jit(do_not_specialize=["M", "prefetch_bytes"])

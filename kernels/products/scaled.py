@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.products.operands import (
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FP8, HALF, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from .operands import (
     ROUNDED_ONCE,
     SHORT_ACCUMULATOR,
     Operands,
@@ -20,7 +20,7 @@ from tilefit.kernels.products.operands import (
     draw_scales,
     reference,
 )
-from tilefit.kernels.products.variants import Folded, Hopper, Portable, batch_invariant, variant
+from .variants import Folded, Hopper, Portable, batch_invariant, variant
 
 MEASURED_SHAPES = (
     *((1, 7168, 2048), (16, 2176, 7168), (16, 7168, 16384), (128, 7168, 2048)),

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.overlap import prefetch
-from tilefit.kernels.core.plan import ALIGNMENT, Plan, fits_tma
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.operands import Operands, Shape
+from ..core.overlap import prefetch
+from ..core.plan import ALIGNMENT, Plan, fits_tma
+from ..core.spec import Config
+from .operands import Operands, Shape
 
 SWAP_BELOW = tl.constexpr(64)
 """Tiles of fewer rows put the weights on the left of the dot, since wgmma needs 64 rows there."""

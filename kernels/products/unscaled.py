@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel, Variant
-from tilefit.kernels.products.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
-from tilefit.kernels.products.tiling import SWAP_BELOW
-from tilefit.kernels.products.variants import Folded, Hopper, Portable, Rowwise, batch_invariant, variant
+from ..core import checks
+from ..core.device import Device
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Config, Kernel, Variant
+from .operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
+from .tiling import SWAP_BELOW
+from .variants import Folded, Hopper, Portable, Rowwise, batch_invariant, variant
 
 _BF16 = torch.bfloat16
 

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.core.numerics import widen
+from ..core.dtypes import FP8
+from ..core.numerics import widen
 
 FP8_MAX = tl.constexpr(448.0)
 LIMITS = {FP8: (-FP8_MAX.value, FP8_MAX.value), torch.int8: (-128.0, 127.0)}

@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.dtypes import DTYPES, FP8
-from tilefit.kernels.core.numerics import cast, widen
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
-from tilefit.kernels.quantization.arithmetic import (
+from ..core.dtypes import DTYPES, FP8
+from ..core.numerics import cast, widen
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.spec import Config
+from ..movement.streaming import Stream, grid, streaming_variant
+from .arithmetic import (
     DEFAULT_EPS,
     FP8_MAX,
     LIMITS,

@@ -6,12 +6,13 @@ import torch
 from triton import cdiv
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import bits, exact
-from tilefit.kernels.quantization.arithmetic import (
+
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import bits, exact
+from .arithmetic import (
     LIMITS,
     divided,
     finite_ratio_reference,
@@ -19,7 +20,7 @@ from tilefit.kernels.quantization.arithmetic import (
     power_of_two_reference,
     ue8m0_reference,
 )
-from tilefit.kernels.quantization.group_kernel import TILED, V1_LEAST_RATIO, GroupArgs, GroupQuant
+from .group_kernel import TILED, V1_LEAST_RATIO, GroupArgs, GroupQuant
 
 SCALE_LAYOUTS = ("row", "column", "packed_row", "packed")
 """fp32 or packed UE8M0, each row-major or column-major with columns padded to a multiple of 4."""

@@ -5,13 +5,13 @@ from numbers import Real
 
 import torch
 
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.quantization.arithmetic import LIMITS
-from tilefit.kernels.quantization.group_kernel import GroupArgs, GroupQuant
-from tilefit.kernels.quantization.group_spec import GROUP_QUANT
-from tilefit.kernels.quantization.rules import count_groups, count_words, likely_rows
+from ..core import checks
+from ..core.dtypes import FLOATS, FP8, HALF, NAMES
+from ..core.operator import Binding, Operator
+from .arithmetic import LIMITS
+from .group_kernel import GroupArgs, GroupQuant
+from .group_spec import GROUP_QUANT
+from .rules import count_groups, count_words, likely_rows
 
 _V2_GROUPS = (16, 32, 64, 128)
 

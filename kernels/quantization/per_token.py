@@ -6,15 +6,16 @@ from typing import NamedTuple
 import torch
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, FLOATS, FP8, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Close, Codes, Tolerance, exact
-from tilefit.kernels.quantization.arithmetic import LIMITS, divided, finite_ratio_reference
-from tilefit.kernels.quantization.row_kernels import RowArgs, row_variants
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, FLOATS, FP8, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import Close, Codes, Tolerance, exact
+from .arithmetic import LIMITS, divided, finite_ratio_reference
+from .row_kernels import RowArgs, row_variants
 
 
 class TokenQuant(NamedTuple):

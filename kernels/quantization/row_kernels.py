@@ -8,13 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.dtypes import DTYPES
-from tilefit.kernels.core.numerics import cast
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem, Variant
-from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
-from tilefit.kernels.quantization.arithmetic import FP8_MAX, finite_ratio, load_floats, silu
+from ..core.dtypes import DTYPES
+from ..core.numerics import cast
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.spec import Config, Problem, Variant
+from ..movement.streaming import Stream, grid, streaming_variant
+from .arithmetic import FP8_MAX, finite_ratio, load_floats, silu
 
 _WIDEST_WHOLE = 32768  # As fp32, half of an SM's registers.
 _CHUNK = 8192

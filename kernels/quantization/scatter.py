@@ -9,19 +9,20 @@ import triton
 import triton.language as tl
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.core.numerics import cast
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.overlap import await_inputs
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Config, Kernel
-from tilefit.kernels.core.tolerance import bits, exact
-from tilefit.kernels.movement.streaming import Stream, grid, streaming_variant
-from tilefit.kernels.quantization import group_spec
-from tilefit.kernels.quantization.arithmetic import (
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import FP8
+from ..core.numerics import cast
+from ..core.operator import Binding, Operator
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.registry import declare
+from ..core.spec import Config, Kernel
+from ..core.tolerance import bits, exact
+from ..movement.streaming import Stream, grid, streaming_variant
+from . import group_spec
+from .arithmetic import (
     DEFAULT_EPS,
     FP8_MAX,
     exponent_pointers,
@@ -29,8 +30,8 @@ from tilefit.kernels.quantization.arithmetic import (
     power_of_two,
     ue8m0,
 )
-from tilefit.kernels.quantization.group_kernel import GroupArgs, GroupQuant
-from tilefit.kernels.quantization.rules import count_words
+from .group_kernel import GroupArgs, GroupQuant
+from .rules import count_words
 
 
 class QuantScatter(NamedTuple):

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import torch
 
 from tilefit.db.records import Cost
-from tilefit.kernels.core import checks
-from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.dtypes import DTYPES, HALF, NAMES
-from tilefit.kernels.core.operator import Binding, Operator
-from tilefit.kernels.core.registry import declare
-from tilefit.kernels.core.spec import Kernel
-from tilefit.kernels.core.tolerance import Close, Codes, Tolerance
-from tilefit.kernels.quantization.row_kernels import RowArgs, row_variants
-from tilefit.kernels.quantization.rules import likely_rows
+
+from ..core import checks
+from ..core.draw import Draw
+from ..core.dtypes import DTYPES, HALF, NAMES
+from ..core.operator import Binding, Operator
+from ..core.registry import declare
+from ..core.spec import Kernel
+from ..core.tolerance import Close, Codes, Tolerance
+from .row_kernels import RowArgs, row_variants
+from .rules import likely_rows
 
 _DEAD_ROWS = 3
 _INDEX_DTYPES = (torch.int32, torch.int64)

@@ -4,9 +4,10 @@ import os
 import warnings
 
 from tilefit.db.settings import BOOLEANS, seconds, switch
-from tilefit.kernels.core.operator import observers
-from tilefit.kernels.service.refresher import Refresher
-from tilefit.kernels.service.reporter import Reporter
+
+from ..core.operator import observers
+from .refresher import Refresher
+from .reporter import Reporter
 
 
 def start_if_asked() -> None:

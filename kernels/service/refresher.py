@@ -3,9 +3,10 @@
 from tilefit.db.location import locate
 from tilefit.db.lookup import Catalog
 from tilefit.db.snapshot import count_races
-from tilefit.kernels.core.choice import Chooser, current_chooser
-from tilefit.kernels.core.operator import switch_to
-from tilefit.kernels.service.chore import Chore
+
+from ..core.choice import Chooser, current_chooser
+from ..core.operator import switch_to
+from .chore import Chore
 
 
 class Refresher(Chore):

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from tilefit.db.demand import Item, report
 from tilefit.db.location import locate
 from tilefit.db.records import canonical
-from tilefit.kernels.core.device import identify
-from tilefit.kernels.core.operator import Launched
-from tilefit.kernels.service.chore import Chore
+
+from ..core.device import identify
+from ..core.operator import Launched
+from .chore import Chore
 
 MAX_PENDING = 4096
 """Distinct problems that may wait to be reported. Further ones go uncounted until there is room."""

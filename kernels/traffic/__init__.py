@@ -1,6 +1,6 @@
 """Counts the problems that a process launches, for `tilefit tune --workload`."""
 
-from tilefit.kernels.traffic.recorder import record, record_if_asked
+from .recorder import record, record_if_asked
 
 __all__ = ["record"]
 

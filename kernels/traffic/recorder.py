@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilefit.kernels.core.operator import Launched, observers
-from tilefit.kernels.traffic import log
+from ..core.operator import Launched, observers
+from . import log
 
 _WRITE_DELAY_S = 1.0
 _MISSES = ("nearest", "heuristic", "reference")

@@ -6,7 +6,8 @@ from collections.abc import Collection
 import torch
 
 from tilefit.kernels.core.draw import Draw
-from tilefit.tuner.measure.timers import Call, WallTimer
+
+from .timers import Call, WallTimer
 
 _COPIED_BYTES = 512 << 20
 _SIDE = 8192

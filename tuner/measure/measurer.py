@@ -20,13 +20,14 @@ from tilefit.kernels.core.device import INTERPRETING, Device, default_torch_devi
 from tilefit.kernels.core.program import Runner
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config
-from tilefit.tuner.engines.peers.checked import CheckedCall, EnginePeer, refusing
-from tilefit.tuner.estimates import rough_us
-from tilefit.tuner.measure.ceilings import measure_ceilings
-from tilefit.tuner.measure.inputs import Inputs
-from tilefit.tuner.measure.timers import GraphTimer, Replay, Timing, WallTimer, in_rounds
-from tilefit.tuner.processes.child import Service, WrongResult, reason_of
-from tilefit.tuner.processes.parcel import Subject
+
+from ..engines.peers.checked import CheckedCall, EnginePeer, refusing
+from ..estimates import rough_us
+from ..processes.child import Service, WrongResult, reason_of
+from ..processes.parcel import Subject
+from .ceilings import measure_ceilings
+from .inputs import Inputs
+from .timers import GraphTimer, Replay, Timing, WallTimer, in_rounds
 
 _SETUP_SECONDS = 120
 _ENGINE_SECONDS = 300  # To import an engine, or for one of its kernels to compile itself at first use.

@@ -10,10 +10,11 @@ from tilefit.kernels.core.binaries import Binary
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.program import binaries_of, plan_config
 from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
-from tilefit.tuner.processes.child import Fault, Service, reason_of
-from tilefit.tuner.processes.crew import Crew
-from tilefit.tuner.processes.parcel import Subject
-from tilefit.tuner.processes.worker import Ticket
+
+from .child import Fault, Service, reason_of
+from .crew import Crew
+from .parcel import Subject
+from .worker import Ticket
 
 _NICENESS = 5  # The measuring worker must not queue for a core.
 

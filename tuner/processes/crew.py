@@ -5,9 +5,9 @@ import time
 from collections import deque
 from typing import Self
 
-from tilefit.tuner.processes.spawner import Spawner
-from tilefit.tuner.processes.worker import T as Result
-from tilefit.tuner.processes.worker import Task, Ticket, Worker, exchange
+from .spawner import Spawner
+from .worker import T as Result
+from .worker import Task, Ticket, Worker, exchange
 
 _MEASURER = "tilefit.tuner.measure.measurer:Measurer"
 _COMPILER = "tilefit.tuner.processes.compiler:Compiler"

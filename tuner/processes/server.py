@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
-from tilefit.tuner.processes.child import answer_requests
+from .child import answer_requests
 
 _PRELOADED = ("tilefit.kernels", "tilefit.tuner.measure.measurer", "tilefit.tuner.processes.compiler")
 _PR_SET_PDEATHSIG = 1

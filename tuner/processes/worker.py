@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from multiprocessing import connection as connections
 from typing import Any, TypeVar
 
-from tilefit.tuner.processes.child import Fault, Reply, Step
-from tilefit.tuner.processes.spawner import Child, Spawner
+from .child import Fault, Reply, Step
+from .spawner import Child, Spawner
 
 T = TypeVar("T")
 Task = Generator[None, None, T]

@@ -1,5 +1,5 @@
 """Chooses which configs to measure."""
 
-from tilefit.tuner.search.study import SAMPLERS, Search
+from .study import SAMPLERS, Search
 
 __all__ = ["SAMPLERS", "Search"]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilefit.tuner.search.model import USUAL_DECAY, Forecast
-from tilefit.tuner.search.samplers import RandomSampler
-from tilefit.tuner.search.space import Space
+from .model import USUAL_DECAY, Forecast
+from .samplers import RandomSampler
+from .space import Space
 
 _LOCAL_STEPS = 2  # A tile that grows one way often has to shrink another.
 _FIRST_BATCH = 4

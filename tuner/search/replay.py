@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tilefit.db.records import Fields
-from tilefit.tuner.search.recording import Frozen, Timings
-from tilefit.tuner.search.space import is_number
-from tilefit.tuner.search.study import Search
+
+from .recording import Frozen, Timings
+from .space import is_number
+from .study import Search
 
 _BATCH = 8
 """How many configs the live tuner asks for at once, to compile them side by side."""

@@ -10,7 +10,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from tilefit.tuner.search.space import Space
+from .space import Space
 
 PARAMETER = "config"
 """A trial's one parameter: a position in the space. Knob by knob, most suggestions would be invalid or repeats."""

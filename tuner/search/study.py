@@ -9,10 +9,11 @@ import optuna
 from optuna.trial import TrialState
 
 from tilefit.db.records import Fields, words
-from tilefit.tuner.search.guided import GuidedSampler
-from tilefit.tuner.search.samplers import PARAMETER, ExhaustiveSampler, RandomSampler, SpaceSampler, TpeSampler
-from tilefit.tuner.search.space import Space
-from tilefit.tuner.settings import check_search
+
+from ..settings import check_search
+from .guided import GuidedSampler
+from .samplers import PARAMETER, ExhaustiveSampler, RandomSampler, SpaceSampler, TpeSampler
+from .space import Space
 
 SAMPLERS: dict[str, type[SpaceSampler]] = {
     "tilefit": GuidedSampler,

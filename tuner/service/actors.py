@@ -10,10 +10,11 @@ from tilefit.db.lookup import Catalog
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.custom import load_user_kernels
-from tilefit.tuner.service.rounds import Finished, run_round
-from tilefit.tuner.session import Session
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.workloads import Job
+
+from ..session import Session
+from ..settings import Settings
+from ..workloads import Job
+from .rounds import Finished, run_round
 
 _START_WAIT_S = 180
 

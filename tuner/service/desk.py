@@ -14,7 +14,8 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.queue import Queue
 from tilefit.db.records import new_id
 from tilefit.db.snapshot import count_races
-from tilefit.tuner.service.rounds import Finished
+
+from .rounds import Finished
 
 LEASE_S = 30
 _RENEWALS_PER_LEASE = 6

@@ -14,15 +14,16 @@ from typing import Any
 from tilefit.db.errors import DatabaseError
 from tilefit.db.queue import MAX_ATTEMPTS
 from tilefit.kernels.core.device import Device
-from tilefit.tuner.priors import Priors
-from tilefit.tuner.results import Tuned
-from tilefit.tuner.schedule import stored_shape
-from tilefit.tuner.service.actors import Lane, Lost, pack, seats
-from tilefit.tuner.service.cluster import connected
-from tilefit.tuner.service.desk import Desk
-from tilefit.tuner.service.rounds import item_of
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.workloads import Job
+
+from ..priors import Priors
+from ..results import Tuned
+from ..schedule import stored_shape
+from ..settings import Settings
+from ..workloads import Job
+from .actors import Lane, Lost, pack, seats
+from .cluster import connected
+from .desk import Desk
+from .rounds import item_of
 
 _POLL_S = 1
 _STOP_WAIT_S = 10

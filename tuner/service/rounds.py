@@ -10,10 +10,11 @@ from tilefit.db.demand import Item
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import DeviceId, Run, canonical
 from tilefit.db.tables import Record
-from tilefit.tuner.results import Tuned
-from tilefit.tuner.session import Session, race_key
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.workloads import Job
+
+from ..results import Tuned
+from ..session import Session, race_key
+from ..settings import Settings
+from ..workloads import Job
 
 
 class Finished(NamedTuple):

@@ -11,16 +11,17 @@ from tilefit.db.errors import DatabaseError, SetupError
 from tilefit.db.lookup import Catalog
 from tilefit.db.queue import Entry
 from tilefit.kernels.core.registry import KERNELS, find
-from tilefit.tuner.priors import Priors
-from tilefit.tuner.results import Tuned
-from tilefit.tuner.schedule import stored_shape
-from tilefit.tuner.service.contention import contention
-from tilefit.tuner.service.desk import Desk
-from tilefit.tuner.service.rounds import item_of, run_round
-from tilefit.tuner.session import Session
-from tilefit.tuner.settings import Settings
-from tilefit.tuner.workloads import Job
-from tilefit.tuner.workloads.jobs import crossed
+
+from ..priors import Priors
+from ..results import Tuned
+from ..schedule import stored_shape
+from ..session import Session
+from ..settings import Settings
+from ..workloads import Job
+from ..workloads.jobs import crossed
+from .contention import contention
+from .desk import Desk
+from .rounds import item_of, run_round
 
 _POLL_S = 2
 _CONTENTION_CHECK_S = 30

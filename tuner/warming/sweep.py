@@ -16,11 +16,12 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 from tilefit.kernels.core import warm_cache
 from tilefit.kernels.core.device import INTERPRETING, Device
-from tilefit.tuner.devices import target_device
-from tilefit.tuner.processes.parcel import Parcels
-from tilefit.tuner.warming.pool import Pool
-from tilefit.tuner.warming.warmer import Recipe
-from tilefit.tuner.workloads import Job
+
+from ..devices import target_device
+from ..processes.parcel import Parcels
+from ..workloads import Job
+from .pool import Pool
+from .warmer import Recipe
 
 MAX_LAUNCHES = 5_000_000
 

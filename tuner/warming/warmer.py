@@ -20,9 +20,10 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config, Kernel, Problem
-from tilefit.tuner.processes.child import reason_of
-from tilefit.tuner.processes.compiler import Compiler
-from tilefit.tuner.processes.parcel import Subject
+
+from ..processes.child import reason_of
+from ..processes.compiler import Compiler
+from ..processes.parcel import Subject
 
 _COMPILE_SECONDS = 600
 

@@ -13,11 +13,12 @@ from typing import Any
 
 from tilefit.kernels.core.registry import KERNELS, OPERATORS, Target, find
 from tilefit.kernels.traffic import log
-from tilefit.tuner.text import MIB, read_text, require_small
-from tilefit.tuner.workloads.documents import load_json, load_yaml
-from tilefit.tuner.workloads.jobs import Job, crossed, merged, require_few
-from tilefit.tuner.workloads.tables import read_table
-from tilefit.tuner.workloads.values import parse_words, positive, shown
+
+from ..text import MIB, read_text, require_small
+from .documents import load_json, load_yaml
+from .jobs import Job, crossed, merged, require_few
+from .tables import read_table
+from .values import parse_words, positive, shown
 
 _MAX_RECORDING_BYTES = 64 * MIB
 _MAX_LIST_BYTES = 8 * MIB

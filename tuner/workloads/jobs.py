@@ -12,7 +12,8 @@ from typing import Any
 from tilefit.db.records import words
 from tilefit.kernels.core.registry import Target
 from tilefit.kernels.core.spec import Kernel, Problem
-from tilefit.tuner.workloads.values import as_list, converted, shown
+
+from .values import as_list, converted, shown
 
 MAX_PROBLEMS = 10_000
 MAX_SIZE = 2**31 - 1

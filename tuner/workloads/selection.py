@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from tilefit.kernels.core.registry import Target, find
-from tilefit.tuner.workloads.files import read_workload
-from tilefit.tuner.workloads.jobs import Job, belongs, crossed, merged, require_few, usual
-from tilefit.tuner.workloads.models import model_jobs
-from tilefit.tuner.workloads.models.parts import Split
-from tilefit.tuner.workloads.values import as_list, positive
+
+from .files import read_workload
+from .jobs import Job, belongs, crossed, merged, require_few, usual
+from .models import model_jobs
+from .models.parts import Split
+from .values import as_list, positive
 
 
 def select(

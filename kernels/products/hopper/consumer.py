@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilefit.kernels.core.overlap import await_kernel_ahead
-from tilefit.kernels.products.hopper.epilogue import finish, load_epilogue, scaled, store_chunk
-from tilefit.kernels.products.hopper.mainloop import (
+from ...core.overlap import await_kernel_ahead
+from ..tiling import SWAP_BELOW
+from .epilogue import finish, load_epilogue, scaled, store_chunk
+from .mainloop import (
     FIRST,
     SECOND,
     await_turn,
@@ -18,8 +19,7 @@ from tilefit.kernels.products.hopper.mainloop import (
     start_sum,
     zero_sum,
 )
-from tilefit.kernels.products.hopper.ring import advance, origin_of, prefetch_rows, steps_of
-from tilefit.kernels.products.tiling import SWAP_BELOW
+from .ring import advance, origin_of, prefetch_rows, steps_of
 
 
 @gluon.jit

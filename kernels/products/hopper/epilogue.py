@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from tilefit.kernels.core.hopper import sync_threads, tma_store
-from tilefit.kernels.products.tiling import sum_partials
+from ...core.hopper import sync_threads, tma_store
+from ..tiling import sum_partials
 
 
 @gluon.jit

@@ -18,13 +18,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilefit.kernels.core.hopper import async_load, descriptor, tma_load
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead
-from tilefit.kernels.core.plan import Descriptor, Plan
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.hopper.mainloop import zero_sum
-from tilefit.kernels.products.hopper.plan import SHARED_BYTES, require_readable
-from tilefit.kernels.products.hopper.ring import (
+from ...core.hopper import async_load, descriptor, tma_load
+from ...core.overlap import admit_kernel_behind, await_kernel_ahead
+from ...core.plan import Descriptor, Plan
+from ...core.spec import Config
+from ..operands import Operands, Shape
+from ..tiling import prefetch_share, scale_strides
+from .mainloop import zero_sum
+from .plan import SHARED_BYTES, require_readable
+from .ring import (
     PRODUCER_REGISTERS,
     STEP_BYTES,
     advance,
@@ -32,8 +34,6 @@ from tilefit.kernels.products.hopper.ring import (
     prefetch_rows,
     release,
 )
-from tilefit.kernels.products.operands import Operands, Shape
-from tilefit.kernels.products.tiling import prefetch_share, scale_strides
 
 # Half an SM, so that the next launch's programs fit beside these and prefetch.
 MOST_SHARED_BYTES = (SHARED_BYTES - 1024) // 2

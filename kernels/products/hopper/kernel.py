@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilefit.kernels.products.hopper.consumer import consume
-from tilefit.kernels.products.hopper.mainloop import FIRST, SECOND
-from tilefit.kernels.products.hopper.ring import PRODUCER_REGISTERS, init_barriers, produce
+from .consumer import consume
+from .mainloop import FIRST, SECOND
+from .ring import PRODUCER_REGISTERS, init_barriers, produce
 
 
 @gluon.jit(

@@ -8,8 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilefit.kernels.products.hopper.ring import advance, release
-from tilefit.kernels.products.tiling import SWAP_BELOW
+from ..tiling import SWAP_BELOW
+from .ring import advance, release
 
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)
 

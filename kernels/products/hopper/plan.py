@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import triton
 
-from tilefit.kernels.core.hopper import descriptor
-from tilefit.kernels.core.plan import Plan, Unsupported, fits_tma
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.hopper.kernel import hopper_product_kernel
-from tilefit.kernels.products.hopper.ring import PRODUCER_REGISTERS, STEP_BYTES
-from tilefit.kernels.products.operands import SCALE_BLOCK, Groups, Operands, Shape
-from tilefit.kernels.products.tiling import SWAP_BELOW, Schedule, scale_strides
+from ...core.hopper import descriptor
+from ...core.plan import Plan, Unsupported, fits_tma
+from ...core.spec import Config
+from ..operands import SCALE_BLOCK, Groups, Operands, Shape
+from ..tiling import SWAP_BELOW, Schedule, scale_strides
+from .kernel import hopper_product_kernel
+from .ring import PRODUCER_REGISTERS, STEP_BYTES
 
 SHARED_BYTES = 227 * 1024
 _CHUNK_BYTES = 64 * 64 * 2

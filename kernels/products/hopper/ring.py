@@ -13,9 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from tilefit.kernels.core.hopper import async_load, sync_threads, tma_load
-from tilefit.kernels.core.overlap import admit_kernel_behind, await_kernel_ahead_with, prefetch_runs
-from tilefit.kernels.products.tiling import tile_origin
+from ...core.hopper import async_load, sync_threads, tma_load
+from ...core.overlap import admit_kernel_behind, await_kernel_ahead_with, prefetch_runs
+from ..tiling import tile_origin
 
 PRODUCER_REGISTERS = gl.constexpr(40)
 STEP_BYTES = gl.constexpr(128)

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.core.spec import Config, Problem, Variant
-from tilefit.kernels.products.estimate import cycles, ranked_tilings
-from tilefit.kernels.products.operands import Operands, Shape
-from tilefit.kernels.products.portable import plan_portable
-from tilefit.kernels.products.variants.folded import Folded
-from tilefit.kernels.products.variants.hopper import Hopper
-from tilefit.kernels.products.variants.portable import Portable
-from tilefit.kernels.products.variants.rowwise import Rowwise
-from tilefit.kernels.products.variants.schedule import tiling_of
+from ...core.device import Device
+from ...core.plan import Plan
+from ...core.spec import Config, Problem, Variant
+from ..estimate import cycles, ranked_tilings
+from ..operands import Operands, Shape
+from ..portable import plan_portable
+from .folded import Folded
+from .hopper import Hopper
+from .portable import Portable
+from .rowwise import Rowwise
+from .schedule import tiling_of
 
 __all__ = ["Folded", "Hopper", "Portable", "Rowwise", "batch_invariant", "plan_product", "variant"]
 

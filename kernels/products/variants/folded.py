@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.hopper.folded import folded_product_kernel, plan_folded
-from tilefit.kernels.products.hopper.ring import STEP_BYTES
-from tilefit.kernels.products.operands import Shape
-from tilefit.kernels.products.variants.hopper import Hopper
-from tilefit.kernels.products.variants.schedule import ADMITS, Shortlist, overlaps
+from ...core.device import Device
+from ...core.spec import Config
+from ..hopper.folded import folded_product_kernel, plan_folded
+from ..hopper.ring import STEP_BYTES
+from ..operands import Shape
+from .hopper import Hopper
+from .schedule import ADMITS, Shortlist, overlaps
 
 
 class Folded:

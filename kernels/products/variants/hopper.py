@@ -3,14 +3,14 @@
 import functools
 from typing import ClassVar
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.estimate import Tiling, ranked_tilings
-from tilefit.kernels.products.hopper.kernel import hopper_product_kernel
-from tilefit.kernels.products.hopper.plan import SHARED_BYTES, Budget, plan_hopper
-from tilefit.kernels.products.operands import SCALE_BLOCK, Shape
-from tilefit.kernels.products.variants.schedule import (
+from ...core.device import Device
+from ...core.dtypes import FP8
+from ...core.spec import Config
+from ..estimate import Tiling, ranked_tilings
+from ..hopper.kernel import hopper_product_kernel
+from ..hopper.plan import SHARED_BYTES, Budget, plan_hopper
+from ..operands import SCALE_BLOCK, Shape
+from .schedule import (
     ADMITS,
     SCHEDULE_KNOBS,
     Shortlist,

@@ -3,13 +3,13 @@
 import functools
 from typing import ClassVar
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.estimate import Tiling, ranked_tilings
-from tilefit.kernels.products.operands import Shape
-from tilefit.kernels.products.portable import plan_portable, product_kernel, shared_bytes
-from tilefit.kernels.products.variants.hopper import Hopper
-from tilefit.kernels.products.variants.schedule import (
+from ...core.device import Device
+from ...core.spec import Config
+from ..estimate import Tiling, ranked_tilings
+from ..operands import Shape
+from ..portable import plan_portable, product_kernel, shared_bytes
+from .hopper import Hopper
+from .schedule import (
     SCHEDULE_KNOBS,
     Shortlist,
     schedule_shortlist,

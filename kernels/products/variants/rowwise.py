@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.operands import Shape
-from tilefit.kernels.products.rowwise import plan_rowwise, rowwise_kernel
-from tilefit.kernels.products.variants.schedule import Shortlist
+from ...core.device import Device
+from ...core.spec import Config
+from ..operands import Shape
+from ..rowwise import plan_rowwise, rowwise_kernel
+from .schedule import Shortlist
 
 
 class Rowwise:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.plan import MAX_COUNTERS
-from tilefit.kernels.core.spec import Config
-from tilefit.kernels.products.estimate import SPLITS, Tiling
-from tilefit.kernels.products.operands import Shape
-from tilefit.kernels.products.tiling import COUNTERS_PER_TILE, can_split
+from ...core.device import Device
+from ...core.plan import MAX_COUNTERS
+from ...core.spec import Config
+from ..estimate import SPLITS, Tiling
+from ..operands import Shape
+from ..tiling import COUNTERS_PER_TILE, can_split
 
 Shortlist = Mapping[str, Sequence[Any]]
 

@@ -4,10 +4,10 @@ import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilefit.tuner.workloads.models.formats import named_format
-from tilefit.tuner.workloads.models.presets import blockwise_fp8
-from tilefit.tuner.workloads.models.section import Section
-from tilefit.tuner.workloads.models.source import load_config
+from ...workloads.models.formats import named_format
+from ...workloads.models.presets import blockwise_fp8
+from ...workloads.models.section import Section
+from ...workloads.models.source import load_config
 
 _QUANTIZATION_KEYS = "quantization_config", "compression_config"
 _DEFAULT_VOCABULARY, _VOCABULARY_STEP = 32768, 256

@@ -12,14 +12,15 @@ import platformdirs
 
 from tilefit.db.records import canonical
 from tilefit.engines import requested_families
-from tilefit.tuner.engines import OFFLINE
-from tilefit.tuner.engines.model_bench.batches import Batch
-from tilefit.tuner.engines.model_bench.config import Model
-from tilefit.tuner.processes.spawner import Spawner
-from tilefit.tuner.processes.worker import Ticket, Worker, exchange
+
+from ...processes.spawner import Spawner
+from ...processes.worker import Ticket, Worker, exchange
+from .. import OFFLINE
+from .batches import Batch
+from .config import Model
 
 if TYPE_CHECKING:
-    from tilefit.tuner.measure.measurer import Host
+    from ...measure.measurer import Host
 
 WORKER = "tilefit.tuner.engines.model_bench.in_vllm:VllmWorker"
 STOCK, PLUGIN = "stock", "tilefit"

@@ -14,13 +14,14 @@ from unittest import mock
 import torch
 
 from tilefit import kernels
-from tilefit.tuner.engines.model_bench.batches import GENERATED_TOKENS, TOKENS_PER_STEP, Batch
-from tilefit.tuner.engines.model_bench.config import Model
-from tilefit.tuner.engines.model_bench.engines import Sample, Started
-from tilefit.tuner.engines.model_bench.trace import Event, kernel_times
-from tilefit.tuner.engines.model_bench.weights import seed_weights
-from tilefit.tuner.measure.measurer import describe_host
-from tilefit.tuner.processes.child import Service
+
+from ...measure.measurer import describe_host
+from ...processes.child import Service
+from .batches import GENERATED_TOKENS, TOKENS_PER_STEP, Batch
+from .config import Model
+from .engines import Sample, Started
+from .trace import Event, kernel_times
+from .weights import seed_weights
 
 _WARM_STEPS, _TIMED_STEPS, _SCORED_STEPS = 4, 12, 4
 _WARM_REPLAYS, _TIMED_REPLAYS = 2, 10

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilefit.tuner.engines.model_bench.batches import Batch
-from tilefit.tuner.engines.model_bench.config import Model
-from tilefit.tuner.engines.model_bench.engines import PLUGIN, DoesNotFit, Sample, cache_folder, engines_for
-from tilefit.tuner.measure.measurer import Host
-from tilefit.tuner.measure.timers import in_rounds
+from ...measure.measurer import Host
+from ...measure.timers import in_rounds
+from .batches import Batch
+from .config import Model
+from .engines import PLUGIN, DoesNotFit, Sample, cache_folder, engines_for
 
 _ROUNDS = 5
 _START_SECONDS = 1800

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilefit.db.records import Benchmark, Cost, Run
-from tilefit.tuner.engines.model_bench.batches import Batch
-from tilefit.tuner.engines.model_bench.config import Model
-from tilefit.tuner.engines.model_bench.engines import PLUGIN, STOCK
-from tilefit.tuner.engines.model_bench.measure import Readings, timed_by_graphs
-from tilefit.tuner.engines.model_bench.trace import part_times
+
+from .batches import Batch
+from .config import Model
+from .engines import PLUGIN, STOCK
+from .measure import Readings, timed_by_graphs
+from .trace import part_times
 
 OP = "vllm"
 """What a model's times are stored under, in place of an operator and a kernel."""

@@ -1,6 +1,6 @@
 """Live peers: an engine's own kernels, checked against our reference and timed in the same race as ours."""
 
-from tilefit.tuner.engines import require_installed
+from .. import require_installed
 
 ENGINES = {"vllm": "tilefit.tuner.engines.peers.vllm:ENGINE"}
 """Where each `Engine` is. They are named and not imported, so that a command can refuse bad input at once."""

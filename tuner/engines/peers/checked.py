@@ -14,9 +14,10 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Args, Kernel, Problem
 from tilefit.kernels.core.tolerance import bits
 from tilefit.kernels.core.verify import Expectation
-from tilefit.tuner.engines.peers.spec import Engine, Outputs, Packed, Peer
-from tilefit.tuner.processes.child import WrongResult, reason_of
-from tilefit.tuner.processes.parcel import Subject
+
+from ...processes.child import WrongResult, reason_of
+from ...processes.parcel import Subject
+from .spec import Engine, Outputs, Packed, Peer
 
 
 class Refusal(Exception):

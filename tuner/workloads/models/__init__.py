@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilefit.tuner.workloads.jobs import Job, merged, require_few
-from tilefit.tuner.workloads.models.engine_rules import rules_of
-from tilefit.tuner.workloads.models.formats import quantization_of
-from tilefit.tuner.workloads.models.layout import parts_of
-from tilefit.tuner.workloads.models.lowering import steps_of
-from tilefit.tuner.workloads.models.parts import Split
-from tilefit.tuner.workloads.models.plugin_lowering import plugin_steps
-from tilefit.tuner.workloads.models.source import load_config
+from ..jobs import Job, merged, require_few
+from .engine_rules import rules_of
+from .formats import quantization_of
+from .layout import parts_of
+from .lowering import steps_of
+from .parts import Split
+from .plugin_lowering import plugin_steps
+from .source import load_config
 
 DEFAULT_BATCH_SIZES = tuple(2**power for power in range(14))
 

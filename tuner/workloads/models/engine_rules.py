@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
-from tilefit.tuner.workloads.models.families import family_of, model_type_of
-from tilefit.tuner.workloads.models.formats import BLOCK, Format, Quantization
-from tilefit.tuner.workloads.models.lowering import Step, step
-from tilefit.tuner.workloads.models.parts import Experts, Linear, Split, Ways
-from tilefit.tuner.workloads.models.source import ModelConfig
-from tilefit.tuner.workloads.values import shown
+from ..values import shown
+from .families import family_of, model_type_of
+from .formats import BLOCK, Format, Quantization
+from .lowering import Step, step
+from .parts import Experts, Linear, Split, Ways
+from .source import ModelConfig
 
 _MARLIN_GROUPS = (0, 32, 64, 128)
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from tilefit.tuner.workloads.models.section import Section
-from tilefit.tuner.workloads.models.source import ModelConfig
-from tilefit.tuner.workloads.values import shown
+from ..values import shown
+from .section import Section
+from .source import ModelConfig
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tilefit.tuner.workloads.models.section import Section
-from tilefit.tuner.workloads.models.source import ModelConfig
-from tilefit.tuner.workloads.values import dtype_name, shown
+from ..values import dtype_name, shown
+from .section import Section
+from .source import ModelConfig
 
 BLOCK = 128
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from tilefit.tuner.workloads.models.families import EXPERT_COUNT_KEYS, Family, family_of
-from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split, Ways
-from tilefit.tuner.workloads.models.section import Section
-from tilefit.tuner.workloads.models.source import ModelConfig
+from .families import EXPERT_COUNT_KEYS, Family, family_of
+from .parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split, Ways
+from .section import Section
+from .source import ModelConfig
 
 _MAX_LAYERS = 1024
 _SOFTMAX_ATTENTION = ("full", "sliding", "chunked", "indexed", "deepseek_sparse")

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tilefit.kernels.core.registry import find
-from tilefit.tuner.workloads.jobs import Job, crossed
-from tilefit.tuner.workloads.models.formats import BLOCK, NONE, Format, Quantization
-from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router
+
+from ..jobs import Job, crossed
+from .formats import BLOCK, NONE, Format, Quantization
+from .parts import Absorption, Experts, LatentCache, Linear, Part, Router
 
 _FUSED_KINDS = ("none", "fp8", "fp8-block")
 

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from tilefit.tuner.workloads.models.section import Section
-from tilefit.tuner.workloads.values import positive
+from ..values import positive
+from .section import Section
 
 
 class Ways(NamedTuple):

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from tilefit.engines import FAMILIES, requested_families
 from tilefit.engines.layers import takes_4bit
 from tilefit.kernels.core.dtypes import DTYPES
-from tilefit.tuner.workloads.models.engine_rules import Rules
-from tilefit.tuner.workloads.models.formats import NONE, Format, quantization_of
-from tilefit.tuner.workloads.models.layout import parts_of
-from tilefit.tuner.workloads.models.lowering import Step, cuts_a_block, require_whole_groups, step, widths_by_format
-from tilefit.tuner.workloads.models.parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split
-from tilefit.tuner.workloads.models.source import ModelConfig
+
+from .engine_rules import Rules
+from .formats import NONE, Format, quantization_of
+from .layout import parts_of
+from .lowering import Step, cuts_a_block, require_whole_groups, step, widths_by_format
+from .parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split
+from .source import ModelConfig
 
 _Lowered = Iterator[Step | str]
 """Launches, and the names of what stays with the engine."""

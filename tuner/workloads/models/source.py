@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tilefit.tuner.text import MIB, read_text
-from tilefit.tuner.workloads.documents import load_json
-from tilefit.tuner.workloads.models.presets import PRESETS
-from tilefit.tuner.workloads.models.section import Section
+from ...text import MIB, read_text
+from ..documents import load_json
+from .presets import PRESETS
+from .section import Section
 
 _MAX_BYTES = 8 * MIB
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?")

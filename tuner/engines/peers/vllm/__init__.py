@@ -6,9 +6,9 @@ import os
 
 import torch
 
-from tilefit.tuner.engines import OFFLINE
-from tilefit.tuner.engines.peers.spec import Engine
-from tilefit.tuner.engines.peers.vllm import experts, packed, products, streaming
+from ... import OFFLINE
+from ..spec import Engine
+from . import experts, packed, products, streaming
 
 # By default vLLM requantizes to scales that are powers of two, which is another computation than the reference's.
 # On Hopper it runs the same kernels on both.

@@ -9,8 +9,9 @@ from triton import cdiv
 from tilefit.engines.layers import BLOCK
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.core.tolerance import Close, bits
-from tilefit.tuner.engines.peers.spec import PRODUCT, Outputs, Packed, Peer
-from tilefit.tuner.engines.peers.vllm.products import require_deep_gemm
+
+from ..spec import PRODUCT, Outputs, Packed, Peer
+from .products import require_deep_gemm
 
 # vLLM rounds the gate and the up projection before SiLU, which moves a few of the intermediate's fp8 codes by a step.
 _QUANTIZED_LAYER = Close(rms=5e-2, worst=0.5)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.packed.formats import pack_columns, pack_rows, unpack_awq, unpack_rows
-from tilefit.tuner.engines.peers.spec import Outputs, Packed, Peer
+
+from ..spec import Outputs, Packed, Peer
 
 _SYMMETRIC_ZEROS = {4: 0x77777777, 8: 0x7F7F7F7F}  # GPTQ stores each zero less one.
 

@@ -7,7 +7,8 @@ import torch
 
 from tilefit.engines.layers import BLOCK
 from tilefit.kernels.core.spec import Args, Problem
-from tilefit.tuner.engines.peers.spec import Outputs, Packed, Peer
+
+from ..spec import Outputs, Packed, Peer
 
 _FUSED_A_SHAPE = 2112, 7168
 _FEW_ROWS = 16

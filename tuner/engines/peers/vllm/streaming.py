@@ -7,7 +7,8 @@ import torch
 
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.core.tolerance import Close, Codes, Tolerance, exact
-from tilefit.tuner.engines.peers.spec import Outputs, Packed, Peer
+
+from ..spec import Outputs, Packed, Peer
 
 # Dividing by a scale and multiplying by its reciprocal break ties differently.
 _CODES, _SCALES = Codes(0.02), Close(1e-5, 1e-5)
