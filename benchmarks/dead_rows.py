@@ -18,7 +18,7 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.core.registry import find
 from tilefit.kernels.core.spec import Config
-from tilefit.kernels.grouped.loads import draw_matrices
+from tilefit.kernels.grouped.inputs import draw_matrices
 from tilefit.tuner.measure.timers import Call, GraphTimer
 
 N, K, BLOCK = 2048, 4096, 128

@@ -11,7 +11,7 @@ from pathlib import Path
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.location import locate
 from tilefit.tuner.results import Tuned
-from tilefit.tuner.session import Session
+from tilefit.tuner.run.session import Session
 from tilefit.tuner.workloads import select
 
 BATCH_SIZES = (24, 100, 777)

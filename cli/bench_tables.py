@@ -9,7 +9,7 @@ from tilefit.tuner.results import Benched
 from .output import microseconds, note, print_table, speed_up
 
 if TYPE_CHECKING:
-    from tilefit.tuner.suite import Score
+    from tilefit.tuner.workloads.suite import Score
 
 _REASON_WIDTH = 120
 _RECORDED = "recorded earlier, back to back"

@@ -15,7 +15,7 @@ from tilefit.tuner.engines.model_bench.config import prepare_model
 from tilefit.tuner.engines.model_bench.engines import PLUGIN, arms_of
 from tilefit.tuner.engines.model_bench.measure import Measurement
 from tilefit.tuner.engines.model_bench.results import BatchResult, benchmarks_of, result_of
-from tilefit.tuner.request import Selectors
+from tilefit.tuner.run.request import Selectors
 from tilefit.tuner.workloads.selection import batch_sizes_of
 
 from .output import microseconds, note, print_json, print_table, speed_up

@@ -15,7 +15,7 @@ from .output import note
 
 if TYPE_CHECKING:
     from tilefit.kernels.core.device import Device
-    from tilefit.tuner.session import Session
+    from tilefit.tuner.run.session import Session
 
 
 def follow(

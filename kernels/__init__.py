@@ -43,7 +43,6 @@ from .quantization import (
     sgl_per_token_quant_fp8,
     swiglu_quant,
 )
-from .service import start_if_asked as _start_if_asked
 from .traffic import record
 
 __all__ = [
@@ -85,5 +84,3 @@ __all__ = [
     "shuffle_rows",
     "swiglu_quant",
 ]
-
-_start_if_asked()

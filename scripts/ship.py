@@ -12,12 +12,11 @@ from tilefit.db.records import Benchmark, Race, canonical
 from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.tuner import suite
 from tilefit.tuner.engines.peers import ENGINES
 from tilefit.tuner.results import Result, troubles
-from tilefit.tuner.session import Session, race_key
+from tilefit.tuner.run.session import Session, race_key
 from tilefit.tuner.settings import Settings
-from tilefit.tuner.workloads import Job, select
+from tilefit.tuner.workloads import Job, select, suite
 
 MODELS = (
     ("deepseek-v3", 8, None),

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tilefit.db.settings import seconds
 
-from .request import Request, Selectors
 from .results import Benched, Tuned, in_order_of, troubles
+from .run.request import Request, Selectors
 from .settings import Settings
 from .warming.pool import Pool
 

@@ -7,8 +7,8 @@ import typer
 
 from tilefit.db.settings import seconds
 from tilefit.tuner.engines.peers import ENGINES, locate_engine
-from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Benched, in_order_of
+from tilefit.tuner.run.request import Request, Selectors
 
 from ..bench_tables import note_refusals, print_scores, print_tables
 from ..options import AsJson, Database, Imports, Timeout
@@ -83,7 +83,7 @@ def bench(
         timeout=seconds("--timeout", timeout),
     )
     with request.open() as (session, store, jobs):
-        from tilefit.tuner.suite import RECORDED_ON, entries, recorded_times, scores
+        from tilefit.tuner.workloads.suite import RECORDED_ON, entries, recorded_times, scores
 
         if rival is not None:
             session.check_engine(rival)

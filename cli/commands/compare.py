@@ -32,7 +32,7 @@ def compare(
 
     from tilefit.dashboards import comparison
 
-    from ..today import loaded_kernels
+    from ..report_inputs import loaded_kernels
 
     kernels = loaded_kernels(imports)
     found = comparison.compare(*(comparison.timings_named(name, db, kernels, op) for name in (before, after)))

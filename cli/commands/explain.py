@@ -6,8 +6,8 @@ import typer
 
 from tilefit.db.location import locate
 from tilefit.db.records import INTERPRETER_NAME, words
-from tilefit.tuner.request import Request
 from tilefit.tuner.results import label
+from tilefit.tuner.run.request import Request
 
 from ..options import AsJson, Database, Imports
 from ..output import microseconds, note, print_json, print_table, speed_up
@@ -34,8 +34,8 @@ def explain(
 ) -> None:
     """Show which config a launch gets, from where, and on what evidence."""
     from tilefit.db.lookup import Catalog
-    from tilefit.tuner.devices import named_device
-    from tilefit.tuner.explanation import explanation
+    from tilefit.tuner.run.devices import named_device
+    from tilefit.tuner.run.explanation import explanation
 
     jobs = Request(op=op, words=fields or (), imports=imports or ()).jobs()
     if len(jobs) != 1:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tilefit.tuner.request import Selectors
+from tilefit.tuner.run.request import Selectors
 
 from ..options import AsJson, Database, Imports
 from ..output import print_json
@@ -68,7 +68,7 @@ def report(
     from tilefit.dashboards.results import Results
     from tilefit.db.location import uses_shipped
 
-    from ..today import loaded_kernels, local_gpu, wanted_problems
+    from ..report_inputs import loaded_kernels, local_gpu, wanted_problems
 
     shipped = uses_shipped() and not no_shipped
     results = Results(db, shipped=shipped, device=device, op=op, kernels=loaded_kernels(imports), here=local_gpu())

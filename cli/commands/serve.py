@@ -25,15 +25,15 @@ def serve(
 ) -> None:
     """Tune the problems that serving processes report as missed (TILEFIT_REPORT=1), most valuable first."""
     from tilefit.db.location import locate
-    from tilefit.tuner.processes.crew import Crew
+    from tilefit.tuner.workers.crew import Crew
 
     settings, limit, location = Settings(trials=trials), seconds("--timeout", timeout), locate(db)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a container's stop gives the leases back.
     with contextlib.suppress(KeyboardInterrupt), Crew() as crew:
         from tilefit.kernels.custom import load_user_kernels
+        from tilefit.tuner.run.session import Session
         from tilefit.tuner.service.desk import Desk
         from tilefit.tuner.service.serving import Service
-        from tilefit.tuner.session import Session
 
         load_user_kernels(imports)
         desk = Desk(location)

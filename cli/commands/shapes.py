@@ -1,7 +1,7 @@
 """`tilefit shapes`."""
 
 from tilefit.db import records
-from tilefit.tuner.request import Request, Selectors
+from tilefit.tuner.run.request import Request, Selectors
 
 from ..options import AsJson, Imports
 from ..output import note, print_json, print_table

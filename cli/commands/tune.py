@@ -9,8 +9,8 @@ import typer
 
 from tilefit.db.records import words
 from tilefit.db.settings import seconds
-from tilefit.tuner.request import Request, Selectors
 from tilefit.tuner.results import Tuned, in_order_of
+from tilefit.tuner.run.request import Request, Selectors
 from tilefit.tuner.settings import Settings
 
 from ..options import AsJson, Database, Imports, Sampler, Seed, Timeout, Trials
@@ -69,7 +69,7 @@ def tune(
     )
     if ray is None:
         with request.open() as (session, store, jobs):
-            from tilefit.tuner.session import distinct_races
+            from tilefit.tuner.run.session import distinct_races
 
             devices, jobs = [session.device], distinct_races(jobs)
             tuned = session.tune(jobs, store, request.remaining(settings))

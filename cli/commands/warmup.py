@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from tilefit.tuner.request import Request, Selectors
+from tilefit.tuner.run.request import Request, Selectors
 from tilefit.tuner.warming.pool import Pool
 
 from ..options import AsJson, Database, Imports

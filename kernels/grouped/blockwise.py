@@ -18,12 +18,12 @@ from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
 from . import variants
-from .loads import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
+from .inputs import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
 from .matmul import MEASURED_SHAPES
+from .out_operator import with_out_operator
 from .product import Product
 from .reference import BLOCK, dequantized, runs
 from .tiling import Work
-from .twins import twin_operators
 
 
 class Problem(NamedTuple):
@@ -168,7 +168,7 @@ def _bind(
     return out
 
 
-_NEW, _INTO = twin_operators(
+_NEW, _INTO = with_out_operator(
     "grouped_fp8_blockwise_mm",
     "Tensor mat_a, Tensor mat_b, Tensor scales_a, Tensor scales_b, Tensor? offs, Tensor? masked_m, "
     "SymInt? expected_rows, ScalarType out_dtype",

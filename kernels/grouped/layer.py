@@ -12,7 +12,7 @@ from tilefit.db.records import Cost
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, FP8
 from ..core.tolerance import Close
-from .loads import draw_choices, draw_matrices, touched_experts
+from .inputs import draw_choices, draw_matrices, touched_experts
 from .reference import BLOCK, dequantized, runs
 from .tiles import FP8_MAX, LEAST_AMAX
 

@@ -14,7 +14,7 @@ from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
 from . import variants
-from .loads import draw_ends, draw_matrices, draw_values, touched_experts
+from .inputs import draw_ends, draw_matrices, draw_values, touched_experts
 from .product import Product
 from .reference import ACTIVATIONS, runs
 from .tiling import Work

@@ -9,8 +9,8 @@ from ..core.dtypes import FLOATS, FP8, HALF, NAMES
 from ..core.operator import Binding
 from .experts import FUSED_EXPERTS
 from .layer import Layer, Problem
+from .out_operator import with_out_operator
 from .reference import BLOCK
-from .twins import twin_operators
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -77,7 +77,7 @@ def _bind(
     return out
 
 
-_NEW, _INTO = twin_operators(
+_NEW, _INTO = with_out_operator(
     "fused_experts",
     "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w1_scale, "
     "Tensor? w2_scale, Tensor? expert_map, str quant, SymInt global_num_experts, float factor",

@@ -6,8 +6,8 @@ from ..core import checks
 from ..core.dtypes import FLOATS, NAMES
 from ..core.operator import Binding
 from .matmul import GROUPED_MM, Problem
+from .out_operator import with_out_operator
 from .product import Product
-from .twins import twin_operators
 
 
 def _bind(
@@ -56,7 +56,7 @@ def _bind(
     return out
 
 
-NEW, INTO = twin_operators(
+NEW, INTO = with_out_operator(
     "npu_grouped_matmul",
     "Tensor x, Tensor weight, Tensor? group_list, Tensor? bias, Tensor? scale, Tensor? per_token_scale, "
     "bool counts, str activation, bool splits_k, ScalarType dtype",

@@ -1,7 +1,9 @@
-"""Counts the problems that a process launches, for `tilefit tune --workload`."""
+"""What a serving process may opt into: recording its launches, reporting its misses and picking up new winners."""
 
+from .background import start_if_asked
 from .recorder import record, record_if_asked
 
 __all__ = ["record"]
 
 record_if_asked()
+start_if_asked()

@@ -8,7 +8,7 @@ import pytest
 from tilefit.db.location import SHIPPED
 from tilefit.db.records import canonical
 from tilefit.db.store import Store
-from tilefit.tuner.session import race_key
+from tilefit.tuner.run.session import race_key
 
 SHIP = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "ship.py"))
 

@@ -25,12 +25,12 @@ from tilefit.db.location import Location
 from tilefit.db.queue import Queue
 from tilefit.db.records import Finalist
 from tilefit.db.store import Store
-from tilefit.kernels import reload, service
+from tilefit.kernels import reload
 from tilefit.kernels.core import operator
 from tilefit.kernels.core.device import identify
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.kernels.service import reporter, start_if_asked
-from tilefit.kernels.service.refresher import Refresher
+from tilefit.kernels.traffic import background, reporter, start_if_asked
+from tilefit.kernels.traffic.refresher import Refresher
 
 
 @pytest.fixture
@@ -160,20 +160,20 @@ def test_a_tuner_that_cannot_write_says_how_to_merge(database):
 
 def test_misses_wait_in_bounded_memory_for_the_database(database, device, launch, monkeypatch):
     monkeypatch.setattr(reporter, "MAX_PENDING", 2)
-    chore = reporter.Reporter(interval=3600)
-    operator.observers.append(chore)
+    task = reporter.Reporter(interval=3600)
+    operator.observers.append(task)
     with pytest.warns(UserWarning, match="does not exist"):
         for m in (1, 2, 3, 2):
             launch(m)
     with pytest.raises(DatabaseError, match="not been made"):
-        chore.step()
+        task.step()
     assert not database.exists()
 
     queue, here = Queue(Store()), identify(device).id
-    chore.step()
+    task.step()
     launch(2)
-    chore.stop()
-    postgres.eventually(lambda: not chore._pending)
+    task.stop()
+    postgres.eventually(lambda: not task._pending)
     expected = [(Item(here, "double", '{"k":8,"m":2}'), 3), (Item(here, "double", '{"k":8,"m":1}'), 1)]
     assert [(entry.item, entry.calls) for entry in queue.entries(here)] == expected
 
@@ -196,9 +196,9 @@ def test_a_refresh_prepares_before_it_switches_and_a_failed_one_changes_nothing(
 )
 def test_the_refresh_interval_is_typed_like_any_duration(monkeypatch, text, intervals):
     monkeypatch.setenv("TILEFIT_REFRESH", text)
-    monkeypatch.setattr(service, "observers", [])
+    monkeypatch.setattr(background, "observers", [])
     start_if_asked()
-    assert [chore._interval for chore in service.observers] == intervals
+    assert [task._interval for task in background.observers] == intervals
 
 
 @pytest.mark.parametrize("name", ["TILEFIT_REPORT", "TILEFIT_REFRESH"])

@@ -15,10 +15,10 @@ from tilefit.db.queue import Queue
 from tilefit.db.records import canonical
 from tilefit.db.store import Store
 from tilefit.kernels.core.device import identify
+from tilefit.tuner.run.session import Session
 from tilefit.tuner.service.contention import contention
 from tilefit.tuner.service.desk import Desk
 from tilefit.tuner.service.serving import Service
-from tilefit.tuner.session import Session
 from tilefit.tuner.settings import Settings
 
 SERVE = [sys.executable, "-m", "tilefit.cli", "serve", "--import", "served"]

@@ -20,7 +20,7 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.plan import Unsupported
 from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.tuner.devices import target_device
+from tilefit.tuner.run.devices import target_device
 
 
 class Layout(NamedTuple):

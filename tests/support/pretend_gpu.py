@@ -11,14 +11,14 @@ import toys
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
-from tilefit.tuner import station
 from tilefit.tuner.measure.measurer import Host, Standings
 from tilefit.tuner.measure.timers import Timing
-from tilefit.tuner.processes import crew
-from tilefit.tuner.processes.child import Service
-from tilefit.tuner.processes.compiler import Compiler
-from tilefit.tuner.session import Session
+from tilefit.tuner.run import station
+from tilefit.tuner.run.session import Session
 from tilefit.tuner.settings import Settings
+from tilefit.tuner.workers import crew
+from tilefit.tuner.workers.child import Service
+from tilefit.tuner.workers.compiler import Compiler
 
 BEST_BLOCK = 256
 

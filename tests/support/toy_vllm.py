@@ -12,7 +12,7 @@ import torch
 from tilefit.kernels.core.device import Device
 from tilefit.tuner.engines.model_bench.engines import Sample, Started
 from tilefit.tuner.measure.measurer import Host
-from tilefit.tuner.processes.child import Service
+from tilefit.tuner.workers.child import Service
 
 US_A_TOKEN = {"stock": 12.0, "humming": 11.0, "tilefit": 10.0}
 

@@ -6,7 +6,7 @@ import toys
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.store import Store
 from tilefit.tuner.engines import peers
-from tilefit.tuner.session import Session
+from tilefit.tuner.run.session import Session
 
 pytestmark = pytest.mark.kernel
 

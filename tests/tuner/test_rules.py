@@ -9,10 +9,10 @@ from results import race
 
 from tilefit.db.records import Cost, Finalist, Trial
 from tilefit.db.settings import seconds
-from tilefit.tuner import finals
-from tilefit.tuner.finals import Placed
 from tilefit.tuner.measure.inputs import Inputs, copy_count
 from tilefit.tuner.measure.timers import Timing
+from tilefit.tuner.run import finals
+from tilefit.tuner.run.finals import Placed
 from tilefit.tuner.search import SAMPLERS
 from tilefit.tuner.settings import SAMPLER_NAMES
 

@@ -12,8 +12,8 @@ import triton
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.store import Store
 from tilefit.kernels.core.choice import ranked
-from tilefit.tuner import finals
-from tilefit.tuner.session import Session
+from tilefit.tuner.run import finals
+from tilefit.tuner.run.session import Session
 from tilefit.tuner.settings import Settings
 
 pytestmark = pytest.mark.kernel
@@ -148,7 +148,7 @@ def test_a_recheck_searches_only_if_the_winner_lost_ground(tune, session, tmp_pa
 
 
 def test_a_budget_goes_first_to_count_times_time(session, store, monkeypatch):
-    monkeypatch.setattr("tilefit.tuner.schedule._MAX_IN_FLIGHT", 1)
+    monkeypatch.setattr("tilefit.tuner.run.schedule._MAX_IN_FLIGHT", 1)
     kernel = toys.kernel()
     jobs = [toys.job(kernel, m, count) for m, count in ((1, 1), (2, 1000), (3, 30))]
     results = session.tune(jobs, store, Settings(budget=3600, trials=1))
@@ -156,7 +156,7 @@ def test_a_budget_goes_first_to_count_times_time(session, store, monkeypatch):
 
 
 def test_a_budget_that_runs_out_cuts_even_a_stuck_problem_and_the_session_goes_on(tune, database, monkeypatch):
-    monkeypatch.setattr("tilefit.tuner.schedule._GRACE_SECONDS", 0)
+    monkeypatch.setattr("tilefit.tuner.run.schedule._GRACE_SECONDS", 0)
     stuck = toys.kernel(reference=lambda problem, args: time.sleep(3600))
     results = tune(toys.job(stuck, 1), toys.job(stuck, 2), settings=Settings(budget=0.5))
     assert [each.status for each in results] == ["unfinished"] * 2

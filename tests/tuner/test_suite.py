@@ -6,9 +6,9 @@ import pytest
 
 from tilefit.cli.bench_tables import print_scores, print_tables
 from tilefit.kernels.core.registry import find
-from tilefit.tuner import suite
 from tilefit.tuner.engines.peers.vllm import ENGINE
 from tilefit.tuner.results import Benched
+from tilefit.tuner.workloads import suite
 
 
 def timed(op, *, live=None, recorded=None):

@@ -22,10 +22,10 @@ from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config
 
 from ..engines.peers.checked import CheckedCall, EnginePeer, refusing
-from ..estimates import rough_us
-from ..processes.child import Service, WrongResult, reason_of
-from ..processes.parcel import Subject
+from ..workers.child import Service, WrongResult, reason_of
+from ..workers.pickling import Subject
 from .ceilings import measure_ceilings
+from .estimates import rough_us
 from .inputs import Inputs
 from .timers import GraphTimer, Replay, Timing, WallTimer, in_rounds
 

@@ -7,7 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from ..text import MIB, possible_headers, read_text, rows_of
+from ..workloads.text import MIB, possible_headers, read_text, rows_of
 
 Frozen = tuple[tuple[str, Any], ...]
 """A problem or a config, as a key."""

@@ -11,7 +11,7 @@ from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.custom import load_user_kernels
 
-from ..session import Session
+from ..run.session import Session
 from ..settings import Settings
 from ..workloads import Job
 from .rounds import Finished, run_round

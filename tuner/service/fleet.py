@@ -15,9 +15,9 @@ from tilefit.db.errors import DatabaseError
 from tilefit.db.queue import MAX_ATTEMPTS
 from tilefit.kernels.core.device import Device
 
-from ..priors import Priors
 from ..results import Tuned
-from ..schedule import stored_shape
+from ..run.priors import Priors
+from ..run.schedule import stored_shape
 from ..settings import Settings
 from ..workloads import Job
 from .actors import Lane, Lost, pack, seats

@@ -12,7 +12,7 @@ from tilefit.db.records import DeviceId, Run, canonical
 from tilefit.db.tables import Record
 
 from ..results import Tuned
-from ..session import Session, race_key
+from ..run.session import Session, race_key
 from ..settings import Settings
 from ..workloads import Job
 

@@ -12,10 +12,10 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.queue import Entry
 from tilefit.kernels.core.registry import KERNELS, find
 
-from ..priors import Priors
 from ..results import Tuned
-from ..schedule import stored_shape
-from ..session import Session
+from ..run.priors import Priors
+from ..run.schedule import stored_shape
+from ..run.session import Session
 from ..settings import Settings
 from ..workloads import Job
 from ..workloads.jobs import crossed

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from ..processes.spawner import Spawner
-from ..processes.worker import Ticket, Worker, exchange
+from ..workers.spawner import Spawner
+from ..workers.worker import Ticket, Worker, exchange
 
 _SERVICE = "tilefit.tuner.warming.warmer:Warmer"
 _MAX_WORKERS = 32

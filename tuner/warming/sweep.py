@@ -17,8 +17,8 @@ from tilefit.db.records import words
 from tilefit.kernels.core import warm_cache
 from tilefit.kernels.core.device import INTERPRETING, Device
 
-from ..devices import target_device
-from ..processes.parcel import Parcels
+from ..run.devices import target_device
+from ..workers.pickling import Parcels
 from ..workloads import Job
 from .pool import Pool
 from .warmer import Recipe

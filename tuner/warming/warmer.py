@@ -21,9 +21,9 @@ from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config, Kernel, Problem
 
-from ..processes.child import reason_of
-from ..processes.compiler import Compiler
-from ..processes.parcel import Subject
+from ..workers.child import reason_of
+from ..workers.compiler import Compiler
+from ..workers.pickling import Subject
 
 _COMPILE_SECONDS = 600
 

@@ -14,10 +14,10 @@ from typing import Any
 from tilefit.kernels.core.registry import KERNELS, OPERATORS, Target, find
 from tilefit.kernels.traffic import log
 
-from ..text import MIB, read_text, require_small
 from .documents import load_json, load_yaml
 from .jobs import Job, crossed, merged, require_few
 from .tables import read_table
+from .text import MIB, read_text, require_small
 from .values import parse_words, positive, shown
 
 _MAX_RECORDING_BYTES = 64 * MIB

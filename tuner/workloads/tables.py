@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from ..text import possible_headers, rows_of
+from .text import possible_headers, rows_of
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,.'’\s\ufffd])\d{3}(\1\d{3})*(?P<fraction>[.,]0{1,2})?")

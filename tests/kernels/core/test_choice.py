@@ -18,7 +18,7 @@ from tilefit.kernels.grouped.experts import FUSED_EXPERTS
 from tilefit.kernels.packed.gptq import GPTQ_GEMM
 from tilefit.kernels.products import variants
 from tilefit.kernels.products.scaled import SCALED_MM, ScaledProblem
-from tilefit.tuner.suite import suite_jobs
+from tilefit.tuner.workloads.suite import suite_jobs
 
 H100 = Device("h100", 90, 132)
 PROBLEM = ScaledProblem(16, 64, 256, "int8")

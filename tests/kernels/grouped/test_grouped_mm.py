@@ -7,7 +7,7 @@ from tilefit.kernels import grouped_mm, override
 from tilefit.kernels.core.device import Device, identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.plan import Plan
-from tilefit.kernels.grouped.loads import draw_counts, touched_experts
+from tilefit.kernels.grouped.inputs import draw_counts, touched_experts
 from tilefit.kernels.grouped.matmul import GROUPED_MM, Problem
 
 pytestmark = pytest.mark.kernel

@@ -13,7 +13,7 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import DeviceId, Finalist
 from tilefit.kernels.core.device import INTERPRETING, Device
 from tilefit.tuner import warmup
-from tilefit.tuner.devices import target_device
+from tilefit.tuner.run.devices import target_device
 from tilefit.tuner.warming.sweep import warm
 from tilefit.tuner.workloads import select
 

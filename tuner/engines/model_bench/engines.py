@@ -13,8 +13,8 @@ import platformdirs
 from tilefit.db.records import canonical
 from tilefit.engines import requested_families
 
-from ...processes.spawner import Spawner
-from ...processes.worker import Ticket, Worker, exchange
+from ...workers.spawner import Spawner
+from ...workers.worker import Ticket, Worker, exchange
 from .. import OFFLINE
 from .batches import Batch
 from .config import Model

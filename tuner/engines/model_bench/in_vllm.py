@@ -16,7 +16,7 @@ import torch
 from tilefit import kernels
 
 from ...measure.measurer import describe_host
-from ...processes.child import Service
+from ...workers.child import Service
 from .batches import GENERATED_TOKENS, TOKENS_PER_STEP, Batch
 from .config import Model
 from .engines import Sample, Started

@@ -15,8 +15,8 @@ from tilefit.kernels.core.spec import Args, Kernel, Problem
 from tilefit.kernels.core.tolerance import bits
 from tilefit.kernels.core.verify import Expectation
 
-from ...processes.child import WrongResult, reason_of
-from ...processes.parcel import Subject
+from ...workers.child import WrongResult, reason_of
+from ...workers.pickling import Subject
 from .spec import Engine, Outputs, Packed, Peer
 
 

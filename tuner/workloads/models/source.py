@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ...text import MIB, read_text
 from ..documents import load_json
+from ..text import MIB, read_text
 from .presets import PRESETS
 from .section import Section
 

@@ -8,7 +8,7 @@ import torch
 from ..core.operator import Operator
 
 
-def twin_operators(name: str, inputs: str, bind: Callable[..., torch.Tensor]) -> tuple[Operator, Operator]:
+def with_out_operator(name: str, inputs: str, bind: Callable[..., torch.Tensor]) -> tuple[Operator, Operator]:
     """`name` and `name_out`, from the schema of the inputs and a `bind` whose last parameter is an optional `out`."""
 
     @functools.wraps(bind)

@@ -13,8 +13,8 @@ from tilefit.kernels.core.choice import Choice, ranked
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.spec import Config
 
-from .estimates import rough_us
-from .workloads import Job
+from ..measure.estimates import rough_us
+from ..workloads import Job
 
 _NEIGHBOURS = 3
 # The share of a launch's time that tuning tends to save, by where its config comes from now.

@@ -9,9 +9,9 @@ from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS, Target, find
 
+from ..workloads import Job
+from ..workloads.jobs import belongs, crossed
 from .session import race_key
-from .workloads import Job
-from .workloads.jobs import belongs, crossed
 
 
 def _stale_jobs(location: Location, device: Device) -> list[Job]:

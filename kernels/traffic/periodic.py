@@ -14,11 +14,11 @@ _EXIT_WAIT_S = 2
 _log = logging.getLogger("tilefit")
 
 
-class Chore(abc.ABC):
+class PeriodicTask(abc.ABC):
     """An observer of launches, whose thread starts at the first one in each process."""
 
     meanwhile: str
-    """What happens while the chore fails."""
+    """What happens while the task fails."""
     runs_at_exit = False
 
     def __init__(self, interval: float) -> None:

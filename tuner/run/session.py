@@ -10,19 +10,19 @@ from typing import Literal, Self
 from tilefit.db.records import Run, canonical
 from tilefit.kernels.core.device import Device
 
+from ..engines.peers import locate_engine
+from ..results import Benched, Tuned
+from ..settings import Settings
+from ..workers.crew import Crew
+from ..workers.worker import Task
+from ..workloads import Job
+from ..workloads.jobs import merged
 from .benchmarking import Benchmarking
-from .engines.peers import locate_engine
 from .ledger import Ledger, ResultStore
 from .priors import Priors
-from .processes.crew import Crew
-from .processes.worker import Task
-from .results import Benched, Tuned
 from .schedule import run_all
-from .settings import Settings
 from .station import Berth, Demand, Station
 from .tuning import Tuning
-from .workloads import Job
-from .workloads.jobs import merged
 
 
 class Session:

@@ -10,8 +10,8 @@ from tilefit.db.records import Race, minor_version, words
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import Device
 
-from .results import label
-from .workloads import Job
+from ..results import label
+from ..workloads import Job
 
 
 def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[str]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tilefit.db.records import Trial, canonical
 from tilefit.kernels.core.spec import Config
 
-from .processes.child import Fault
-from .processes.compiler import Build
-from .processes.worker import Ticket
+from ..workers.child import Fault
+from ..workers.compiler import Build
+from ..workers.worker import Ticket
 from .station import Berth, ProblemFailed
 
 

@@ -7,13 +7,13 @@ from tilefit.db.records import Benchmark, words
 from tilefit.kernels.core.choice import Choice
 from tilefit.kernels.core.spec import Config
 
+from ..measure.measurer import NO_GRAPH, Standings
+from ..measure.timers import Timing
+from ..results import Benched
+from ..workers.worker import Task
 from .finals import distinct
 from .ledger import Ledger
-from .measure.measurer import NO_GRAPH, Standings
-from .measure.timers import Timing
 from .priors import Priors
-from .processes.worker import Task
-from .results import Benched
 from .station import Berth, ProblemFailed, failing_alone
 
 

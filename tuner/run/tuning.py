@@ -11,14 +11,14 @@ import triton
 from tilefit.db.records import Finalist, Race, SearchLog
 from tilefit.kernels.core.spec import Config
 
+from ..results import Tuned
+from ..search import Search
+from ..settings import Settings
+from ..workers.worker import Task
 from . import finals
 from .finals import Placed
 from .ledger import Ledger
 from .priors import Priors
-from .processes.worker import Task
-from .results import Tuned
-from .search import Search
-from .settings import Settings
 from .station import Berth, ProblemFailed, failing_alone
 from .trials import Trials
 

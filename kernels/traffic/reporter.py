@@ -10,7 +10,7 @@ from tilefit.db.records import canonical
 
 from ..core.device import identify
 from ..core.operator import Launched
-from .chore import Chore
+from .periodic import PeriodicTask
 
 MAX_PENDING = 4096
 """Distinct problems that may wait to be reported. Further ones go uncounted until there is room."""
@@ -18,7 +18,7 @@ MAX_PENDING = 4096
 _MISSES = ("nearest", "heuristic")
 
 
-class Reporter(Chore):
+class Reporter(PeriodicTask):
     meanwhile = "misses are counted, and reported once it can be written"
     runs_at_exit = True
 

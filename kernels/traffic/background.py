@@ -1,4 +1,4 @@
-"""What a serving process may opt into: reporting its misses, and picking up new winners at an interval."""
+"""Starts the reporter and the refresher, if the environment asks for them."""
 
 import os
 import warnings

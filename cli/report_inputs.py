@@ -9,8 +9,8 @@ from tilefit.db.records import DeviceId
 from tilefit.kernels.core.device import default_torch_device, identify
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.custom import load_user_kernels
-from tilefit.tuner.suite import CALLED_BY_ENGINES
 from tilefit.tuner.workloads import select
+from tilefit.tuner.workloads.suite import CALLED_BY_ENGINES
 
 
 def loaded_kernels(imports: Sequence[str] | None) -> dict[str, KernelInfo]:

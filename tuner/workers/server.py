@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from .child import answer_requests
 
-_PRELOADED = ("tilefit.kernels", "tilefit.tuner.measure.measurer", "tilefit.tuner.processes.compiler")
+_PRELOADED = ("tilefit.kernels", "tilefit.tuner.measure.measurer", "tilefit.tuner.workers.compiler")
 _PR_SET_PDEATHSIG = 1
 _FORK_SAFE_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # In case an import asks whether CUDA is available.
 

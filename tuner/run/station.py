@@ -10,15 +10,15 @@ from tilefit.db.records import Cost, words
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Config
 
-from .engines.peers.checked import EngineSubject
-from .measure.inputs import copy_count, size_of
-from .measure.measurer import Host
-from .processes.child import reason_of
-from .processes.compiler import Build, Builds
-from .processes.crew import Crew
-from .processes.parcel import Parcels
-from .processes.worker import Task, Ticket
-from .workloads import Job
+from ..engines.peers.checked import EngineSubject
+from ..measure.inputs import copy_count, size_of
+from ..measure.measurer import Host
+from ..workers.child import reason_of
+from ..workers.compiler import Build, Builds
+from ..workers.crew import Crew
+from ..workers.pickling import Parcels
+from ..workers.worker import Task, Ticket
+from ..workloads import Job
 
 _LAUNCH_SECONDS = 10
 _COMPILE_OVER_LAUNCH = 6

@@ -10,7 +10,7 @@ from .worker import T as Result
 from .worker import Task, Ticket, Worker, exchange
 
 _MEASURER = "tilefit.tuner.measure.measurer:Measurer"
-_COMPILER = "tilefit.tuner.processes.compiler:Compiler"
+_COMPILER = "tilefit.tuner.workers.compiler:Compiler"
 _MAX_COMPILERS = 32
 
 

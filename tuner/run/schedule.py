@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from .processes.worker import Task
+from ..workers.worker import Task
+from ..workloads import Job
 from .station import Demand, Station
-from .workloads import Job
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 _BOOT = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
-    "from tilefit.tuner.processes.server import serve; serve(*arguments)"
+    "from tilefit.tuner.workers.server import serve; serve(*arguments)"
 )
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _NOT_INHERITED = ("TILEFIT_RECORD", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")

@@ -6,10 +6,10 @@ from tilefit.db.snapshot import count_races
 
 from ..core.choice import Chooser, current_chooser
 from ..core.operator import switch_to
-from .chore import Chore
+from .periodic import PeriodicTask
 
 
-class Refresher(Chore):
+class Refresher(PeriodicTask):
     meanwhile = "launches keep their configs until a refresh succeeds"
     _installed: tuple[int, Chooser] | None = None
 

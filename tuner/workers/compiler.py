@@ -13,7 +13,7 @@ from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
 
 from .child import Fault, Service, reason_of
 from .crew import Crew
-from .parcel import Subject
+from .pickling import Subject
 from .worker import Ticket
 
 _NICENESS = 5  # The measuring worker must not queue for a core.

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from tilefit.db.records import Race, Trial
 from tilefit.kernels.core.spec import Config
 
-from .measure.timers import Timing
+from ..measure.timers import Timing
 
 _LEADERS = 3
 _WITHIN_REACH = 1.1

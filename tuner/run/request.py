@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.db.location import Where, locate
 
-from .processes.crew import Crew
-from .settings import Settings
+from ..settings import Settings
+from ..workers.crew import Crew
 
 if TYPE_CHECKING:
     from tilefit.db.fallback import FallbackStore
     from tilefit.kernels.core.device import Device
 
-    from .service.fleet import Fleet
+    from ..service.fleet import Fleet
+    from ..workloads import Job
     from .session import Session
-    from .workloads import Job
 
 
 class Selectors(NamedTuple):
@@ -56,8 +56,8 @@ class Request:
         """All that it selects, stale or not."""
         from tilefit.kernels.custom import load_user_kernels
 
-        from .suite import suite_jobs
-        from .workloads import parse_words, select
+        from ..workloads import parse_words, select
+        from ..workloads.suite import suite_jobs
 
         load_user_kernels(self.imports)
         if not self.suite:
@@ -84,8 +84,8 @@ class Request:
     def open_on_ray(
         self, address: str, note: Callable[[str], None]
     ) -> "Iterator[tuple[Fleet, FallbackStore, dict[Device, list[Job]]]]":
-        from .service.desk import Desk
-        from .service.fleet import open_fleet
+        from ..service.desk import Desk
+        from ..service.fleet import open_fleet
         from .session import distinct_races
 
         jobs_for = self._selection()

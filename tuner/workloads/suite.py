@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import find
 
-from .results import Benched
-from .workloads import Job, select
+from ..results import Benched
+from . import Job, select
 
 RECORDED_ON = "h100-80gb-hbm3"
 
