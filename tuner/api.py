@@ -10,7 +10,7 @@ from tilefit.db.settings import seconds
 from .results import Benched, Tuned, in_order_of, troubles
 from .run.request import Request, Selectors
 from .settings import Settings
-from .warming.pool import Pool
+from .workers.pool import Pool
 
 if TYPE_CHECKING:
     from .warming.sweep import Warmed
@@ -130,7 +130,7 @@ def warmup(
         fields={**(problem or {}), **fields},
         selectors=Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine),
     )
-    with Pool() as pool:
+    with Pool.for_warmup() as pool:
         from .warming.sweep import warm
 
         warmed = warm(pool, request.jobs(), out=out, device=device, db=db)

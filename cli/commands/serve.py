@@ -25,27 +25,27 @@ def serve(
 ) -> None:
     """Tune the problems that serving processes report as missed (TILEFIT_REPORT=1), most valuable first."""
     from tilefit.db.location import locate
-    from tilefit.tuner.workers.crew import Crew
+    from tilefit.tuner.workers.pool import Pool
 
     settings, limit, location = Settings(trials=trials), seconds("--timeout", timeout), locate(db)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a container's stop gives the leases back.
-    with contextlib.suppress(KeyboardInterrupt), Crew() as crew:
+    with contextlib.suppress(KeyboardInterrupt), Pool.for_tuning() as pool:
         from tilefit.kernels.custom import load_user_kernels
         from tilefit.tuner.run.session import Session
-        from tilefit.tuner.service.desk import Desk
-        from tilefit.tuner.service.serving import Service
+        from tilefit.tuner.service.queue_client import QueueClient
+        from tilefit.tuner.service.serving import QueueTuner
 
         load_user_kernels(imports)
-        desk = Desk(location)
+        client = QueueClient(location)
         try:
-            with Session(timeout=limit, crew=crew) as session:
+            with Session(timeout=limit, pool=pool) as session:
                 note(f"Serving {session.device.name} from {location}.")
-                for result in Service(session, desk, settings, note).run(once=once):
+                for result in QueueTuner(session, client, settings, note).run(once=once):
                     outcome = result.error or f"{microseconds(result.us)} µs"
                     print(f"{result.status} {result.op} {words(result.problem)}: {outcome}", flush=True)
         finally:
-            if desk.store.advice:
-                note(f"warning: {desk.store.advice}")
+            if client.store.advice:
+                note(f"warning: {client.store.advice}")
 
 
 COMMANDS = [serve]

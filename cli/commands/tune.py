@@ -75,9 +75,9 @@ def tune(
             tuned = session.tune(jobs, store, request.remaining(settings))
             results = follow(devices, "Tuning", tuned, len(jobs), _line)
     else:
-        with request.open_on_ray(ray, note) as (fleet, store, wanted):
-            devices, jobs = fleet.devices, [job for each in wanted.values() for job in each]
-            results = follow(devices, "Tuning", fleet.tune(wanted, request.remaining(settings)), len(jobs), _line)
+        with request.open_on_ray(ray, note) as (actors, store, wanted):
+            devices, jobs = actors.devices, [job for each in wanted.values() for job in each]
+            results = follow(devices, "Tuning", actors.tune(wanted, request.remaining(settings)), len(jobs), _line)
     ordered = results if budget else in_order_of(jobs, results)
     reached = [result for result in ordered if result.status != "unfinished"]
     if as_json:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from tilefit.tuner.run.request import Request, Selectors
-from tilefit.tuner.warming.pool import Pool
+from tilefit.tuner.workers.pool import Pool
 
 from ..options import AsJson, Database, Imports
 from ..output import note, print_json
@@ -48,7 +48,7 @@ def warmup(
     """Compile all that will launch, at every batch size up to the largest, so that no request waits."""
     selectors = Selectors(model, tp, ep, dp, batch_sizes, quant, workload, engine)
     request = Request(op=op, words=fields or (), selectors=selectors, imports=imports or ())
-    with Pool() as pool:
+    with Pool.for_warmup() as pool:
         from tilefit.tuner.warming.sweep import warm
 
         warmed = warm(pool, request.jobs(), out=out, device=device, db=db, track=_track)

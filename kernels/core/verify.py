@@ -6,6 +6,12 @@ from .spec import Args, Kernel, Problem
 from .tolerance import bits
 
 
+def poison(tensor: torch.Tensor) -> None:
+    """Sets all bits, which is NaN in every float type."""
+    raw = bits(tensor)
+    raw.fill_(255 if raw.dtype == torch.uint8 else -1)
+
+
 class Expectation:
     """What `args` must hold after a launch. Call `reset`, launch, then `fault`."""
 
@@ -19,13 +25,12 @@ class Expectation:
         self.reset()
 
     def reset(self) -> None:
-        """Restores in-place inputs, and poisons the other outputs with all ones, which is NaN in every float type."""
+        """Restores in-place inputs, and poisons the other outputs."""
         for name in self._tolerances:
             if name in self._initial:
                 self._bits(name).copy_(self._initial[name])
             else:
-                output = self._bits(name)
-                output.fill_(255 if output.dtype == torch.uint8 else -1)
+                poison(getattr(self._args, name))
 
     def fault(self) -> str | None:
         for name, tolerance in self._tolerances.items():

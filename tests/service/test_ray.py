@@ -15,7 +15,7 @@ from postgres import unavailable
 from tilefit.db.queue import Queue
 from tilefit.db.store import Store
 from tilefit.tuner.service import cluster
-from tilefit.tuner.service.actors import Seat, seats
+from tilefit.tuner.service.actors import Placement, placements
 
 
 def isolated(scenario, folder):
@@ -68,10 +68,10 @@ def test_a_cluster_must_be_named(address):
         cluster._require_listener(address)
 
 
-def test_one_seat_for_each_gpu():
+def test_one_actor_for_each_gpu():
     def node(name, gpus, alive=True):
         return {"NodeID": name, "Alive": alive, "Resources": {"GPU": float(gpus)} if gpus else {}}
 
     nodes = [node("head", 0), node("a", 2), node("dead", 8, alive=False)]
-    assert seats(nodes) == [Seat("a", 1, 0, 2), Seat("a", 1, 1, 2)]
-    assert seats(nodes[:1]) == [Seat("head", 0, 0, 1)]
+    assert placements(nodes) == [Placement("a", 1, 0, 2), Placement("a", 1, 1, 2)]
+    assert placements(nodes[:1]) == [Placement("head", 0, 0, 1)]

@@ -17,8 +17,8 @@ from tilefit.db.store import Store
 from tilefit.kernels.core.device import identify
 from tilefit.tuner.run.session import Session
 from tilefit.tuner.service.contention import contention
-from tilefit.tuner.service.desk import Desk
-from tilefit.tuner.service.serving import Service
+from tilefit.tuner.service.queue_client import QueueClient
+from tilefit.tuner.service.serving import QueueTuner
 from tilefit.tuner.settings import Settings
 
 SERVE = [sys.executable, "-m", "tilefit.cli", "serve", "--import", "served"]
@@ -113,7 +113,7 @@ def test_value_goes_first_and_rows_are_only_data(item, tmp_path):
     report(store.location, wanted | dict.fromkeys(nonsense + strangers, 5))
 
     with Session() as session:
-        results = list(Service(session, Desk(None), Settings(), notes.append).run(once=True))
+        results = list(QueueTuner(session, QueueClient(None), Settings(), notes.append).run(once=True))
 
     assert [(each.problem["m"], each.problem["k"]) for each in results] == [(1, 16), (100, 4), (1, 8)]
     states = {entry.item: entry.state for entry in Queue(store).entries(item(1).device)}

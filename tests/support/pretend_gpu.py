@@ -11,14 +11,14 @@ import toys
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
-from tilefit.tuner.measure.measurer import Host, Standings
+from tilefit.tuner.measure.measurer import Host, RaceTimes
 from tilefit.tuner.measure.timers import Timing
-from tilefit.tuner.run import station
+from tilefit.tuner.run import machine
 from tilefit.tuner.run.session import Session
 from tilefit.tuner.settings import Settings
-from tilefit.tuner.workers import crew
-from tilefit.tuner.workers.child import Service
+from tilefit.tuner.workers import pool
 from tilefit.tuner.workers.compiler import Compiler
+from tilefit.tuner.workers.handler import Handler
 
 BEST_BLOCK = 256
 
@@ -27,7 +27,7 @@ def us_of(config):
     return 10 + abs(math.log2(config["BLOCK"] / BEST_BLOCK))
 
 
-class Measurer(Service):
+class Measurer(Handler):
     def __init__(self, connection):
         super().__init__(connection)
         self.held = set()
@@ -38,20 +38,20 @@ class Measurer(Service):
     def warm_up(self):
         pass
 
-    def prepare(self, subject):
-        self.held.add(subject.values[0])
+    def prepare(self, ref):
+        self.held.add(ref.values[0])
         with open(os.environ["HELD"], "a") as log:
             print(json.dumps(sorted(self.held)), file=log)
 
-    def release(self, subject):
-        self.held.remove(subject.values[0])
+    def release(self, ref):
+        self.held.remove(ref.values[0])
         return {}
 
-    def trial(self, subject, config, best_us, seconds):
-        return us_of(config)
+    def trial(self, ref, candidate, best_us, seconds):
+        return us_of(candidate.config)
 
-    def race(self, subject, configs, *others):
-        return Standings([Timing(us_of(config), 0) for config in configs], {}, {})
+    def race(self, ref, candidates, *others):
+        return RaceTimes([Timing(us_of(each.config), 0) for each in candidates], {}, {})
 
 
 class ShortLivedCompiler(Compiler):
@@ -69,16 +69,16 @@ def plan_in_the_pool(plan, problem, args, config):
 
 def main(database):
     os.environ["TUNER"] = str(os.getpid())
-    crew._MEASURER = "pretend_gpu:Measurer"
-    crew._COMPILER = "pretend_gpu:ShortLivedCompiler"
+    pool._MEASURER = "pretend_gpu:Measurer"
+    pool._COMPILER = "pretend_gpu:ShortLivedCompiler"
     store = FallbackStore(database)
-    with Session(crew=crew.Crew(interpret_without_gpu=False)) as session:
+    with Session(pool=pool.Pool.for_tuning(interpret_without_gpu=False)) as session:
         healthy = toys.kernel(toys.variant(blocks=(64, 128, 256, 512)))
         results = list(session.tune([toys.job(healthy, m) for m in (1, 16, 64, 128, 1024)], store))
         binaries = session.binaries
 
         # The healthy config's binary exists by now, so a short limit cannot catch it on a busy machine.
-        session._station.builds._seconds = station._LAUNCH_SECONDS
+        session._machine.builds._seconds = machine._LAUNCH_SECONDS
         faults = "none", "uncompilable", "kills_compiler", "stalls_compiler"
         faulty = toys.kernel(toys.variant(faults=faults, plan=plan_in_the_pool), name="faulty")
         results += session.tune([toys.job(faulty, m) for m in (1, 2)], store, Settings(sampler="exhaustive"))

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from tilefit.kernels.core.device import Device
-from tilefit.tuner.engines.model_bench.engines import Sample, Started
+from tilefit.tuner.engines.model_bench.in_vllm import Sample, Started
 from tilefit.tuner.measure.measurer import Host
-from tilefit.tuner.workers.child import Service
+from tilefit.tuner.workers.handler import Handler
 
 US_A_TOKEN = {"stock": 12.0, "humming": 11.0, "tilefit": 10.0}
 
@@ -24,7 +24,7 @@ def is_running(pid):
         return False
 
 
-class Worker(Service):
+class Worker(Handler):
     def start(self, model, folder, batches, environment, options, log, seconds):
         self.announce(None, seconds)
         self.arm = options.get("linear_backend", "stock" if environment["TILEFIT_ENABLE"] == "0" else "tilefit")

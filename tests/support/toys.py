@@ -1,5 +1,7 @@
 """A kernel that doubles a vector, with a knob that makes it misbehave. It is not registered."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ import triton.language as tl
 from tilefit.db.records import Cost
 from tilefit.kernels.core.spec import Kernel, Variant
 from tilefit.kernels.core.tolerance import exact
+from tilefit.tuner.candidates.base import Candidate, Loaded
 from tilefit.tuner.workloads import Job
 
 
@@ -91,3 +94,14 @@ def kernel(*variants, **changes):
 
 def job(kernel, m=5, count=1, **fields):
     return Job(kernel.name, kernel, Problem(m, **fields), count)
+
+
+@dataclass(frozen=True)
+class Multiply(Candidate):
+    """Plain PyTorch in the place of a config. Only a factor of 2 is right."""
+
+    factor: int
+
+    def load(self, inputs):
+        calls = [partial(torch.mul, args.x, self.factor, out=args.out) for args in inputs.copies]
+        return Loaded(calls, inputs.expectation)

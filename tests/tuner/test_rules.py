@@ -12,7 +12,7 @@ from tilefit.db.settings import seconds
 from tilefit.tuner.measure.inputs import Inputs, copy_count
 from tilefit.tuner.measure.timers import Timing
 from tilefit.tuner.run import finals
-from tilefit.tuner.run.finals import Placed
+from tilefit.tuner.run.finals import TimedConfig
 from tilefit.tuner.search import SAMPLERS
 from tilefit.tuner.settings import SAMPLER_NAMES
 
@@ -24,7 +24,7 @@ def config(number, variant="a"):
 
 
 def placed(number, us, spread=0.0, variant="a"):
-    return Placed(config(number, variant), Timing(us, spread))
+    return TimedConfig(config(number, variant), Timing(us, spread))
 
 
 @pytest.mark.parametrize(("incumbent_us", "spread", "winner"), [(10.05, 0.03, 2), (10.07, 0.03, 1), (10.4, 0.5, 1)])

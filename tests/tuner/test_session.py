@@ -188,7 +188,7 @@ def test_the_worker_holds_no_inputs_of_finished_problems(tune, session):
 
 def test_a_worker_that_is_killed_while_idle_costs_no_trial(tune, session):
     tune(toys.job(toys.kernel(), 1))
-    workers = psutil.Process(session._crew._spawner._server.pid).children()
+    workers = psutil.Process(session._pool._spawner._server.pid).children()
     assert workers
     for worker in workers:
         worker.kill()

@@ -17,20 +17,18 @@ import triton
 
 from tilefit.db.records import SEPARATED
 from tilefit.kernels.core.device import INTERPRETING, Device, default_torch_device, identify
-from tilefit.kernels.core.program import Runner
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.kernels.core.spec import Config
 
-from ..engines.peers.checked import CheckedCall, EnginePeer, refusing
-from ..workers.child import Service, WrongResult, reason_of
-from ..workers.pickling import Subject
+from ..candidates.base import Candidate, Loaded
+from ..candidates.engine_kernel import EngineKernel, refusing, restricted_to
+from ..workers.handler import Handler, WrongResult, reason_of
+from ..workers.pickling import ProblemRef
 from .ceilings import measure_ceilings
 from .estimates import rough_us
 from .inputs import Inputs
 from .timers import GraphTimer, Replay, Timing, WallTimer, in_rounds
 
 _SETUP_SECONDS = 120
-_ENGINE_SECONDS = 300  # To import an engine, or for one of its kernels to compile itself at first use.
 _TRIAL_US, _TRIAL_SAMPLES = 3_000, 3
 _HOPELESS_FACTOR, _HOPELESS_AFTER_US = 1.3, 1_000
 _SWITCH_MATTERS_BELOW_US = 5_000  # On an idle H200, a graph starts up to 30 µs later if another ran last.
@@ -67,19 +65,19 @@ def describe_host() -> Host:
     return Host(identify(device), memory, versions, frozenset(KERNELS))
 
 
-class Standings(NamedTuple):
-    configs: list[Timing]
+class RaceTimes(NamedTuple):
+    candidates: list[Timing]
     peers: dict[str, Timing]
     refused: dict[str, str]
 
 
-class Measurer(Service):
-    """A config is blamed by its position in the request, and a peer by its name."""
+class Measurer(Handler):
+    """A candidate is blamed by its position in the request, and a peer by its name."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._built_in = frozenset(KERNELS)
-        self._inputs: dict[Subject, Inputs] = {}
+        self._inputs: dict[ProblemRef, Inputs] = {}
         self._seconds: dict[str, float] = defaultdict(float)
         torch.set_grad_enabled(False)
         torch.set_float32_matmul_precision("highest")
@@ -95,7 +93,7 @@ class Measurer(Service):
         return describe_host()._replace(built_in=self._built_in)
 
     def warm_up(self) -> None:
-        """Starts CUDA, cuBLAS and Triton's driver, which runs gcc if its cache is empty, while the tuner imports."""
+        """Starts CUDA, cuBLAS and Triton's driver, which runs gcc if its cache is empty, ahead of the first trial."""
         if self._on_gpu:
             self._timer.wait()
             matrix = torch.randn(64, 64, device=self._device)
@@ -107,33 +105,38 @@ class Measurer(Service):
 
     def start_engine(self, engine: str) -> str:
         """Imports the engine whose `Engine` is at `module:name`, and returns its version."""
-        self.announce(None, _ENGINE_SECONDS)
+        self.announce(None, EngineKernel.load_seconds)
         with self._spending("importing the engine"), refusing("importing it"):
             return pkgutil.resolve_name(engine).start()
 
-    def prepare(self, subject: Subject) -> None:
-        self._inputs_of(subject)
+    def prepare(self, ref: ProblemRef) -> None:
+        self._inputs_of(ref)
 
-    def release(self, subject: Subject) -> dict[str, float]:
+    def release(self, ref: ProblemRef) -> dict[str, float]:
         """Drops a problem's inputs, and says where the time went since it was last asked."""
-        self._inputs.pop(subject, None)
+        self._inputs.pop(ref, None)
         self._timer.trim()
         spent, self._seconds = self._seconds, defaultdict(float)
         return spent
 
-    def trial(self, subject: Subject, config: Config, best_us: float, seconds: float) -> float:
-        """A quick time, in µs, of a config that matches the reference."""
-        return self._on_sound_inputs(subject, lambda: self._trial(subject, config, best_us, seconds))
+    def trial(self, ref: ProblemRef, candidate: Candidate, best_us: float, seconds: float) -> float:
+        """A quick time, in µs, of a candidate that matches the reference."""
+        return self._on_undamaged_inputs(ref, lambda: self._trial(ref, candidate, best_us, seconds))
 
     def race(
-        self, subject: Subject, configs: Sequence[Config], peers: Sequence[str], one_by_one: bool, seconds: float
-    ) -> Standings:
-        """Checks the configs, then times them and the peers in interleaved rounds.
+        self,
+        ref: ProblemRef,
+        candidates: Sequence[Candidate],
+        peers: Mapping[str, Candidate],
+        one_by_one: bool,
+        seconds: float,
+    ) -> RaceTimes:
+        """Checks the candidates, then times them and the peers in interleaved rounds. A peer that fails is left out.
 
         Replays that are queued together are the least noisy. `one_by_one` starts each on an idle GPU, as the
         suite's peers were recorded, and knows which one crashed.
         """
-        return self._on_sound_inputs(subject, lambda: self._race(subject, configs, peers, one_by_one, seconds))
+        return self._on_undamaged_inputs(ref, lambda: self._race(ref, candidates, peers, one_by_one, seconds))
 
     def survived(self) -> bool:
         try:
@@ -142,8 +145,8 @@ class Measurer(Service):
             return False
         return True
 
-    def _on_sound_inputs(self, subject: Subject, measure: Callable[[], Outcome]) -> Outcome:
-        was_used = self._inputs_of(subject).used
+    def _on_undamaged_inputs(self, ref: ProblemRef, measure: Callable[[], Outcome]) -> Outcome:
+        was_used = self._inputs_of(ref).used
         try:
             return measure()
         except WrongResult:
@@ -153,21 +156,25 @@ class Measurer(Service):
         return measure()
 
     def _race(
-        self, subject: Subject, configs: Sequence[Config], peers: Sequence[str], one_by_one: bool, seconds: float
-    ) -> Standings:
-        inputs = self._inputs_of(subject)
-        runners = [self._load(inputs, number, config) for number, config in enumerate(configs)]
+        self,
+        ref: ProblemRef,
+        candidates: Sequence[Candidate],
+        peers: Mapping[str, Candidate],
+        one_by_one: bool,
+        seconds: float,
+    ) -> RaceTimes:
+        inputs = self._inputs_of(ref)
+        all_loaded = [self._load(inputs, number, candidate) for number, candidate in enumerate(candidates)]
         with self._spending("final races"):
             replays: dict[int | str, Replay] = {}
             refused = {}
-            for number, runner in enumerate(runners):
+            for number, loaded in enumerate(all_loaded):
                 self.announce(number, seconds)
-                replays[number] = self._checked_replay(subject, runner)
-            for name in peers:
-                is_engines = isinstance(inputs.kernel.peers[name], EnginePeer)
-                self.announce(name, _ENGINE_SECONDS if is_engines else _SETUP_SECONDS)
+                replays[number] = self._checked_replay(ref, loaded)
+            for name, peer in peers.items():
+                self.announce(name, peer.load_seconds)
                 try:
-                    replays.update(self._peer_replay(inputs, name))
+                    replays.update(self._peer_replay(inputs, name, peer))
                 except Exception as error:
                     if not self.survived():
                         raise
@@ -175,32 +182,34 @@ class Measurer(Service):
             draws_power = self._on_gpu and inputs.cost.flops > _DRAWS_POWER_FLOPS_PER_BYTE * inputs.cost.bytes
             timings = self._interleave(replays, one_by_one, _REST_PER_WORK if draws_power else 0, seconds)
         peer_timings = {name: timing for name, timing in timings.items() if isinstance(name, str)}
-        return Standings([timings[number] for number in range(len(configs))], peer_timings, refused)
+        return RaceTimes([timings[number] for number in range(len(candidates))], peer_timings, refused)
 
-    def _inputs_of(self, subject: Subject) -> Inputs:
-        if subject not in self._inputs:
+    def _inputs_of(self, ref: ProblemRef) -> Inputs:
+        if ref not in self._inputs:
             self.announce(None, _SETUP_SECONDS)
             timer = self._timer  # It picks the stream that everything runs on.
             with self._spending("inputs and references"):
-                self._inputs[subject] = Inputs(*subject.open(), self._device, self._memory)
+                kernel, problem = ref.open()
+                kernel = restricted_to(ref.engine, kernel) if ref.engine else kernel
+                self._inputs[ref] = Inputs(kernel, problem, self._device, self._memory)
                 timer.wait()
-        return self._inputs[subject]
+        return self._inputs[ref]
 
-    def _load(self, inputs: Inputs, number: int, config: Config) -> Runner:
-        self.announce(number, _SETUP_SECONDS)
+    def _load(self, inputs: Inputs, number: int, candidate: Candidate) -> Loaded:
+        self.announce(number, candidate.load_seconds)
         with self._spending("loading binaries"):
-            return Runner(inputs.kernel, inputs.problem, inputs.copies[0], config)
+            return candidate.load(inputs)
 
-    def _trial(self, subject: Subject, config: Config, best_us: float, seconds: float) -> float:
-        inputs = self._inputs_of(subject)
-        runner = self._load(inputs, 0, config)
+    def _trial(self, ref: ProblemRef, candidate: Candidate, best_us: float, seconds: float) -> float:
+        inputs = self._inputs_of(ref)
+        loaded = self._load(inputs, 0, candidate)
         self.announce(0, seconds)
         with self._spending("checking"):
-            us = self._check(subject, Replay(functools.partial(runner, inputs.copies[0]), 1))
+            us = self._check(ref, loaded, Replay(loaded.calls[0], 1))
         if not self._on_gpu:
             return us
         with self._spending("timing"):
-            replay = self._record(inputs, runner)
+            replay = self._timer.record(loaded.calls, rough_us(inputs.cost))
             (us,) = self._timer.sample([replay])
             if us * replay.calls < _HOPELESS_AFTER_US or us < best_us * _HOPELESS_FACTOR:
                 count = min(max(int(_TRIAL_US / (us * replay.calls)), 1), _TRIAL_SAMPLES)
@@ -208,34 +217,31 @@ class Measurer(Service):
             self._timer.recover()
         return us
 
-    def _record(self, inputs: Inputs, runner: Runner) -> Replay:
-        calls = [functools.partial(runner, args) for args in inputs.copies]
-        return self._timer.record(calls, rough_us(inputs.cost))
-
-    def _check(self, subject: Subject, replay: Replay) -> float:
-        inputs = self._inputs[subject]
-        inputs.used = True
-        inputs.expectation.reset()
+    def _check(self, ref: ProblemRef, loaded: Loaded, replay: Replay) -> float:
+        if loaded.check is None:
+            raise WrongResult("its outputs cannot be checked")
+        self._inputs[ref].used = True
+        loaded.check.reset()
         (us,) = self._timer.sample([replay])
-        if fault := inputs.expectation.fault():
-            del self._inputs[subject]
+        if fault := loaded.check.fault():
+            del self._inputs[ref]
             self._timer.recover()
             raise WrongResult(fault)
         return us
 
-    def _checked_replay(self, subject: Subject, runner: Runner) -> Replay:
+    def _checked_replay(self, ref: ProblemRef, loaded: Loaded) -> Replay:
         """Checks what will be timed, after an earlier launch: that shows state left behind and overlaps that race."""
-        inputs = self._inputs[subject]
-        once = Replay(functools.partial(runner, inputs.copies[0]), 1)
+        inputs = self._inputs[ref]
+        once = Replay(loaded.calls[0], 1)
         once.run()
-        replay = self._record(inputs, runner)
+        replay = self._timer.record(loaded.calls, rough_us(inputs.cost))
         if self._on_gpu:
             replay.run()  # A graph has counters of its own, which the launch above did not touch.
-        self._check(subject, once if inputs.kernel.in_place else replay)
+        self._check(ref, loaded, once if inputs.kernel.in_place else replay)
         return replay
 
-    def _peer_replay(self, inputs: Inputs, name: str) -> dict[int | str, Replay]:
-        calls = [inputs.kernel.peers[name](inputs.problem, args) for args in inputs.copies]
+    def _peer_replay(self, inputs: Inputs, name: str, peer: Candidate) -> dict[int | str, Replay]:
+        calls, check = peer.load(inputs)
         calls[0]()
         self._timer.wait()
         if self._timer.can_record(calls[0]):
@@ -244,8 +250,11 @@ class Measurer(Service):
             replay = self._timer.record(calls, max(us / 2, rough_us(inputs.cost)))
         else:
             name, replay = f"{name}{NO_GRAPH}", Replay.plain(calls[:2])
-        if isinstance(calls[0], CheckedCall):
-            calls[0].check(replay.run)
+        if check:
+            check.reset()
+            replay.run()
+            if fault := check.fault():
+                raise WrongResult(fault)
         return {name: replay}
 
     def _interleave(

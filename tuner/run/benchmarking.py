@@ -7,31 +7,36 @@ from tilefit.db.records import Benchmark, words
 from tilefit.kernels.core.choice import Choice
 from tilefit.kernels.core.spec import Config
 
-from ..measure.measurer import NO_GRAPH, Standings
+from ..candidates.base import Candidate, LibraryCall
+from ..candidates.engine_kernel import engine_kernels
+from ..measure.measurer import NO_GRAPH, RaceTimes
 from ..measure.timers import Timing
 from ..results import Benched
+from ..workers.handler import Fault
 from ..workers.worker import Task
 from .finals import distinct
-from .ledger import Ledger
 from .priors import Priors
-from .station import Berth, ProblemFailed, failing_alone
+from .run_log import RunLog
+from .trials import ProblemFailed, Trials, failing_alone
 
 
 class Benchmarking:
     def __init__(
         self,
-        berth: Berth,
+        trials: Trials,
+        engine: str | None,
         priors: Priors,
         recorded: Mapping[str, float],
-        ledger: Ledger,
+        log: RunLog,
         fatal_peers: dict[tuple[str, str], str],
     ) -> None:
-        """`fatal_peers` holds, by kernel and name, why a peer cost a process. It is not given another."""
-        self._berth = berth
-        self._job = berth.job
+        """`fatal_peers` holds, by kernel and name, why a peer crashed or hung a worker. It does not run again."""
+        self._trials = trials
+        self._job = job = trials.job
+        self._engine_peers = engine_kernels(engine, job.kernel, job.problem) if engine else {}
         self._priors = priors
         self._recorded = recorded
-        self._ledger = ledger
+        self._log = log
         self._fatal_peers = fatal_peers
 
     def run(self) -> Task[Benched]:
@@ -39,42 +44,42 @@ class Benchmarking:
             result = yield from self._bench()
         except ProblemFailed as failure:
             result = self._result(error=str(failure))
-        yield from self._berth.release()
+        yield from self._trials.release()
         return result
 
     def _bench(self) -> Task[Benched]:
         with failing_alone("looking its config up"):
             choices = self._priors.choices(self._job)
         guesses = [choice for choice in choices if choice.source == "heuristic"]
-        self._berth.build(guesses[0].config)  # So that both compile at once.
+        self._trials.build(guesses[0].config)  # So that both compile at once.
         chosen = yield from self._first_that_builds(choices)
         heuristic = yield from self._first_that_builds(guesses)
         configs = distinct([chosen.config, heuristic.config])
-        standings = yield from self._race(configs)
-        ours, guessed = standings.configs[0], standings.configs[-1]
+        times = yield from self._race(configs)
+        ours, guessed = times.candidates[0], times.candidates[-1]
         # A peer with its host overhead is no fair match, so it does not stand in for a recorded time.
-        live = tuple(name for name in self._berth.engine_peers if name in standings.peers)
+        live = tuple(name for name in self._engine_peers if name in times.peers)
         recorded = {} if live else self._recorded
-        self._ledger.add(
+        self._log.add(
             [
                 self._row("tuned", chosen.source, chosen.config, ours),
                 self._row("heuristic", "heuristic", heuristic.config, guessed),
-                *(self._row("peer", name, None, timing) for name, timing in standings.peers.items()),
+                *(self._row("peer", name, None, timing) for name, timing in times.peers.items()),
                 *(self._row("recorded", name, None, Timing(us, 0)) for name, us in recorded.items()),
             ]
         )
-        cost = self._berth.cost
-        limit = cost.limit_us(self._ledger.run.ceilings)
+        cost = self._trials.cost
+        limit = cost.limit_us(self._log.run.ceilings)
         return self._result(
             config=chosen.config,
             source=chosen.source,
             us=ours.us,
             spread=ours.spread,
             heuristic_us=guessed.us,
-            peers={name: timing.us for name, timing in standings.peers.items()},
+            peers={name: timing.us for name, timing in times.peers.items()},
             engine_peers=live,
             recorded=recorded,
-            refused=standings.refused,
+            refused=times.refused,
             tb_per_s=cost.bytes / ours.us / 1e6,
             tflop_per_s=cost.flops / ours.us / 1e6,
             share_of_limit=limit and limit / ours.us,
@@ -84,7 +89,7 @@ class Benchmarking:
         """A launch passes over a config that does not compile, so this does too."""
         reason = ""
         for choice in choices:
-            build = self._berth.build(choice.config)
+            build = self._trials.build(choice.config)
             while not build.done:
                 yield
             if build.fault is None:
@@ -92,20 +97,20 @@ class Benchmarking:
             reason = f"{words(choice.config)}: {build.fault.reason}"
         raise ProblemFailed(reason)
 
-    def _race(self, configs: list[Config]) -> Task[Standings]:
+    def _race(self, configs: list[Config]) -> Task[RaceTimes]:
         kernel, fatal = self._job.kernel, self._fatal_peers
-        peers = [name for name in kernel.peers if kernel.peer_applies(name, self._job.problem)]
-        peers += self._berth.engine_peers
+        own = (name for name in kernel.peers if kernel.peer_applies(name, self._job.problem))
+        peers: dict[str, Candidate] = {**{name: LibraryCall(name) for name in own}, **self._engine_peers}
         while True:
-            if self._berth.engine_peers:
+            if self._engine_peers:
                 # A race in the queue would meet a fatal peer again, and each new worker imports the engine anew.
-                yield from self._berth.idle_measurer()
+                yield from self._trials.until_measurer_is_idle()
             barred = {name: fatal[kernel.name, name] for name in peers if (kernel.name, name) in fatal}
-            allowed = [name for name in peers if name not in barred]
-            ticket = yield from self._berth.race(configs, allowed, one_by_one=True)
-            if ticket.fault is None:
-                return ticket.value._replace(refused=ticket.value.refused | barred)
-            status, reason, culprit = ticket.fault
+            allowed = {name: peer for name, peer in peers.items() if name not in barred}
+            outcome = yield from self._trials.race(configs, allowed, one_by_one=True)
+            if not isinstance(outcome, Fault):
+                return outcome._replace(refused=outcome.refused | barred)
+            status, reason, culprit = outcome
             if isinstance(culprit, int):
                 raise ProblemFailed(f"{words(configs[culprit])}: {status}: {reason}")
             peer = str(culprit).removesuffix(NO_GRAPH)
@@ -114,7 +119,7 @@ class Benchmarking:
     def _row(self, role: Any, name: str, config: Config | None, timing: Timing) -> Benchmark:
         job = self._job
         return Benchmark(
-            run_id=self._ledger.run.id,
+            run_id=self._log.run.id,
             op=job.op,
             kernel=job.kernel.name,
             problem=job.kernel.stored(job.problem),
@@ -123,8 +128,8 @@ class Benchmarking:
             config=config,
             us=timing.us,
             spread=timing.spread,
-            cost=self._berth.cost,
+            cost=self._trials.cost,
         )
 
     def _result(self, **fields: Any) -> Benched:
-        return Benched.of(self._job, self._berth.device.name, run_id=self._ledger.run.id, **fields)
+        return Benched.of(self._job, self._trials.device.name, run_id=self._log.run.id, **fields)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilefit.db.location import Where, locate
 
 from ..settings import Settings
-from ..workers.crew import Crew
+from ..workers.pool import Pool
 
 if TYPE_CHECKING:
     from tilefit.db.fallback import FallbackStore
     from tilefit.kernels.core.device import Device
 
-    from ..service.fleet import Fleet
+    from ..service.actor_pool import ActorPool
     from ..workloads import Job
     from .session import Session
 
@@ -69,7 +69,7 @@ class Request:
     @contextlib.contextmanager
     def open(self) -> "Iterator[tuple[Session, FallbackStore, list[Job]]]":
         location = locate(self.db)
-        with Crew() as crew:
+        with Pool.for_tuning() as pool:
             # Imported only now, while the workers' server imports much the same.
             from tilefit.db.fallback import FallbackStore
 
@@ -77,21 +77,21 @@ class Request:
 
             jobs_for = self._selection()
             store = FallbackStore(location)
-            with Session(timeout=self.timeout, crew=crew) as session, _advising(store):
+            with Session(timeout=self.timeout, pool=pool) as session, _advising(store):
                 yield session, store, jobs_for(session.device)
 
     @contextlib.contextmanager
     def open_on_ray(
         self, address: str, note: Callable[[str], None]
-    ) -> "Iterator[tuple[Fleet, FallbackStore, dict[Device, list[Job]]]]":
-        from ..service.desk import Desk
-        from ..service.fleet import open_fleet
+    ) -> "Iterator[tuple[ActorPool, FallbackStore, dict[Device, list[Job]]]]":
+        from ..service.actor_pool import open_actor_pool
+        from ..service.queue_client import QueueClient
         from .session import distinct_races
 
         jobs_for = self._selection()
-        desk = Desk(self.db)
-        with open_fleet(address, desk, self.imports, self.timeout, note) as fleet, _advising(desk.store):
-            yield fleet, desk.store, {device: distinct_races(jobs_for(device)) for device in fleet.devices}
+        client = QueueClient(self.db)
+        with open_actor_pool(address, client, self.imports, self.timeout, note) as actors, _advising(client.store):
+            yield actors, client.store, {device: distinct_races(jobs_for(device)) for device in actors.devices}
 
     def remaining(self, settings: Settings) -> Settings:
         """A budget counts from the moment of the request, so that starting up is part of it."""

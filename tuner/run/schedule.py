@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..workers.worker import Task
 from ..workloads import Job
-from .station import Demand, Station
+from .machine import Machine, SizedJob
 
 Result = TypeVar("Result")
 
@@ -34,47 +34,56 @@ def are_neighbours(one: Job, other: Job) -> bool:
 
 
 def run_all(
-    station: Station,
-    demands: Sequence[Demand],
-    start: Callable[[Demand], Task[Result]],
+    machine: Machine,
+    jobs: Sequence[SizedJob],
+    start: Callable[[SizedJob], Task[Result]],
     *,
     deadline: float = math.inf,
     keep_order: bool = False,
-) -> Iterator[tuple[Demand, Result | None]]:
+) -> Iterator[tuple[SizedJob, Result | None]]:
     """Yields each problem as it ends, and with None those that the deadline left unfinished."""
-    waiting = list(demands)
-    flying: dict[Task[Result], Demand] = {}
+    waiting = list(jobs)
+    running: dict[Task[Result], SizedJob] = {}
 
     def next_position() -> int | None:
         if not waiting or time.monotonic() >= deadline:
             return None
-        if len(flying) >= (1 if station.host.device.interprets else _MAX_IN_FLIGHT):
+        if len(running) >= (1 if machine.host.device.interprets else _MAX_IN_FLIGHT):
             return None
-        room = station.host.memory * _MEMORY_SHARE_IN_FLIGHT - sum(each.memory for each in flying.values())
-        for position, demand in enumerate(itertools.islice(waiting, _LOOK_AHEAD)):
-            if keep_order or not any(are_neighbours(demand.job, each.job) for each in flying.values()):
+        room = machine.host.memory * _MEMORY_SHARE_IN_FLIGHT - sum(each.memory for each in running.values())
+        for position, sized in enumerate(itertools.islice(waiting, _LOOK_AHEAD)):
+            if keep_order or not any(are_neighbours(sized.job, each.job) for each in running.values()):
                 # Smaller problems do not overtake a large one, or it would wait until the end.
-                return position if not flying or demand.memory <= room else None
+                return position if not running or sized.memory <= room else None
         return None
 
     try:
         while time.monotonic() < deadline + _GRACE_SECONDS:
             # One at a time, since enumerating a space takes a while and the workers must be fed meanwhile.
             if (position := next_position()) is not None:
-                demand = waiting.pop(position)
-                flying[start(demand)] = demand
-            elif not flying:
+                sized = waiting.pop(position)
+                running[start(sized)] = sized
+            elif not running:
                 break
             changed = position is not None
-            for task in list(flying):
+            for task in list(running):
                 try:
                     next(task)
                 except StopIteration as end:
                     changed = True
-                    yield flying.pop(task), end.value
-            station.crew.exchange(wait=not changed)
+                    yield running.pop(task), end.value
+            _poll(machine, block=not changed)
     finally:
-        if flying:
-            station.abandon()
-    for demand in (*flying.values(), *waiting):
-        yield demand, None
+        if running:
+            machine.pool.abandon()
+            machine.builds.forget_unfinished()
+    for sized in (*running.values(), *waiting):
+        yield sized, None
+
+
+def _poll(machine: Machine, *, block: bool) -> None:
+    starved = not machine.measurer.busy and any(each.busy for each in machine.pool.shared)
+    began = time.monotonic()
+    machine.pool.poll(block=block)
+    if starved:
+        machine.seconds["waiting for the compiler"] += time.monotonic() - began

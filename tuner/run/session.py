@@ -1,4 +1,4 @@
-"""A tuning session: one measuring worker and one compile pool, for any number of runs."""
+"""A tuning session: one measuring worker and the compiling ones, for any number of runs."""
 
 import math
 import pkgutil
@@ -11,34 +11,36 @@ from tilefit.db.records import Run, canonical
 from tilefit.kernels.core.device import Device
 
 from ..engines.peers import locate_engine
+from ..measure.measurer import Measurer
 from ..results import Benched, Tuned
 from ..settings import Settings
-from ..workers.crew import Crew
+from ..workers.pool import Pool
 from ..workers.worker import Task
 from ..workloads import Job
 from ..workloads.jobs import merged
 from .benchmarking import Benchmarking
-from .ledger import Ledger, ResultStore
+from .machine import Machine, SizedJob
 from .priors import Priors
+from .run_log import ResultStore, RunLog
 from .schedule import run_all
-from .station import Berth, Demand, Station
+from .trials import Trials
 from .tuning import Tuning
 
 
 class Session:
     """A context manager. Its runs yield each result once it is committed; finish or close one before the next.
 
-    `timeout` is the seconds that one candidate may run. The session takes over a `crew` that was started earlier.
+    `timeout` is the seconds that one candidate may run. The session takes over a `pool` that was started earlier.
     """
 
-    def __init__(self, *, timeout: float | None = None, crew: Crew | None = None) -> None:
-        self._crew = crew or Crew()
+    def __init__(self, *, timeout: float | None = None, pool: Pool | None = None) -> None:
+        self._pool = pool or Pool.for_tuning()
         try:
-            self._station = Station(self._crew, timeout)
+            self._machine = Machine(self._pool, timeout)
         except BaseException:
-            self._crew.close()
+            self._pool.close()
             raise
-        self._startup_seconds = time.monotonic() - self._crew.started
+        self._machine.seconds["starting"] = time.monotonic() - self._pool.started
         self._ceilings: dict[frozenset[str], Mapping[str, float]] = {}
         self._fatal_peers: dict[tuple[str, str], str] = {}
 
@@ -49,27 +51,26 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        self._crew.close()
-        self._station.parcels.close()
+        self._pool.close()
+        self._machine.kernels.close()
 
     @property
     def device(self) -> Device:
-        return self._station.host.device
+        return self._machine.host.device
 
     @property
     def binaries(self) -> int:
         """How many it has compiled, or found in Triton's cache."""
-        return len(self._station.builds)
+        return len(self._machine.builds)
 
     @property
     def seconds(self) -> dict[str, float]:
         """Where the measuring worker's time has gone, largest first."""
-        idle = {"starting": self._startup_seconds, "waiting for the compiler": self._crew.starved_seconds}
-        return dict(sorted((self._station.seconds | idle).items(), key=lambda each: -each[1]))
+        return dict(sorted(self._machine.seconds.items(), key=lambda each: -each[1]))
 
     def check(self, job: Job) -> None:
         """Raises ValueError if the problem is too large for this machine."""
-        self._station.demand(job)
+        self._machine.sized(job)
 
     def check_engine(self, engine: str) -> str:
         """Raises ValueError if the engine's kernels cannot be timed here. Returns where its `Engine` is."""
@@ -82,23 +83,23 @@ class Session:
         """Refuses an absurd job before it starts any. Jobs that share a stored problem give one result."""
         settings = settings or Settings()
         deadline = time.monotonic() + (math.inf if settings.budget is None else settings.budget)
-        demands = [self._station.demand(job) for job in distinct_races(jobs)]
+        sized_jobs = [self._machine.sized(job) for job in distinct_races(jobs)]
         priors = Priors(store.catalog(), self.device)
-        ledger = self._ledger(store, "tune", {})
+        log = self._new_log(store, "tune", {})
         wanted = []
-        for demand in demands:
-            if answer := self._without_measuring(demand.job, settings, priors):
+        for sized in sized_jobs:
+            if answer := self._without_measuring(sized.job, settings, priors):
                 yield answer
             else:
-                wanted.append(demand)
+                wanted.append(sized)
         if settings.budget is not None:
-            wanted.sort(key=lambda demand: priors.value(demand.job), reverse=True)
+            wanted.sort(key=lambda sized: priors.value(sized.job), reverse=True)
 
-        def start(demand: Demand) -> Task[Tuned]:
-            return Tuning(Berth(self._station, demand), settings, priors, ledger, deadline).run()
+        def start(sized: SizedJob) -> Task[Tuned]:
+            return Tuning(Trials(self._machine, sized), settings, priors, log, deadline).run()
 
-        for demand, result in run_all(self._station, wanted, start, deadline=deadline):
-            yield result or Tuned.of(demand.job, self.device.name, status="unfinished")
+        for sized, result in run_all(self._machine, wanted, start, deadline=deadline):
+            yield result or Tuned.of(sized.job, self.device.name, status="unfinished")
 
     def bench(
         self,
@@ -113,25 +114,25 @@ class Session:
         The kernels of `engine` race as well, and a job for which one is timed drops its recorded times.
         """
         location = None if engine is None else self.check_engine(engine)
-        demands = [self._station.demand(job) for job in jobs]
+        sized_jobs = [self._machine.sized(job) for job in jobs]
         priors = Priors(store.catalog(), self.device)
         versions = {engine: self._start_engine(engine, location)} if engine and location else {}
-        ceilings = self.ceilings({each.cost.unit for each in demands if each.cost.flops})
-        ledger = self._ledger(store, "bench", ceilings, **versions)
+        ceilings = self.ceilings({each.cost.unit for each in sized_jobs if each.cost.flops})
+        log = self._new_log(store, "bench", ceilings, **versions)
         wanted = []
-        for demand in demands:
-            job = demand.job
+        for sized in sized_jobs:
+            job = sized.job
             if error := self._unsupported(job):
-                yield Benched.of(job, self.device.name, run_id=ledger.run.id, error=error)
+                yield Benched.of(job, self.device.name, run_id=log.run.id, error=error)
             else:
-                wanted.append(demand)
+                wanted.append(sized)
 
-        def start(demand: Demand) -> Task[Benched]:
-            others = (recorded or {}).get(demand.job, {})
-            berth = Berth(self._station, demand, location)
-            return Benchmarking(berth, priors, others, ledger, self._fatal_peers).run()
+        def start(sized: SizedJob) -> Task[Benched]:
+            others = (recorded or {}).get(sized.job, {})
+            trials = Trials(self._machine, sized, location)
+            return Benchmarking(trials, location, priors, others, log, self._fatal_peers).run()
 
-        for _, result in run_all(self._station, wanted, start, keep_order=True):
+        for _, result in run_all(self._machine, wanted, start, keep_order=True):
             assert result is not None
             yield result
 
@@ -141,24 +142,24 @@ class Session:
         for measured, ceilings in self._ceilings.items():
             if needed <= measured:
                 return ceilings
-        ticket = self._crew.finish(self._crew.measurer.ask("ceilings", needed).settled())
-        if ticket.fault:
-            warnings.warn(f"tilefit: the hardware's limits could not be measured: {ticket.fault.reason}", stacklevel=2)
-        return self._ceilings.setdefault(needed, ticket.value or {})
+        future = self._pool.wait(self._machine.measurer.call(Measurer.ceilings, needed))
+        if future.fault:
+            warnings.warn(f"tilefit: the hardware's limits could not be measured: {future.fault.reason}", stacklevel=2)
+        return self._ceilings.setdefault(needed, future.value or {})
 
     def _start_engine(self, engine: str, location: str) -> str:
         """Its version."""
-        ticket = self._crew.finish(self._crew.measurer.ask("start_engine", location).settled())
-        if ticket.fault:
-            raise RuntimeError(f"{engine} did not start in the measuring worker: {ticket.fault.reason}")
-        return ticket.value
+        future = self._pool.wait(self._machine.measurer.call(Measurer.start_engine, location))
+        if future.fault:
+            raise RuntimeError(f"{engine} did not start in the measuring worker: {future.fault.reason}")
+        return future.value
 
-    def _ledger(
+    def _new_log(
         self, store: ResultStore, kind: Literal["tune", "bench"], ceilings: Mapping[str, float], **versions: str
-    ) -> Ledger:
-        versions = {**self._station.host.versions, **versions}
+    ) -> RunLog:
+        versions = {**self._machine.host.versions, **versions}
         run = Run(kind=kind, device=self.device.id, versions=versions, ceilings=ceilings)
-        return Ledger(store, run)
+        return RunLog(store, run)
 
     def _unsupported(self, job: Job) -> str | None:
         try:

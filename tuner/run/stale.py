@@ -1,4 +1,4 @@
-"""The problems whose races predate this Triton release or today's kernels."""
+"""The problems whose races predate this Triton release or the installed kernels."""
 
 from dataclasses import replace
 
@@ -46,6 +46,6 @@ def _job_of(race: Race) -> Job | None:
     try:
         (job,) = crossed(Target(kernel.name, kernel, {}), race.problem)
     except ValueError:
-        return None  # Today's kernel has no such problem, so no launch can ask for it.
+        return None  # The installed kernel has no such problem, so no launch can ask for it.
     ops = (op for op, fixed in kernel.operators.items() if belongs(kernel, job.problem, Target(op, kernel, fixed)))
     return Job(next(ops, kernel.name), kernel, job.problem)

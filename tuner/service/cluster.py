@@ -22,7 +22,7 @@ def connected(address: str) -> Iterator[Any]:
     if address != "local":
         _require_listener(address)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its news, which would spoil --json.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # What Ray prints would spoil --json.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilefit-", ignore_cleanup_errors=True))
         with _environment(_private_settings(Path(folder)) if address == "local" else {}):
             try:

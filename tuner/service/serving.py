@@ -20,21 +20,21 @@ from ..settings import Settings
 from ..workloads import Job
 from ..workloads.jobs import crossed
 from .contention import contention
-from .desk import Desk
-from .rounds import item_of, run_round
+from .queue_client import QueueClient
+from .work_units import item_of, run_work_unit
 
 _POLL_S = 2
 _CONTENTION_CHECK_S = 30
 _MAX_CONSIDERED = 2048
-_MAX_ROUND = 16
+_MAX_WORK_UNIT = 16
 # Prefill brings every batch size there is. Above this one, a race for up to an eighth more rows will do.
 _EXACT_UP_TO, _CLOSE_ENOUGH = 64, 1.125
 
 
-class Service:
-    def __init__(self, session: Session, desk: Desk, settings: Settings, note: Callable[[str], None]) -> None:
+class QueueTuner:
+    def __init__(self, session: Session, client: QueueClient, settings: Settings, note: Callable[[str], None]) -> None:
         self._session = session
-        self._desk = desk
+        self._client = client
         self._settings = settings
         self._note = note
         self._device = session.device.id
@@ -49,31 +49,31 @@ class Service:
         while True:
             self._watch_gpu(idle)
             try:
-                entries = self._desk.queue().entries(self._device, open_among=KERNELS, limit=_MAX_CONSIDERED)
+                entries = self._client.queue().entries(self._device, open_among=KERNELS, limit=_MAX_CONSIDERED)
                 if away:
-                    self._note(f"{self._desk.store.location} is back.")
+                    self._note(f"{self._client.store.location} is back.")
                 away, idle = False, entries in ([], tried)
                 if not idle:
-                    yield from self._round(entries)
+                    yield from self._work_unit(entries)
                 tried = [] if idle else entries
             except DatabaseError as error:
                 if once or isinstance(error, SetupError):
                     raise
                 if not away:
-                    self._note(f"warning: {self._desk.store.advice or error}\nWaiting for the database.")
+                    self._note(f"warning: {self._client.store.advice or error}\nWaiting for the database.")
                 away, idle, tried = True, True, []
             if idle:
                 if once:
                     return
                 time.sleep(_POLL_S)
 
-    def _round(self, entries: Iterable[Entry]) -> Iterator[Tuned]:
+    def _work_unit(self, entries: Iterable[Entry]) -> Iterator[Tuned]:
         jobs = self._most_valuable(self._sift(entries))
-        with self._desk.lease(jobs) as lease:
+        with self._client.lease(jobs) as lease:
             # Read after the claim, so that it holds whatever another worker has finished.
-            catalog = self._desk.catalog()
+            catalog = self._client.catalog()
             claimed = {item_of(job, self._device): item for item, job in jobs.items() if item in lease.held}
-            for finished in run_round(
+            for finished in run_work_unit(
                 self._session, [jobs[item] for item in claimed.values()], self._settings, catalog
             ):
                 if lease.finish(finished._replace(item=claimed[finished.item])):
@@ -81,7 +81,7 @@ class Service:
 
     def _sift(self, entries: Iterable[Entry]) -> dict[Item, Job]:
         """Closes the entries that cannot or need not be tuned, and returns the others."""
-        catalog = self._desk.catalog()
+        catalog = self._client.catalog()
         wanted: dict[Item, Job] = {}
         closed: dict[Item, str | None] = {}
         for entry in entries:
@@ -99,13 +99,13 @@ class Service:
 
     def _most_valuable(self, wanted: dict[Item, Job]) -> dict[Item, Job]:
         """The problem with the most to gain, and the others of its shape that this machine can hold."""
-        priors = Priors(self._desk.catalog(), self._session.device)
+        priors = Priors(self._client.catalog(), self._session.device)
         ranked = sorted(wanted, key=lambda item: priors.value(wanted[item]), reverse=True)
         chosen: dict[Item, Job] = {}
         refused: dict[Item, str | None] = {}
         for item in ranked:
             job = wanted[item]
-            if len(chosen) == _MAX_ROUND or stored_shape(job) != stored_shape(wanted[ranked[0]]):
+            if len(chosen) == _MAX_WORK_UNIT or stored_shape(job) != stored_shape(wanted[ranked[0]]):
                 continue
             if not any(_covers(job, other.batch) for other in chosen.values()):
                 try:
@@ -130,7 +130,7 @@ class Service:
 
     def _close(self, failures: dict[Item, str | None]) -> None:
         if failures:
-            self._desk.queue().close(failures)
+            self._client.queue().close(failures)
         for item, failure in failures.items():
             if failure:
                 self._note(f"warning: passing over {item.kernel} {item.problem!r:.200}: {failure:.300}")

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilefit.db.location import Where
+from tilefit.db.location import Location, Where, locate
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 from tilefit.kernels.core import warm_cache
 from tilefit.kernels.core.device import INTERPRETING, Device
 
 from ..run.devices import target_device
-from ..workers.pickling import Parcels
+from ..workers.pickling import PickledKernels
+from ..workers.pool import Pool
+from ..workers.worker import Future, Value
 from ..workloads import Job
-from .pool import Pool
-from .warmer import Recipe
+from .warmer import Recipe, Warmer
 
 MAX_LAUNCHES = 5_000_000
 
@@ -57,7 +58,8 @@ def warm(
         raise ValueError(
             f"every batch size up to the largest makes {problems:,} problems, above the limit of {MAX_LAUNCHES:,}"
         )
-    target = target_device(device, Catalog(db, strict=True))
+    location = locate(db)
+    target = target_device(device, Catalog(location, strict=True))
     if INTERPRETING and (device or out):
         raise ValueError("nothing compiles while TRITON_INTERPRET is set; unset it")
     if target.interprets:
@@ -71,10 +73,10 @@ def warm(
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder is not None:
         warm_cache.create(folder)
-    with contextlib.closing(Parcels(pool.call("built_in"))) as parcels:
-        sweep = _Sweep(pool, parcels, target, db, folder, track)
+    with contextlib.closing(PickledKernels(_result(pool, pool.submit(Warmer.built_in)))) as kernels:
+        sweep = _Sweep(pool, kernels, target, location, folder, track)
         sweep.run(shapes)
-    if not pool.call("build_driver_utilities", folder):
+    if not _result(pool, pool.submit(Warmer.build_driver_utilities, folder)):
         sweep.notes.append(
             "libcuda.so.1 is not here, so Triton's launchers were not built; "
             "the first launches will need a C compiler and a writable TRITON_CACHE_DIR"
@@ -89,12 +91,18 @@ def warm(
     )
 
 
+def _result(pool: Pool, future: Future[Value]) -> Value:
+    if fault := pool.wait(future).fault:
+        raise RuntimeError(f"a worker failed: {fault.reason}")
+    return future.value
+
+
 @dataclass
 class _Sweep:
     pool: Pool
-    parcels: Parcels
+    kernels: PickledKernels
     device: Device
-    db: Where
+    db: Location
     out: Path | None
     track: Track
 
@@ -116,24 +124,24 @@ class _Sweep:
             stretches = [each for each, need in zip(stretches, needs, strict=True) if need.keys() & self._broken]
 
     def _survey(self, stretches: Sequence[tuple[Job, range]]) -> list[dict[str, Recipe]]:
-        requests = (
-            (self.parcels.subject(job.kernel, job.problem), batches, self.device, self.db, self._broken)
-            for job, batches in stretches
-        )
-        tickets = self.track(self.pool.map("survey", requests), len(stretches), "Planning")
+        futures = []
+        for job, batches in stretches:
+            ref = self.kernels.refer_to(job.kernel, job.problem)
+            futures.append(self.pool.submit(Warmer.survey, ref, batches, self.device, self.db, self._broken))
+        finished = self.track(map(self.pool.wait, futures), len(futures), "Planning")
         needs = []
-        for ticket, (job, _) in zip(tickets, stretches, strict=True):
-            if ticket.fault:
-                raise RuntimeError(f"{job.op}: {ticket.fault.reason.removeprefix('RuntimeError: ')}")
-            needs.append(ticket.value)
+        for future, (job, _) in zip(finished, stretches, strict=True):
+            if future.fault:
+                raise RuntimeError(f"{job.op}: {future.fault.reason.removeprefix('RuntimeError: ')}")
+            needs.append(future.value)
         return needs
 
     def _build(self, recipes: dict[str, Recipe]) -> None:
-        requests = ((recipe, self.device, self.out) for recipe in recipes.values())
-        tickets = self.track(self.pool.map("build", requests), len(recipes), "Compiling")
-        for ticket, (name, recipe) in zip(tickets, recipes.items(), strict=True):
-            if ticket.fault:
-                self._broken[name] = ticket.fault.reason
-                self.notes.append(f"passing over {recipe.subject.kernel} {words(recipe.config)}: {ticket.fault.reason}")
+        futures = [self.pool.submit(Warmer.build, recipe, self.device, self.out) for recipe in recipes.values()]
+        finished = self.track(map(self.pool.wait, futures), len(futures), "Compiling")
+        for future, (name, recipe) in zip(finished, recipes.items(), strict=True):
+            if future.fault:
+                self._broken[name] = future.fault.reason
+                self.notes.append(f"passing over {recipe.ref.kernel} {words(recipe.config)}: {future.fault.reason}")
             else:
                 self.built.add(name)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from triton.backends.nvidia.driver import CudaUtils, libcuda_dirs
 
+from tilefit.db.location import Location
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 from tilefit.kernels.core import warm_cache
@@ -17,13 +18,13 @@ from tilefit.kernels.core.binaries import Binary
 from tilefit.kernels.core.choice import ranked
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config, Kernel, Problem
 
-from ..workers.child import reason_of
+from ..candidates.planned import PlannedConfig
 from ..workers.compiler import Compiler
-from ..workers.pickling import Subject
+from ..workers.handler import reason_of
+from ..workers.pickling import ProblemRef
 
 _COMPILE_SECONDS = 600
 
@@ -31,7 +32,7 @@ _COMPILE_SECONDS = 600
 class Recipe(NamedTuple):
     """One of the launches that need a binary."""
 
-    subject: Subject
+    ref: ProblemRef
     config: Config
     launch: int
 
@@ -45,20 +46,20 @@ class Warmer(Compiler):
         return frozenset(KERNELS)
 
     def survey(
-        self, subject: Subject, batches: range, device: Device, db: str | None, broken: dict[str, str]
+        self, ref: ProblemRef, batches: range, device: Device, db: Location, broken: dict[str, str]
     ) -> dict[str, Recipe]:
         """The binaries that a problem launches at these batch sizes, by name. `broken` ones did not compile."""
-        kernel, shape = subject.open()
+        kernel, shape = ref.open()
         found: dict[Binary, Recipe] = {}
         for problem in _resized(kernel, shape, batches):
             config, binaries = _launched(kernel, problem, device, _catalog(db), broken)
             for launch, binary in enumerate(binaries):
-                found.setdefault(binary, Recipe(subject._replace(values=tuple(problem)), config, launch))
+                found.setdefault(binary, Recipe(ref._replace(values=tuple(problem)), config, launch))
         return {_name(binary): recipe for binary, recipe in found.items()}
 
     def build(self, recipe: Recipe, device: Device, out: Path | None) -> None:
         with _collecting(out):
-            self.compile(recipe.subject, recipe.config, device, recipe.launch, _COMPILE_SECONDS)
+            self.compile(recipe.ref, PlannedConfig(recipe.config), device, recipe.launch, _COMPILE_SECONDS)
 
     def build_driver_utilities(self, out: Path | None) -> bool:
         """Whether Triton's C modules can be built here, which takes the driver's library."""
@@ -76,7 +77,7 @@ def _collecting(out: Path | None) -> contextlib.AbstractContextManager[None]:
 
 
 @functools.cache
-def _catalog(db: str | None) -> Catalog:
+def _catalog(db: Location) -> Catalog:
     return Catalog(db, strict=True)
 
 
@@ -100,8 +101,7 @@ def _launched(
         if choice.locked:
             continue
         try:
-            plan = plan_config(kernel, problem, layout, choice.config, device)
-            binaries = [Binary.of(launch, device.arch) for launch in plan.launches]
+            binaries = PlannedConfig(choice.config).binaries(kernel, problem, layout, device)
         except Exception as error:
             reason = reason_of(error)
             continue

@@ -8,19 +8,20 @@ import triton
 from tilefit.db.records import Status, minor_version
 from tilefit.kernels.core.binaries import Binary
 from tilefit.kernels.core.device import Device
-from tilefit.kernels.core.program import binaries_of, plan_config
-from tilefit.kernels.core.spec import Args, Config, Kernel, Problem
+from tilefit.kernels.core.draw import Draw
+from tilefit.kernels.core.spec import Args, Kernel, Problem
 
-from .child import Fault, Service, reason_of
-from .crew import Crew
-from .pickling import Subject
-from .worker import Ticket
+from ..candidates.base import Candidate
+from .handler import Fault, Handler, reason_of
+from .pickling import ProblemRef
+from .pool import Pool
+from .worker import Future
 
 _NICENESS = 5  # The measuring worker must not queue for a core.
 
 
-class Compiler(Service):
-    """Runs in each process of the pool."""
+class Compiler(Handler):
+    """Runs in each shared worker."""
 
     lifetime = 50  # Each compile leaves about a megabyte behind.
 
@@ -28,10 +29,11 @@ class Compiler(Service):
         super().__init__(connection)
         os.nice(_NICENESS)
 
-    def compile(self, subject: Subject, config: Config, device: Device, launch: int, seconds: float) -> None:
-        kernel, problem = subject.open()
+    def compile(self, ref: ProblemRef, candidate: Candidate, device: Device, launch: int, seconds: float) -> None:
+        kernel, problem = ref.open()
         self.announce(launch, seconds)
-        compiled = binaries_of(kernel, problem, config, device)[launch].compile()
+        layout = kernel.make_args(problem, Draw("meta"))
+        compiled = candidate.binaries(kernel, problem, layout, device)[launch].compile()
         if compiled.metadata.shared > device.shared_memory:
             raise triton.OutOfResources(compiled.metadata.shared, device.shared_memory, "shared memory")
         if minor_version(triton.__version__) == "3.6":
@@ -50,51 +52,50 @@ def _build_launcher(compiled: triton.compiler.CompiledKernel) -> None:
 
 
 class Build:
-    """The binaries of one config."""
+    """The binaries of one candidate."""
 
-    def __init__(self, tickets: list[Ticket], fault: Fault | None = None) -> None:
-        self._tickets = tickets
+    def __init__(self, futures: list[Future[None]], fault: Fault | None = None) -> None:
+        self._futures = futures
         self._fault = fault
 
     @property
     def done(self) -> bool:
-        return all(ticket.done for ticket in self._tickets)
+        return all(future.done for future in self._futures)
 
     @property
     def fault(self) -> Fault | None:
-        for ticket in self._tickets:
-            if ticket.fault is not None:
-                status: Status = "timeout" if ticket.fault.status == "timeout" else "compile_error"
-                return Fault(status, f"compiling: {ticket.fault.reason}")
+        for future in self._futures:
+            if future.fault is not None:
+                status: Status = "timeout" if future.fault.status == "timeout" else "compile_error"
+                return Fault(status, f"compiling: {future.fault.reason}")
         return self._fault
 
 
 class Builds:
-    """Has each binary compiled once, whichever problems and configs share it, and remembers those that failed."""
+    """Has each binary compiled once, whichever problems and candidates share it, and remembers those that failed."""
 
-    def __init__(self, crew: Crew, device: Device, seconds: float) -> None:
-        self._crew = crew
+    def __init__(self, pool: Pool, device: Device, seconds: float) -> None:
+        self._pool = pool
         self._device = device
         self._seconds = seconds
-        self._tickets: dict[Binary, Ticket] = {}
+        self._futures: dict[Binary, Future[None]] = {}
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._futures)
 
-    def start(self, subject: Subject, kernel: Kernel, problem: Problem, layout: Args, config: Config) -> Build:
+    def start(self, ref: ProblemRef, kernel: Kernel, problem: Problem, layout: Args, candidate: Candidate) -> Build:
         """`layout` is the problem's arguments on the meta device."""
         if self._device.interprets:
             return Build([])
         try:
-            plan = plan_config(kernel, problem, layout, config, self._device)
-            binaries = [Binary.of(launch, self._device.arch) for launch in plan.launches]
+            binaries = candidate.binaries(kernel, problem, layout, self._device)
         except Exception as error:
             return Build([], Fault("compile_error", f"planning: {reason_of(error)}"))
         for launch, binary in enumerate(binaries):
-            if binary not in self._tickets:
-                ticket = Ticket(("compile", (subject, config, self._device, launch, self._seconds)))
-                self._tickets[binary] = self._crew.queue_compile(ticket)
-        return Build([self._tickets[binary] for binary in binaries])
+            if binary not in self._futures:
+                arguments = ref, candidate, self._device, launch, self._seconds
+                self._futures[binary] = self._pool.submit(Compiler.compile, *arguments)
+        return Build([self._futures[binary] for binary in binaries])
 
     def forget_unfinished(self) -> None:
-        self._tickets = {binary: ticket for binary, ticket in self._tickets.items() if ticket.done}
+        self._futures = {binary: future for binary, future in self._futures.items() if future.done}

@@ -20,30 +20,32 @@ from tilefit.kernels.core.spec import Kernel, Problem
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-class Subject(NamedTuple):
+class ProblemRef(NamedTuple):
     """A kernel and one of its problems, in a few bytes."""
 
     kernel: str
-    parcel: str | None
+    pickled: str | None
     """The file that holds a kernel which workers do not import by themselves."""
     values: tuple[Any, ...]
+    engine: str | None = None
+    """Where the `Engine` is whose kernels must accept the inputs too."""
 
     def open(self) -> tuple[Kernel, Problem]:
-        kernel = KERNELS[self.kernel] if self.parcel is None else _unpack(self.parcel)
+        kernel = KERNELS[self.kernel] if self.pickled is None else _unpack(self.pickled)
         return kernel, kernel.problem(*self.values)
 
 
-class Parcels:
+class PickledKernels:
     def __init__(self, built_in: frozenset[str]) -> None:
         self._built_in = built_in
         self._files: dict[Kernel, IO[bytes]] = {}
 
-    def subject(self, kernel: Kernel, problem: Problem) -> Subject:
+    def refer_to(self, kernel: Kernel, problem: Problem) -> ProblemRef:
         if kernel.name in self._built_in:
-            return Subject(kernel.name, None, tuple(problem))
+            return ProblemRef(kernel.name, None, tuple(problem))
         if kernel not in self._files:
             self._files[kernel] = _pack(kernel)
-        return Subject(kernel.name, self._files[kernel].name, tuple(problem))
+        return ProblemRef(kernel.name, self._files[kernel].name, tuple(problem))
 
     def close(self) -> None:
         for file in self._files.values():

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
-from .child import answer_requests
+from .handler import answer_requests
 
 _PRELOADED = ("tilefit.kernels", "tilefit.tuner.measure.measurer", "tilefit.tuner.workers.compiler")
 _PR_SET_PDEATHSIG = 1
@@ -30,11 +30,11 @@ def serve(descriptor: int, interpret_without_gpu: bool) -> NoReturn:
     children: dict[int, int] = {}
     with contextlib.suppress(EOFError, OSError):
         while True:
-            number, service = control.recv()
-            if service is None:
+            number, handler = control.recv()
+            if handler is None:
                 control.send(_stop(children.pop(number)))
             else:
-                children[number] = _start(service, recv_handle(control), control)
+                children[number] = _start(handler, recv_handle(control), control)
     for pid in children.values():
         _kill(pid)
     for pid in children.values():
@@ -75,7 +75,7 @@ def _driver_has_gpu() -> bool:
         return False
 
 
-def _start(service: str, descriptor: int, control: Connection) -> int:
+def _start(handler: str, descriptor: int, control: Connection) -> int:
     pid = os.fork()
     if pid == 0:
         try:
@@ -87,7 +87,7 @@ def _start(service: str, descriptor: int, control: Connection) -> int:
             silence = os.open(os.devnull, os.O_WRONLY)
             os.dup2(silence, 1)
             os.dup2(silence, 2)
-            answer_requests(service, Connection(descriptor))
+            answer_requests(handler, Connection(descriptor))
         finally:
             os._exit(1)
     os.close(descriptor)

@@ -43,13 +43,13 @@ class Spawner:
                 start_new_session=True,  # Ctrl-C is for the tuner alone.
             )
 
-    def start(self, service: str) -> Child:
-        """A worker that offers `service`, a `module:Class` name. Requests may be sent before it is up."""
+    def start(self, handler: str) -> Child:
+        """A worker whose `Handler` is named as `module:Class`. Requests may be sent before it is up."""
         ours, theirs = multiprocessing.Pipe()
         child = Child(next(self._numbers), ours)
         with theirs:
             try:
-                self._control.send((child.number, service))
+                self._control.send((child.number, handler))
                 send_handle(self._control, theirs.fileno(), self._server.pid)
             except OSError:
                 raise self._lost() from None

@@ -1,26 +1,23 @@
-"""Starts and questions a group of engines, each in a process that ends with the group."""
+"""Starts and calls a group of engines, each in a process that ends with the group."""
 
 import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import platformdirs
 
 from tilefit.db.records import canonical
 from tilefit.engines import requested_families
 
-from ...workers.spawner import Spawner
-from ...workers.worker import Ticket, Worker, exchange
+from ...workers.pool import Pool
+from ...workers.worker import Future, Value
 from .. import OFFLINE
 from .batches import Batch
 from .config import Model
-
-if TYPE_CHECKING:
-    from ...measure.measurer import Host
+from .in_vllm import Started, VllmWorker
 
 WORKER = "tilefit.tuner.engines.model_bench.in_vllm:VllmWorker"
 STOCK, PLUGIN = "stock", "tilefit"
@@ -33,18 +30,6 @@ _SETTINGS = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # It would compile for every batch size, which takes minutes.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-
-
-class Started(NamedTuple):
-    host: "Host"
-    launches: int
-    """How many problems the plugin ran while the engine started."""
-
-
-class Sample(NamedTuple):
-    wall_us: float
-    graph_us: float | None
-    """None where the step is not one CUDA graph."""
 
 
 class DoesNotFit(RuntimeError):
@@ -66,9 +51,12 @@ def cache_folder() -> Path:
 
 
 class Engines:
-    def __init__(self, spawner: Spawner, model: Model, arms: Sequence[str]) -> None:
+    """`pool` has a dedicated `WORKER` for each arm."""
+
+    def __init__(self, pool: Pool, model: Model, arms: Sequence[str]) -> None:
         self._model = model
-        self._workers = {arm: Worker(spawner, WORKER) for arm in arms}
+        self._pool = pool
+        self._workers = dict(zip(arms, pool.dedicated, strict=True))
         # vLLM keys what it has compiled by the model's path, so that stays the same from run to run. Other arms get
         # another, so that no process that has just compiled is timed against one that has only loaded.
         identity = canonical([model.config, arms, requested_families()])
@@ -78,20 +66,20 @@ class Engines:
         """All at once, since starting is nearly all work for the CPU."""
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / "config.json").write_text(canonical(self._model.config))
-        tickets = {}
+        futures = {}
         for arm, worker in self._workers.items():
             kind, _, backend = arm.partition("=")
             options = {f"{kind}_backend": backend} if backend else {}
             settings = self._environment(arm, db), options, self.log(arm), seconds
-            tickets[arm] = worker.ask("start", self._model, self._folder, batches, *settings)
-        return self._answers(tickets, "starting")
+            futures[arm] = worker.call(VllmWorker.start, self._model, self._folder, batches, *settings)
+        return self._answers(futures, "starting")
 
-    def ask_all(self, method: str, batch: Batch) -> dict[str, Any]:
-        tickets = {arm: worker.ask(method, batch) for arm, worker in self._workers.items()}
-        return self._answers(tickets, _running(batch))
+    def call_all(self, method: Callable[[VllmWorker, Batch], Value], batch: Batch) -> dict[str, Value]:
+        futures = {arm: worker.call(method, batch) for arm, worker in self._workers.items()}
+        return self._answers(futures, _running(batch))
 
-    def ask(self, arm: str, method: str, batch: Batch) -> Any:
-        return self._answers({arm: self._workers[arm].ask(method, batch)}, _running(batch))[arm]
+    def call(self, arm: str, method: Callable[[VllmWorker, Batch], Value], batch: Batch) -> Value:
+        return self._answers({arm: self._workers[arm].call(method, batch)}, _running(batch))[arm]
 
     def log(self, arm: str) -> Path:
         return self._folder / f"{arm}.log"
@@ -110,23 +98,23 @@ class Engines:
             **({"TILEFIT_DB": db} if db else {}),
         }
 
-    def _answers(self, tickets: Mapping[str, Ticket], activity: str) -> dict[str, Any]:
+    def _answers(self, futures: Mapping[str, Future[Value]], activity: str) -> dict[str, Value]:
         """Raises at the first fault, without waiting for the others."""
         while True:
-            for arm, ticket in tickets.items():
-                if ticket.fault:
-                    kind = DoesNotFit if _OUT_OF_MEMORY.search(ticket.fault.reason) else RuntimeError
-                    reason = ticket.fault.reason.rstrip(".")
+            for arm, future in futures.items():
+                if future.fault:
+                    kind = DoesNotFit if _OUT_OF_MEMORY.search(future.fault.reason) else RuntimeError
+                    reason = future.fault.reason.rstrip(".")
                     raise kind(f"vLLM ({arm}) failed while {activity}: {reason}. Its log is {self.log(arm)}")
-            if all(ticket.done for ticket in tickets.values()):
-                return {arm: ticket.value for arm, ticket in tickets.items()}
-            exchange(self._workers.values())
+            if all(future.done for future in futures.values()):
+                return {arm: future.value for arm, future in futures.items()}
+            self._pool.poll()
 
 
 @contextlib.contextmanager
 def engines_for(model: Model, arms: Sequence[str]) -> Iterator[Engines]:
-    with contextlib.closing(Spawner()) as spawner:
-        yield Engines(spawner, model, arms)
+    with Pool(dedicated=[WORKER] * len(arms)) as pool:
+        yield Engines(pool, model, arms)
 
 
 def _running(batch: Batch) -> str:

@@ -8,18 +8,17 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from tilefit import kernels
 
-from ...measure.measurer import describe_host
-from ...workers.child import Service
+from ...measure.measurer import Host, describe_host
+from ...workers.handler import Handler
 from .batches import GENERATED_TOKENS, TOKENS_PER_STEP, Batch
 from .config import Model
-from .engines import Sample, Started
 from .trace import Event, kernel_times
 from .weights import seed_weights
 
@@ -30,7 +29,19 @@ _SCORED_SEQUENCES, _SCORED_TOKENS = 8, 128
 _LEAST_MEMORY_SHARE = 0.01  # vLLM refuses to start with less than this free. The cache's size is given in bytes.
 
 
-class VllmWorker(Service):
+class Started(NamedTuple):
+    host: Host
+    launches: int
+    """How many problems the plugin ran while the engine started."""
+
+
+class Sample(NamedTuple):
+    wall_us: float
+    graph_us: float | None
+    """None where the step is not one CUDA graph."""
+
+
+class VllmWorker(Handler):
     def start(
         self,
         model: Model,

@@ -9,7 +9,8 @@ from ...measure.measurer import Host
 from ...measure.timers import in_rounds
 from .batches import Batch
 from .config import Model
-from .engines import PLUGIN, DoesNotFit, Sample, cache_folder, engines_for
+from .engines import PLUGIN, DoesNotFit, cache_folder, engines_for
+from .in_vllm import Sample, VllmWorker
 
 _ROUNDS = 5
 _START_SECONDS = 1800
@@ -73,17 +74,17 @@ class Measurement(NamedTuple):
             readings = {
                 (batch, arm): Readings(logprobs)
                 for batch in self.batches
-                for arm, logprobs in engines.ask_all("logprobs", batch).items()
+                for arm, logprobs in engines.call_all(VllmWorker.logprobs, batch).items()
             }
             fcntl.flock(lock, fcntl.LOCK_UN)
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.note(f"Timing on {host.device.name}.")
             for batch in self.batches:
                 for arm in in_rounds(arms, _ROUNDS):
-                    readings[batch, arm].samples.append(engines.ask(arm, "sample", batch))
+                    readings[batch, arm].samples.append(engines.call(arm, VllmWorker.sample, batch))
             for batch in self.batches:
                 # Where graphs gave the time, a profile only says where it went.
                 is_timed = timed_by_graphs(readings[batch, arm] for arm in arms)
                 for arm in in_rounds(arms, 1 if is_timed else _ROUNDS):
-                    readings[batch, arm].profiles.append(engines.ask(arm, "profile", batch))
+                    readings[batch, arm].profiles.append(engines.call(arm, VllmWorker.profile, batch))
         return Measured(host, readings)

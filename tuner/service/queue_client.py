@@ -1,4 +1,4 @@
-"""The database's side of a round: what is tuned already, leases, and where results go."""
+"""The database's side of a work unit: what is tuned already, leases, and where results go."""
 
 import contextlib
 import os
@@ -15,13 +15,13 @@ from tilefit.db.queue import Queue
 from tilefit.db.records import new_id
 from tilefit.db.snapshot import count_races
 
-from .rounds import Finished
+from .work_units import Finished
 
 LEASE_S = 30
 _RENEWALS_PER_LEASE = 6
 
 
-class Desk:
+class QueueClient:
     """Threads may share it."""
 
     def __init__(self, where: Where) -> None:
@@ -87,9 +87,9 @@ class Desk:
 
 
 class Lease:
-    def __init__(self, desk: Desk, queue: Queue | None, holder: str, items: Iterable[Item]) -> None:
+    def __init__(self, client: QueueClient, queue: Queue | None, holder: str, items: Iterable[Item]) -> None:
         self.held = set(items)
-        self._desk = desk
+        self._client = client
         self._queue = queue
         self._holder = holder
 
@@ -102,5 +102,5 @@ class Lease:
                 return is_ours
             except DatabaseError:
                 self._queue = None  # Each further attempt could take a whole timeout.
-        self._desk.keep(finished)
+        self._client.keep(finished)
         return True

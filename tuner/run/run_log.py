@@ -16,7 +16,7 @@ class ResultStore(Protocol):
         """Commits them together. A record may come again."""
 
 
-class Ledger(NamedTuple):
+class RunLog(NamedTuple):
     store: ResultStore
     run: Run
 

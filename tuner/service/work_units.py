@@ -1,6 +1,6 @@
-"""A round: some batch sizes of one weight shape, tuned together so that each can start from another's winner.
+"""A work unit: some batch sizes of one weight shape, tuned together so that each can start from another's winner.
 
-A round touches no database. Its results go to the holder of the lease, who may be on another host.
+A work unit touches no database. Its results go to the holder of the lease, who may be on another host.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,15 +27,15 @@ def item_of(job: Job, device: DeviceId) -> Item:
     return Item(device, *race_key(job))
 
 
-def run_round(session: Session, jobs: Sequence[Job], settings: Settings, catalog: Catalog) -> Iterator[Finished]:
+def run_work_unit(session: Session, jobs: Sequence[Job], settings: Settings, catalog: Catalog) -> Iterator[Finished]:
     items = {(job.op, *job.problem): item_of(job, session.device.id) for job in jobs}
-    tray = _Tray(session.device.id, catalog)
-    for result in session.tune(jobs, tray, settings):
+    buffer = _ResultBuffer(session.device.id, catalog)
+    for result in session.tune(jobs, buffer, settings):
         item = items[result.op, *result.problem.values()]
-        yield Finished(item, result, tray.take(item))
+        yield Finished(item, result, buffer.take(item))
 
 
-class _Tray:
+class _ResultBuffer:
     """Stands in for the session's store."""
 
     def __init__(self, device: DeviceId, catalog: Catalog) -> None:

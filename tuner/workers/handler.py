@@ -1,4 +1,4 @@
-"""A worker's side: it answers requests in order, and says beforehand what it is about to risk."""
+"""A worker's side: it answers requests in order, and announces each activity that might crash or hang."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from tilefit.db.records import Status
 _MAX_REASON = 400
 
 
-class Step(NamedTuple):
+class Activity(NamedTuple):
     """What a worker is doing: who is to blame if it ends badly, and how long it may take."""
 
     culprit: int | str | None
@@ -34,7 +34,7 @@ class WrongResult(Exception):
     """A launch did not match the reference."""
 
 
-class Service:
+class Handler:
     """The methods that a worker offers."""
 
     lifetime = math.inf
@@ -46,7 +46,7 @@ class Service:
 
     def announce(self, culprit: int | str | None, seconds: float) -> None:
         self.culprit = culprit
-        self._connection.send(Step(culprit, seconds))
+        self._connection.send(Activity(culprit, seconds))
 
     def survived(self) -> bool:
         """Whether the process is fit for more work after an exception."""
@@ -61,20 +61,20 @@ def reason_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}"[:_MAX_REASON]
 
 
-def answer_requests(service_name: str, connection: Connection) -> None:
-    service: Service = pkgutil.resolve_name(service_name)(connection)
+def answer_requests(handler_name: str, connection: Connection) -> None:
+    handler: Handler = pkgutil.resolve_name(handler_name)(connection)
     for answered in itertools.count(1):
-        method, arguments = connection.recv()
-        service.culprit = None
+        method, args, kwargs = connection.recv()
+        handler.culprit = None
         try:
-            reply = Reply(getattr(service, method)(*arguments))
+            reply = Reply(getattr(handler, method)(*args, **kwargs))
         except WrongResult as error:
-            reply = Reply(None, Fault("wrong", str(error), service.culprit))
+            reply = Reply(None, Fault("wrong", str(error), handler.culprit))
         except Exception as error:
-            survived = service.survived()
-            fault = Fault("launch_error" if survived else "crash", reason_of(error), service.culprit)
+            survived = handler.survived()
+            fault = Fault("launch_error" if survived else "crash", reason_of(error), handler.culprit)
             reply = Reply(None, fault, is_last=not survived)
-        if answered >= service.lifetime:
+        if answered >= handler.lifetime:
             reply = reply._replace(is_last=True)
         connection.send(reply)
         if reply.is_last:

@@ -1,0 +1,1 @@
+"""What the workers compile, run and check: a config of a planned kernel, a library's function, an engine's kernel."""
