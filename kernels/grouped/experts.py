@@ -114,7 +114,7 @@ def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
     if up.out is not hidden.values:
         routing.plan_hidden(plan, up.out, ends, hidden, rounding)
 
-    results = plan.empty((m * topk, k), dtype)
+    results = plan.empty((m * topk, k), layer.result_dtype(dtype))
     down = Product(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, work.blockwise)
     plan_rows(plan, down, down_tiling, work.rows)
     routing.plan_combine(plan, results, places, args.topk_weights, args.factor, args.out)

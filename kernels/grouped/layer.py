@@ -53,6 +53,11 @@ class Layer(NamedTuple):
     factor: float = 1.0
 
 
+def result_dtype(tokens: torch.dtype) -> torch.dtype:
+    """Of an expert's result, which may pass fp16's range before its routing weight brings it back."""
+    return torch.float32 if tokens == torch.float16 else tokens
+
+
 def check(problem: Problem) -> None:
     if problem.topk > problem.experts * problem.ep:
         raise ValueError(f"topk must be at most experts × ep = {problem.experts * problem.ep}, got {problem.topk}")
@@ -127,7 +132,7 @@ def reference(problem: Problem, args: Layer) -> None:
             tokens = pairs // problem.topk
             gate, up = (x[tokens] @ weights(args.w1, args.w1_scale, expert)).chunk(2, 1)
             hidden = _as_seen((F.silu(gate) * up).to(args.x.dtype), problem.quant)
-            result = (hidden @ weights(args.w2, args.w2_scale, expert)).to(args.x.dtype)
+            result = (hidden @ weights(args.w2, args.w2_scale, expert)).to(result_dtype(args.x.dtype))
             total.index_add_(0, tokens, result * topk_weights[pairs, None])
     args.out.copy_(total * args.factor)
 

@@ -116,13 +116,15 @@ def fused_experts(
     | fp8, per expert | `use_fp8_w8a8` | `[E]` | fp8, a scale a row |
     | fp8, blockwise | `use_fp8_w8a8`, `block_shape=[128, 128]` | `[E, 2N / 128, ceil(K / 128)]` | fp8, groups of 128 |
 
-    Blockwise weights need `N` to be a multiple of 128. `silu(gate) · up` and each expert's result are rounded to the
-    tokens' dtype. The weighted sum is in fp32, in the order of the choices, times `routed_scaling_factor`.
+    Blockwise weights need `N` to be a multiple of 128. `silu(gate) · up` is rounded to the tokens' dtype, and must
+    fit its range. Each expert's result is rounded to bf16 for bf16 tokens, and kept in fp32 for fp16 ones. The
+    weighted sum is in fp32, in the order of the choices, times `routed_scaling_factor`.
 
     With experts shared among ranks, `expert_map` gives the local index of each id, or -1. If the ids are already
     local, `global_num_experts` says how many will be skipped, which affects only speed. A given `out`, which may be
     `hidden_states`, is filled and returned. The workspace is at most
-    `M · topk · (2K + 3.1N + 8) + 1.1 · M · K` bytes, and for a few tokens up to `8192 · N` more.
+    `M · topk · (2K + 3.1N + 8) + 1.1 · M · K` bytes, with `4K` for `2K` in fp16, and for a few tokens up to
+    `8192 · N` more.
     """
     checks.one_of("activation", activation, ("silu",))
     quant = "fp8" if use_fp8_w8a8 else "none"

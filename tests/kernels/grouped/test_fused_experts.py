@@ -154,3 +154,12 @@ def test_a_workspace_and_weights_of_more_than_2_to_the_31_elements(device):
     last = args._replace(x=args.x[-4:], topk_weights=args.topk_weights[-4:], topk_ids=args.topk_ids[-4:])
     assert QUANTIZING(got[-4:], by_definition(last)) is None
     assert got.isfinite().all()
+
+
+def test_an_experts_result_may_pass_fp16s_range_before_its_weight(device):
+    x, w1, w2 = (torch.full(*each, device=device) for each in (((1, 64), 1.0), ((2, 64, 64), 0.5), ((2, 64, 32), 2.5)))
+    w2[1] = 0.01
+    weights, ids = torch.tensor([[0.125, 0.875]], device=device), torch.tensor([[0, 1]], device=device)
+    out = fused_experts(x.half(), w1.half(), w2.half(), weights, ids)
+    # 81,920 / 8 + 327.8 · 7 / 8 = 10,527, and fp16 has steps of 8 there.
+    assert out.tolist() == [[10_528] * 64]
