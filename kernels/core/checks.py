@@ -46,6 +46,13 @@ def writable(name: str, value: torch.Tensor) -> None:
             raise ValueError(f"{name} must not repeat its elements in memory, got strides {value.stride()}")
 
 
+def int8_sum(name: str, terms: int, largest_weight: int = 128) -> None:
+    """Refuses so many products of int8 activations that their int32 sum could wrap."""
+    limit = (2**31 - 1) // (128 * largest_weight)
+    if terms > limit:
+        raise ValueError(f"{name} must be at most {limit:,}, or the int32 sum could overflow, got {terms:,}")
+
+
 def one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be {_alternatives(allowed)}, got {value!r}")

@@ -100,7 +100,7 @@ def takes_4bit(k: int, n: int, group: int, dtype: torch.dtype) -> bool:
 
 
 def shuffled_4bit(qweight: torch.Tensor) -> torch.Tensor:
-    """GPTQ's `[K/8, N]` as `awq_gemm` reads it. That operator serves every 4-bit format, since it also takes bf16."""
+    """GPTQ's `[K/8, N]` as `awq_gemm` reads it. That operator serves every 4-bit format: its zeros can be 0."""
     qweight = qweight.clone(memory_format=torch.contiguous_format)
     kernels.gptq_shuffle(qweight, None, 4)
     return qweight

@@ -34,6 +34,7 @@ def _bind(
     if bias is not None:
         checks.tensor("bias", bias, (*FLOATS, torch.int32) if quantized else (x.dtype, torch.float32), (experts, n))
     if quantized:
+        checks.int8_sum("K", k)
         checks.tensor("scale", scale, (torch.float32, torch.bfloat16), (experts, n))
     elif scale is not None or per_token_scale is not None:
         raise ValueError(f"scale and per_token_scale need an int8 x, got {x.dtype}")

@@ -57,8 +57,6 @@ def _check_problem(problem: GptqProblem) -> None:
         raise ValueError(f"group must divide k={problem.k}, got {problem.group}")
     if problem.awq and (problem.bits != 4 or not problem.shuffled or problem.act_order):
         raise ValueError("AWQ weights have bits=4 shuffled=true act_order=false")
-    if problem.dtype == "bf16" and not problem.awq:
-        raise ValueError("gptq_gemm takes dtype=fp16; bf16 is for awq_gemm")
 
 
 def _suits_gluon(problem: GptqProblem) -> bool:
@@ -146,6 +144,8 @@ GPTQ_GEMM = declare(
             GptqProblem(2, 32, 96, bits=3, group=32, shuffled=False, act_order=True),
             GptqProblem(70, 68, 96, bits=8, group=24, shuffled=False),
             GptqProblem(11, 128, 128, group=64, dtype="bf16", awq=True),
+            GptqProblem(6, 64, 256, dtype="bf16"),
+            GptqProblem(4, 64, 128, bits=8, group=64, dtype="bf16"),
         ),
         usual=tuple(GptqProblem(*sizes) for sizes in _MEASURED_SHAPES),
     )
@@ -164,19 +164,19 @@ def _bind_gptq(
 ) -> torch.Tensor:
     checks.one_of("bit", bit, WIDTHS)
     checks.one_of("use_shuffle", use_shuffle, (False, True))
-    m, k = checks.tensor("a", a, torch.float16, ("M", "K"))
+    m, k = checks.tensor("a", a, HALF, ("M", "K"))
     if k % 32:
         raise ValueError(f"a must have a multiple of 32 columns, got {k}")
     _, n = checks.tensor("b_q_weight", b_q_weight, torch.int32, (k // 32 * bit, "N"))
     if n * bit % 32:
         raise ValueError(f"b_q_weight must have columns whose {bit}-bit zeros fill whole words, got {n} columns")
     groups, _ = checks.tensor("b_gptq_qzeros", b_gptq_qzeros, torch.int32, ("G", n * bit // 32))
-    checks.tensor("b_gptq_scales", b_gptq_scales, torch.float16, (groups, n))
+    checks.tensor("b_gptq_scales", b_gptq_scales, a.dtype, (groups, n))
     if b_g_idx is not None:
         checks.tensor("b_g_idx", b_g_idx, torch.int32, (k,))
     group = group_size("b_gptq_qzeros", groups, k, equal=b_g_idx is None or use_shuffle)
-    out = binding.empty((m, n), torch.float16)
-    problem = GptqProblem(m, n, k, bit, group, bool(use_shuffle), b_g_idx is not None)
+    out = binding.empty((m, n), a.dtype)
+    problem = GptqProblem(m, n, k, bit, group, bool(use_shuffle), b_g_idx is not None, NAMES[a.dtype])
     binding.run(GPTQ_GEMM, problem, GptqArgs(a, b_q_weight, b_gptq_qzeros, b_gptq_scales, b_g_idx, out))
     return out
 
@@ -219,11 +219,11 @@ def gptq_gemm(
     use_shuffle: bool,
     bit: int,
 ) -> torch.Tensor:
-    """`a @ W` for fp16 `a [M, K]`, where `W[k, n] = (q[k, n] − (z[group of k, n] + 1)) · scales[group of k, n]`.
+    """`a @ W` for half `a [M, K]`, where `W[k, n] = (q[k, n] − (z[group of k, n] + 1)) · scales[group of k, n]`.
 
     `bit` is 2, 3, 4 or 8. Each column of `b_q_weight`, int32 `[K·bit/32, N]`, is a bit stream of codes, and so is each
-    row of `b_gptq_qzeros`, int32 `[G, N·bit/32]`. `b_gptq_scales` is fp16 `[G, N]`. `W` is rounded to fp16, and the sum
-    is kept in fp32 and rounded once.
+    row of `b_gptq_qzeros`, int32 `[G, N·bit/32]`. `b_gptq_scales` is `[G, N]` in the dtype of `a`, to which `W` is
+    rounded too. The sum is kept in fp32 and rounded once. 8 bits in bf16 take a slower path.
 
     `use_shuffle` says that the weight went through `gptq_shuffle`; `b_g_idx`, int32 `[K]`, is then the `q_perm` given
     there. Otherwise it holds the group of each row, which is much slower. None, an empty tensor or a `meta` one means

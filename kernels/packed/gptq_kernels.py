@@ -19,7 +19,7 @@ from .schedule import (
     join_splits,
     unit_of_work,
 )
-from .variants import scale_span
+from .variants import scale_span, unpaired
 
 _GATHER_BLOCK = 1024
 
@@ -211,9 +211,14 @@ def _weight_arguments(problem: Problem, args: GptqArgs) -> list[Any]:
     return [*arguments, None, 0]
 
 
+def _unpacks_in_pairs(problem: Problem) -> bool:
+    """`scale_pairs` sets a code into a half value's mantissa, and bf16's has only 7 bits."""
+    return problem.bits < 8 or problem.dtype == "fp16"
+
+
 def _format(problem: Problem, config: Config) -> dict[str, Any]:
     shape = shape_of(problem)
-    span = scale_span(shape, config)
+    span = scale_span(shape, config) if _unpacks_in_pairs(problem) else 1
     return {"BITS": problem.bits, "SHUFFLED": problem.shuffled, "AWQ": problem.awq, "GROUP": shape.group, "SPAN": span}
 
 
@@ -226,6 +231,8 @@ def plan_join(plan: Plan, problem: Problem, args: GptqArgs, config: Config, sche
 
 
 def plan_fused(plan: Plan, problem: Problem, args: GptqArgs, config: Config) -> None:
+    if not _unpacks_in_pairs(problem):
+        config = unpaired(shape_of(problem), config, plan.device)
     a = plan_activations(plan, problem, args)
     schedule = Schedule.of(plan, shape_of(problem), config, torch.float32)
     plan.launch(

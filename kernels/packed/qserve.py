@@ -136,6 +136,7 @@ def _checked(
     m, k = checks.tensor("in_feats", in_feats, torch.int8, ("M", "K"))
     n, _ = checks.tensor("kernel", kernel, torch.int8, ("N", k // 2))
     _check_sizes(n, k, per_group, "the row count of kernel", "the row length of in_feats")
+    checks.int8_sum("the row length of in_feats", k, 128 if per_group else 15)
     wscales = checks.vector("wscales", wscales, torch.float16, n)
     ascales = checks.vector("ascales", ascales, torch.float16, m)
     if out_feats is None:

@@ -84,6 +84,12 @@ def _deepest(shape: Shape, config: Config, device: Device, depths: Sequence[int]
     return next(each for each in candidates if _fused_valid(shape, each, device))
 
 
+def unpaired(shape: Shape, config: Config, device: Device) -> Config:
+    """The config, cut down so that it fits when a row of scales is loaded for every `k`."""
+    shortened = config | {"BLOCK_K": 32, "BLOCK_N": min(config["BLOCK_N"], 128)}
+    return _deepest(shape._replace(group=1), shortened, device, range(config["num_stages"], 0, -1))
+
+
 def _fused_heuristic(shape: Shape, device: Device) -> Config:
     config: Config = {"BLOCK_M": _token_blocks(shape.m)[-1], "BLOCK_N": 128, "BLOCK_K": _step(shape)}
     config |= {"programs_per_sm": 2, "join": "apart"}

@@ -99,6 +99,8 @@ BLOCKWISE_MM = declare(
 def run_blockwise(binding: Binding, args: Operands) -> None:
     assert args.groups is not None
     m, n, k, dtype, segment, _ = Shape.of(args)
+    if dtype == torch.int8:
+        checks.int8_sum("the length of a scale group along K", segment)
     options = NAMES[dtype], segment, args.groups.b_n, NAMES[args.out.dtype], args.bias is not None
     binding.run(BLOCKWISE_MM, BlockwiseProblem(m, n, k, *options), args)
 

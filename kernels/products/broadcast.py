@@ -1,5 +1,7 @@
 """vLLM's product, which reads the kind of scaling from the shapes of the scales."""
 
+import warnings
+
 import torch
 
 from ..core import checks
@@ -22,6 +24,12 @@ def _group(name: str, scale: torch.Tensor, axis: int, length: int) -> int:
     if count == length or (count == 1 and length == 0):
         return 1
     if 0 < count < length and length % count == 0:
+        if count > 1 and count == blocks(length) and length % SCALE_BLOCK:
+            warnings.warn(
+                f"tilefit: cutlass_scaled_mm reads {name}'s {count} scales for {length} values as groups of "
+                f"{length // count}; for blocks of {SCALE_BLOCK} with a short last one, call fp8_blockwise_scaled_mm",
+                stacklevel=1,
+            )
         return length // count
     if count == blocks(length):
         return SCALE_BLOCK
@@ -86,7 +94,8 @@ def cutlass_scaled_mm(
 
     If the fp32 `scale_a` has 1 or `M` elements and `scale_b` has 1 or `N`, they are per tensor, row or column, whatever
     their shapes. Otherwise both are 2-D and each scale covers a group: on an axis of length `D` with `S` scales the
-    group is `D / S` long if `S` divides `D`, else 128 if `S = ⌈D/128⌉`. Such calls are tuned as `blockwise_mm`.
+    group is `D / S` long if `S` divides `D`, else 128 if `S = ⌈D/128⌉`. Where both hold and disagree, the first counts,
+    with a warning. Such calls are tuned as `blockwise_mm`.
     """
     return _CUTLASS_SCALED_MM(a, b, scale_a, scale_b, out_dtype, bias)
 

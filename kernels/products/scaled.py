@@ -106,6 +106,8 @@ SCALED_MM = declare(
 
 def run_scaled(binding: Binding, args: Operands) -> None:
     m, n, k, dtype, _, _ = Shape.of(args)
+    if dtype == torch.int8:
+        checks.int8_sum("K", k)
     binding.run(SCALED_MM, ScaledProblem(m, n, k, NAMES[dtype], NAMES[args.out.dtype], args.bias is not None), args)
 
 
@@ -162,5 +164,5 @@ def int8_scaled_mm(
     out_dtype: torch.dtype,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As `fp8_scaled_mm`, for int8 operands without a zero point. The sum is exact, in int32."""
+    """As `fp8_scaled_mm`, for int8 operands without a zero point. The sum is exact, in int32, so `K` < 131,072."""
     return _INT8_SCALED_MM(mat_a, mat_b, scales_a, scales_b, out_dtype, bias)

@@ -145,3 +145,12 @@ def test_plain_cpu_tensors_get_the_same_from_the_reference(floats):
     arguments = {"x": x.split(COUNTS), "weight": list(weight), "bias": list(bias), "group_type": 0, "split_item": 2}
     got = reference_results(Call("npu_grouped_matmul", "lists", None, tolerances=(None,)), arguments)
     assert_close(got, [torch.cat(want).cpu()], torch.float16)
+
+
+def test_an_int8_sum_that_could_wrap_is_refused():
+    x, weight = (torch.empty(shape, dtype=torch.int8, device="meta") for shape in ((1, 131_072), (1, 131_072, 8)))
+    scale, ends = torch.empty((1, 8), device="meta"), torch.empty(1, dtype=torch.int64, device="meta")
+    with pytest.raises(ValueError, match="K must be at most 131,071"):
+        npu_grouped_matmul(
+            [x], [weight], scale=[scale], group_list=ends, split_item=2, group_type=0, output_dtype=torch.half
+        )

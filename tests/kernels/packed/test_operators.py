@@ -4,7 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilefit import kernels
+from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
+from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.packed import formats
 from tilefit.kernels.packed.gptq import GPTQ_GEMM, GptqProblem
 from tilefit.kernels.packed.qserve import QSERVE_GEMM, QServeProblem
@@ -217,3 +219,27 @@ def test_awq_weight_of_more_than_2_to_the_31_elements(device):
     scales = draw.uniform((4097, 4096), torch.float16, 0.5, 1)
     want = (formats.unpack_awq(qweight[-128:]) - formats.unpack_awq(qzeros[-1:])) * scales[-1].float()
     assert torch.equal(kernels.awq_dequantize(qweight, scales, qzeros)[-128:], want.half())
+
+
+@pytest.mark.parametrize("bit", formats.WIDTHS)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_gptq_in_bf16_gives_each_code_its_weight(bit, shuffled, device):
+    codes = (torch.arange(32 * 32, dtype=torch.int32, device=device) % 2**bit).view(32, 32)
+    weight, zeros = formats.pack_rows(codes, bit, shuffled), words(device, [0] * bit)
+    a, scales = torch.eye(32, device=device).bfloat16(), halves(device, 1, 32, value=0.5).bfloat16()
+    out = kernels.gptq_gemm(a, weight, zeros, scales, None, shuffled, bit)
+    assert out.dtype == torch.bfloat16 and torch.equal(out.float(), (codes - 1) / 2)
+
+
+def test_8_bit_codes_are_never_set_into_a_bf16_mantissa():
+    """The interpreter does not take that path, so only the plan can show it."""
+    problem, card = GptqProblem(600, 4096, 4096, bits=8, dtype="bf16"), Device("card", 90, 132)
+    args = GPTQ_GEMM.make_args(problem, Draw("meta"))
+    plans = [plan_config(GPTQ_GEMM, problem, args, config, card) for config in GPTQ_GEMM.space(problem, card)]
+    assert {plan.launches[0].arguments["SPAN"] for plan in plans} == {1}
+
+
+def test_a_qserve_sum_that_could_wrap_is_refused():
+    args = QSERVE_GEMM.make_args(QServeProblem(1, 64, 131_072, per_group=True), Draw("meta"))
+    with pytest.raises(ValueError, match="in_feats must be at most 131,071"):
+        run_qserve(args)

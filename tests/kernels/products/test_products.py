@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -30,6 +32,33 @@ def test_n_scales_are_per_column_whatever_their_shape(shape, device):
     assert out.tolist() == [[0, -6, -12, -18, -24, -30]] * 2
 
 
+@pytest.mark.parametrize(
+    ("n", "k", "ambiguous"),
+    [(192, 256, ["scale_b"]), (256, 192, ["scale_a", "scale_b"]), (256, 256, []), (255, 64, [])],
+)
+def test_two_scales_that_could_be_groups_or_blocks_get_one_warning(n, k, ambiguous, device):
+    a, b = torch.ones(1, k, device=device).to(FP8), torch.ones(n, k, device=device).to(FP8).T
+    scale_a, scale_b = torch.ones(1, 2, device=device), torch.tensor([[1.0, 2.0]] * 2, device=device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outs = [kernels.cutlass_scaled_mm(a, b, scale_a, scale_b, BF16) for _ in range(2)]
+    told = [str(each.message) for each in caught if "fp8_blockwise_scaled_mm" in str(each.message)]
+    assert len(told) == len(ambiguous) and all(map(str.__contains__, told, ambiguous))
+    assert outs[1][0, 100] == (2 * k if n == 192 else k)
+
+
+@pytest.mark.parametrize("op", [kernels.int8_scaled_mm, kernels.cutlass_scaled_mm])
+def test_an_int8_sum_that_could_wrap_is_refused(op):
+    def product(k):
+        a = torch.empty((1, k), dtype=torch.int8, device="meta")
+        return op(a, a.T, torch.ones(1, device="meta"), torch.ones(1, device="meta"), BF16)
+
+    assert product(131_071).shape == (1, 1) and 131_071 * 128 * 128 < 2**31 <= 131_072 * 128 * 128
+    with pytest.raises(ValueError, match="K must be at most 131,071"):
+        product(131_072)
+
+
+@pytest.mark.filterwarnings("ignore:tilefit. cutlass_scaled_mm reads")
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])
 @pytest.mark.parametrize(
     ("m", "n", "k", "groups_a", "groups_b"),
