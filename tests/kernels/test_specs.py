@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from checking import assert_right
+from checking import assert_right, readable
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -35,11 +35,21 @@ def sampled_configs(kernel, problem, device, rng, count):
         yield from [config for config in drawn if kernel.validated(problem, config, device)][:count]
 
 
+def checked_configs(kernel, problem, card):
+    sampled = sampled_configs(kernel, problem, card, random.Random(str(problem)), 1)
+    return readable(kernel, problem, [*kernel.heuristics(problem, card), *sampled], card)
+
+
 @every_example
 def test_sampled_configs_match_the_reference(kernel, problem, device):
-    card = identify(device)
-    sampled = sampled_configs(kernel, problem, card, random.Random(str(problem)), 1)
-    assert_right(kernel, problem, [*kernel.heuristics(problem, card), *sampled], device)
+    assert_right(kernel, problem, checked_configs(kernel, problem, identify(device)), device)
+
+
+@every_kernel
+def test_the_examples_reach_every_variant(kernel):
+    card = Device("card", 90, 132)
+    reached = {config["variant"] for problem in kernel.examples for config in checked_configs(kernel, problem, card)}
+    assert reached == {variant.name for variant in kernel.variants}
 
 
 @every_kernel
@@ -57,7 +67,8 @@ def test_generated_shapes_match_the_reference(kernel, device, data):
         kernel.check_problem(problem)
     except ValueError:
         assume(False)
-    assert_right(kernel, problem, kernel.heuristics(problem, identify(device)), device)
+    card = identify(device)
+    assert_right(kernel, problem, readable(kernel, problem, kernel.heuristics(problem, card), card), device)
 
 
 @every_example
