@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from postgres import unavailable
 
 from tilefit.db.queue import Queue
 from tilefit.db.store import Store
-from tilefit.tuner.service import cluster
+from tilefit.tuner.service import actors, cluster
 from tilefit.tuner.service.actors import Placement, placements
 
 
@@ -75,3 +76,18 @@ def test_one_actor_for_each_gpu():
     nodes = [node("head", 0), node("a", 2), node("dead", 8, alive=False)]
     assert placements(nodes) == [Placement("a", 1, 0, 2), Placement("a", 1, 1, 2)]
     assert placements(nodes[:1]) == [Placement("head", 0, 0, 1)]
+
+
+def test_an_actor_measures_on_the_gpu_that_ray_gave_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_gpu_ids=lambda: [3]))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    monkeypatch.setattr(actors, "Session", lambda timeout: SimpleNamespace(device=os.environ["CUDA_VISIBLE_DEVICES"]))
+    assert actors.Actor().open(Placement("a", 1, 0, 1), (), None, None) == "3"
+
+
+def test_ray_is_told_to_upload_nothing_under_uv(monkeypatch):
+    seen = {}
+    stand_in = SimpleNamespace(init=lambda *args, **options: seen.update(os.environ), shutdown=lambda: None)
+    monkeypatch.setitem(sys.modules, "ray", stand_in)
+    with cluster.connected("local"):
+        assert seen["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"

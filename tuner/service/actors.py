@@ -53,6 +53,11 @@ class Actor:
     def open(self, placement: Placement, imports: Sequence[str], timeout: float | None, home: str | None) -> Device:
         if home is not None:
             os.environ["HOME"] = home  # Triton's cache is there.
+        if placement.gpus:
+            import ray
+
+            # Ray does this too, unless the cluster has RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES, as vLLM's often do.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[placement.position :: placement.among] or cores)  # This sizes its compile pool.
         load_user_kernels(imports)

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 _CONNECT_WAIT_S = 5
 _LOCAL_STORE_BYTES = 256 << 20  # Ray would reserve 30% of the memory for objects, and ours are small.
+_NO_UPLOAD = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # Under `uv run`, Ray would send the current folder to the cluster.
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def connected(address: str) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # What Ray prints would spoil --json.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tilefit-", ignore_cleanup_errors=True))
-        with _environment(_private_settings(Path(folder)) if address == "local" else {}):
+        with _environment(_NO_UPLOAD | (_private_settings(Path(folder)) if address == "local" else {})):
             try:
                 import ray
             except ImportError:
