@@ -119,7 +119,17 @@ def test_value_goes_first_and_rows_are_only_data(item, tmp_path):
     states = {entry.item: entry.state for entry in Queue(store).entries(item(1).device)}
     assert states == dict.fromkeys(wanted, "done") | dict.fromkeys(nonsense, "failed") | {strangers[0]: "open"}
     assert sum("passing over" in note for note in notes) == len(nonsense)
+    assert notes[-1].startswith("Left open: 1 of kernels that are not loaded")
     assert not marker.exists()
+
+
+def test_a_single_pass_says_what_other_workers_still_hold():
+    store, notes = Store(), []
+    report(store.location, {item(1): 1})
+    Queue(store).claim([item(1)], "another", 60)
+    with Session() as session:
+        assert not list(QueueTuner(session, QueueClient(None), Settings(), notes.append).run(once=True))
+    assert notes[-1].startswith("Left open: 1 leased by other workers")
 
 
 @pytest.mark.parametrize(

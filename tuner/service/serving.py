@@ -20,7 +20,7 @@ from ..settings import Settings
 from ..workloads import Job
 from ..workloads.jobs import crossed
 from .contention import contention
-from .queue_client import QueueClient
+from .queue_client import LEASE_S, QueueClient
 from .work_units import item_of, run_work_unit
 
 _POLL_S = 2
@@ -64,7 +64,7 @@ class QueueTuner:
                 away, idle, tried = True, True, []
             if idle:
                 if once:
-                    return
+                    return self._note_what_is_left()
                 time.sleep(_POLL_S)
 
     def _work_unit(self, entries: Iterable[Entry]) -> Iterator[Tuned]:
@@ -134,6 +134,13 @@ class QueueTuner:
         for item, failure in failures.items():
             if failure:
                 self._note(f"warning: passing over {item.kernel} {item.problem!r:.200}: {failure:.300}")
+
+    def _note_what_is_left(self) -> None:
+        kernels = [entry.item.kernel for entry in self._client.queue().entries(self._device) if entry.state == "open"]
+        if leased := sum(kernel in KERNELS for kernel in kernels):
+            self._note(f"Left open: {leased:,} leased by other workers. A lost worker's are free after {LEASE_S} s.")
+        if unknown := len(kernels) - leased:
+            self._note(f"Left open: {unknown:,} of kernels that are not loaded; name their modules with --import.")
 
     def _watch_gpu(self, idle: bool) -> None:
         if self._gpu and time.monotonic() > self._checked_at + _CONTENTION_CHECK_S:

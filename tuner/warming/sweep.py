@@ -60,13 +60,16 @@ def warm(
         )
     location = locate(db)
     target = target_device(device, Catalog(location, strict=True))
+    mistyped = location.is_missing and not location.is_default
+    notes = [f"the database {location} does not exist, so none of your own winners are compiled"] if mistyped else []
     if INTERPRETING and (device or out):
         raise ValueError("nothing compiles while TRITON_INTERPRET is set; unset it")
     if target.interprets:
         advice = "to compile for a GPU elsewhere, name it with --device, as in h100 or sm_90"
         if out is not None:
             raise ValueError(f"there is no GPU here; {advice}")
-        return Warmed(device=target.name, shapes=len(shapes), notes=(f"without a GPU nothing compiles; {advice}",))
+        notes.append(f"without a GPU nothing compiles; {advice}")
+        return Warmed(device=target.name, shapes=len(shapes), notes=tuple(notes))
     for job in shapes:
         job.kernel.require_support(job.problem, target)
 
@@ -87,7 +90,7 @@ def warm(
         problems=problems,
         binaries=len(sweep.built),
         out=None if folder is None else str(folder),
-        notes=tuple(dict.fromkeys(sweep.notes)),
+        notes=tuple(dict.fromkeys(notes + sweep.notes)),
     )
 
 

@@ -94,8 +94,16 @@ def test_the_interpreter_needs_no_binaries_and_can_make_none(tmp_path, capsys):
     assert "TRITON_INTERPRET" in capsys.readouterr().err and not (tmp_path / "cache").exists()
 
 
+@pytest.mark.skipif(not INTERPRETING, reason="would compile")
+def test_a_mistyped_database_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="nothing compiles|does not exist"):
+        warmed = warmup("fp8_scaled_mm", m=1, n=64, k=64, db=tmp_path / "typo.sqlite")
+    assert "typo.sqlite does not exist" in warmed.notes[0]
+
+
 @pytest.mark.gpu
-def test_after_warmup_no_batch_size_compiles_and_a_first_call_can_be_captured(python, tmp_path):
+def test_after_warmup_no_batch_size_compiles_and_a_first_call_can_be_captured(python, database, tmp_path):
+    results.filled(database)
     largest, n, k = 2048, 512, 1024
     warmed = warmup("fp8_blockwise_scaled_mm", m=largest, n=n, k=k, out=tmp_path / "cache")
     assert warmed.binaries and not warmed.notes
