@@ -115,6 +115,9 @@ def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
         routing.plan_hidden(plan, up.out, ends, hidden, rounding)
 
     results = plan.empty((m * topk, k), layer.result_dtype(dtype))
+    # Before Hopper, a whole tile of results passes through shared memory.
+    if down_tiling.BLOCK_M * down_tiling.BLOCK_N * results.element_size() > plan.device.shared_memory:
+        down_tiling = down_tiling._replace(BLOCK_N=down_tiling.BLOCK_N // 2)
     down = Product(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, work.blockwise)
     plan_rows(plan, down, down_tiling, work.rows)
     routing.plan_combine(plan, results, places, args.topk_weights, args.factor, args.out)
