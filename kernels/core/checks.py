@@ -39,11 +39,9 @@ def vector(name: str, value: Any, dtypes: torch.dtype | Sequence[torch.dtype] | 
         ) from None
 
 
-def writable(name: str, value: torch.Tensor) -> None:
-    """Refuses an expanded tensor as an output."""
-    if any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True)):
-        if value.numel():
-            raise ValueError(f"{name} must not repeat its elements in memory, got strides {value.stride()}")
+def integer(name: str, value: Any) -> None:
+    if not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
 
 
 def int8_sum(name: str, terms: int, largest_weight: int = 128) -> None:

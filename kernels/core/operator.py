@@ -16,6 +16,7 @@ import torch
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 
+from .aliasing import Aliasing, Pair
 from .binaries import Binary, load
 from .choice import Choice, Chooser, current_chooser, overrides, replace_chooser
 from .device import INTERPRETING, identify
@@ -116,14 +117,18 @@ class _Prepared(NamedTuple):
     returned: int | tuple[int, ...] | None
     """Positions among the call's tensors and allocations."""
     launched: tuple[Launched, ...]
+    pairs: tuple[Pair, ...]
     stand_ins: tuple[Any, ...]
     device: torch.device
 
 
 class Operator:
-    """A callable of positional arguments, registered as `torch.ops.tilefit.<name>` under `schema`."""
+    """A callable of positional arguments, registered as `torch.ops.tilefit.<name>` under `schema`.
 
-    def __init__(self, name: str, schema: str, bind: Callable[..., Any]) -> None:
+    An input that overlaps an output is copied first, unless it is that very tensor and `in_place` names it.
+    """
+
+    def __init__(self, name: str, schema: str, bind: Callable[..., Any], in_place: Sequence[str] = ()) -> None:
         self.name = name
         self._bind = bind
         self._parameters = list(inspect.signature(bind).parameters)[1:]
@@ -136,6 +141,7 @@ class Operator:
         torch.library.register_fake(f"tilefit::{name}", self._fake, lib=_LIBRARY)
         self.op = getattr(torch.ops.tilefit, name).default
         self.op.undispatched = implementation  # For generated code, which can name nothing but `torch`.
+        self._aliasing = Aliasing(self.op._schema, in_place)
         _operators.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -161,7 +167,7 @@ class Operator:
                 address = arg.data_ptr()
                 tensors.append(arg)
                 addresses.append(address)
-                layout += arg.shape, arg.stride(), arg.dtype, arg.device, address % ALIGNMENT
+                layout += arg.shape, arg.stride(), arg.dtype, arg.device, address % ALIGNMENT, arg.is_neg()
             else:
                 layout += arg, type(arg)
         key = tuple(layout)
@@ -172,10 +178,18 @@ class Operator:
         if prepared is None:
             args = tuple(arg.item() if isinstance(arg, numpy.generic) else arg for arg in args)
             device = self._device(args)
+            self._aliasing.check_outputs(args)
+            if any(tensor.is_neg() for tensor in tensors):  # Such a view only notes its sign, which no kernel sees.
+                return self._run(tuple(arg.resolve_neg() if isinstance(arg, torch.Tensor) else arg for arg in args))
             if device.type == "meta" or (device.type == "cpu" and not INTERPRETING):
                 return self._run_directly(args, device)
             prepared = self._remember(key, args, device)
-        program, returned, launched, _, _ = prepared
+        program, returned, launched, pairs, _, _ = prepared
+        for output, other, touching, in_place in pairs:
+            distance = addresses[other] - addresses[output]
+            if distance in touching and (distance or not in_place):
+                if (separated := self._aliasing.separated(args)) is not args:
+                    return self._run(separated)
         program.run(tensors, addresses)
         for observer in observers:
             observer(launched)
@@ -185,7 +199,7 @@ class Operator:
 
     def _run_directly(self, args: tuple[Any, ...], device: torch.device) -> Any:
         binding = _Direct(self.name, device, computes=device.type == "cpu")
-        result = self._bind(binding, *args)
+        result = self._bind(binding, *(self._aliasing.separated(args) if binding.computes else args))
         for observer in observers:
             observer(binding.launched)
         return result
@@ -208,7 +222,8 @@ class Operator:
         returned: int | tuple[int, ...] | None = None
         if result is not None:
             returned = tuple(positions[id(t)] for t in result) if isinstance(result, tuple) else positions[id(result)]
-        return _Prepared(Program(tracing.plan, inputs, device), returned, tuple(tracing.launched), stand_ins, device)
+        program, pairs = Program(tracing.plan, inputs, device), self._aliasing.pairs(stand_ins)
+        return _Prepared(program, returned, tuple(tracing.launched), pairs, stand_ins, device)
 
     def _device(self, args: Sequence[Any]) -> torch.device:
         named = zip(self._parameters, args, strict=False)

@@ -38,9 +38,13 @@ class Launch(NamedTuple):
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor without data that has the shape, strides and alignment of `tensor`."""
     offset = misalignment(tensor) // tensor.element_size()
-    span = sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    storage = torch.empty(offset + span, dtype=tensor.dtype, device="meta")
+    storage = torch.empty(offset + span(tensor), dtype=tensor.dtype, device="meta")
     return storage.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """How many elements lie from its first to its last, gaps included."""
+    return sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
 
 
 def misalignment(tensor: torch.Tensor) -> int:

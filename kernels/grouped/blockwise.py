@@ -14,13 +14,13 @@ from ..core import checks
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, FP8, HALF, NAMES
 from ..core.operator import Binding
+from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
 from . import variants
 from .inputs import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
 from .matmul import MEASURED_SHAPES
-from .out_operator import with_out_operator
 from .product import Product
 from .reference import BLOCK, dequantized, runs
 from .tiling import Work
@@ -153,13 +153,12 @@ def _bind(
     packed = scales_a.dtype == torch.int32
     checks.tensor("scales_a", scales_a, None, (*rows, (blocks + 3) // 4 if packed else blocks))
     checks.tensor("scales_b", scales_b, torch.float32, (experts, blocks, (n + BLOCK - 1) // BLOCK))
-    if expected_rows is not None and not isinstance(expected_rows, int | torch.SymInt):
-        raise TypeError(f"expected_rows must be an int or None, got {type(expected_rows).__name__}")
+    if expected_rows is not None:
+        checks.integer("expected_rows", expected_rows)
     if out is None:
         checks.one_of("out_dtype", out_dtype, HALF)
         out = call.empty((*rows, n), out_dtype)
     checks.tensor("out", out, HALF, (*rows, n))
-    checks.writable("out", out)
     m = math.prod(rows)
     if expected_rows is not None:
         m = torch.sym_min(m, torch.sym_max(expected_rows, 1))

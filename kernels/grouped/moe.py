@@ -7,9 +7,9 @@ import torch
 from ..core import checks
 from ..core.dtypes import FLOATS, FP8, HALF, NAMES
 from ..core.operator import Binding
+from ..core.out_operator import with_out_operator
 from .experts import FUSED_EXPERTS
 from .layer import Layer, Problem
-from .out_operator import with_out_operator
 from .reference import BLOCK
 
 _INDICES = (torch.int32, torch.int64)
@@ -67,9 +67,8 @@ def _bind(
     if out is None:
         out = call.empty((m, k), hidden_states.dtype)
     checks.tensor("out", out, hidden_states.dtype, (m, k))
-    checks.writable("out", out)
     # A token's choices are distinct, so there are at least as many experts in all.
-    ep = (torch.sym_max(global_num_experts, topk) + experts - 1) // experts
+    ep = (torch.sym_max(torch.sym_int(global_num_experts), topk) + experts - 1) // experts
     problem = Problem(m, width // 2, k, experts, topk, quant, ep, NAMES[out.dtype], expert_map is not None)
     call.run(
         FUSED_EXPERTS, problem, Layer(hidden_states, w1, w2, topk_weights, topk_ids, out, *scales, expert_map, factor)
@@ -82,6 +81,7 @@ _NEW, _INTO = with_out_operator(
     "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w1_scale, "
     "Tensor? w2_scale, Tensor? expert_map, str quant, SymInt global_num_experts, float factor",
     _bind,
+    in_place=("hidden_states",),
 )
 
 

@@ -5,8 +5,8 @@ import torch
 from ..core import checks
 from ..core.dtypes import FLOATS, NAMES
 from ..core.operator import Binding
+from ..core.out_operator import with_out_operator
 from .matmul import GROUPED_MM, Problem
-from .out_operator import with_out_operator
 from .product import Product
 
 

@@ -209,7 +209,6 @@ def _bind(
             raise ValueError(f"{name} must have a row for each of slot_mapping's {m} entries, got {part.shape[0]}")
     dtypes = (kv_c.dtype,) if cache == "auto" else (DTYPES[cache], torch.uint8)
     _, page, k = checks.tensor("kv_cache", kv_cache, dtypes, ("blocks", "B", latent + rope))
-    checks.writable("kv_cache", kv_cache)
     scale = None if cache == "auto" else checks.vector("scale", scale, torch.float32, 1)
     problem = MlaCache(m, k, rope, cache, NAMES[kv_c.dtype], page)
     call.run(MLA_CACHE, problem, MlaArgs(kv_c, k_pe, kv_cache.view(dtypes[0]), slot_mapping, scale))

@@ -162,6 +162,7 @@ def _bind_gptq(
     use_shuffle: bool,
     bit: int,
 ) -> torch.Tensor:
+    checks.integer("bit", bit)
     checks.one_of("bit", bit, WIDTHS)
     checks.one_of("use_shuffle", use_shuffle, (False, True))
     m, k = checks.tensor("a", a, HALF, ("M", "K"))

@@ -9,7 +9,8 @@ from tilefit.db.records import Cost
 
 from ..core import checks
 from ..core.draw import Draw
-from ..core.operator import Binding, Operator
+from ..core.operator import Binding
+from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
@@ -143,7 +144,6 @@ def _checked(
         out_feats = binding.empty((m, n), torch.float16)
     else:
         checks.tensor("out_feats", out_feats, torch.float16, (m, n))
-        checks.writable("out_feats", out_feats)
     return QServeProblem(m, n, k, per_group), QServeArgs(in_feats, kernel, wscales, ascales, out_feats)
 
 
@@ -156,12 +156,12 @@ def _bind_per_chn(
     w_szs: torch.Tensor,
     a_ssums: torch.Tensor,
     out_feats: torch.Tensor | None = None,
-) -> torch.Tensor | None:
+) -> torch.Tensor:
     problem, args = _checked(binding, in_feats, kernel, wscales, ascales, out_feats, per_group=False)
     w_szs = checks.vector("w_szs", w_szs, torch.float16, problem.n)
     a_ssums = checks.vector("a_ssums", a_ssums, torch.float16, problem.m)
     binding.run(QSERVE_GEMM, problem, args._replace(w_szs=w_szs, a_ssums=a_ssums))
-    return args.out if out_feats is None else None
+    return args.out
 
 
 def _bind_per_group(
@@ -173,28 +173,23 @@ def _bind_per_group(
     wscales: torch.Tensor,
     ascales: torch.Tensor,
     out_feats: torch.Tensor | None = None,
-) -> torch.Tensor | None:
+) -> torch.Tensor:
     problem, args = _checked(binding, in_feats, kernel, wscales, ascales, out_feats, per_group=True)
     checks.tensor("zeros", zeros, torch.int8, (problem.k // QSERVE_GROUP, problem.n))
     checks.tensor("scales_i8", scales_i8, torch.int8, zeros.shape)
     binding.run(QSERVE_GEMM, problem, args._replace(zeros=zeros, scales_i8=scales_i8))
-    return args.out if out_feats is None else None
+    return args.out
 
 
-def _operators(name: str, tensors: str, bind: Callable[..., torch.Tensor | None]) -> tuple[Operator, Operator]:
-    """One that returns its output, and one that fills the caller's."""
-    inputs = ", ".join(f"Tensor {each}" for each in tensors.split())
-    return (
-        Operator(name, f"({inputs}) -> Tensor", bind),
-        Operator(f"{name}_out", f"({inputs}, Tensor(a!) out_feats) -> ()", bind),
-    )
-
-
-_PER_CHN, _PER_CHN_OUT = _operators(
-    "qserve_w4a8_per_chn_gemm", "in_feats kernel wscales ascales w_szs a_ssums", _bind_per_chn
+_PER_CHN, _PER_CHN_OUT = with_out_operator(
+    "qserve_w4a8_per_chn_gemm",
+    "Tensor in_feats, Tensor kernel, Tensor wscales, Tensor ascales, Tensor w_szs, Tensor a_ssums",
+    _bind_per_chn,
 )
-_PER_GROUP, _PER_GROUP_OUT = _operators(
-    "qserve_w4a8_per_group_gemm", "in_feats kernel zeros scales_i8 wscales ascales", _bind_per_group
+_PER_GROUP, _PER_GROUP_OUT = with_out_operator(
+    "qserve_w4a8_per_group_gemm",
+    "Tensor in_feats, Tensor kernel, Tensor zeros, Tensor scales_i8, Tensor wscales, Tensor ascales",
+    _bind_per_group,
 )
 
 

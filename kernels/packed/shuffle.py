@@ -175,11 +175,11 @@ def index_or_none(index: Any) -> Any:
 
 
 def _bind(binding: Binding, q_weight: torch.Tensor, q_perm: torch.Tensor | None, bit: int) -> None:
+    checks.integer("bit", bit)
     checks.one_of("bit", bit, WIDTHS)
     rows, n = checks.tensor("q_weight", q_weight, torch.int32, ("K·bit/32", "N"))
     if rows % bit:
         raise ValueError(f"q_weight must have a multiple of {bit} rows, which hold 32 values a column, got {rows}")
-    checks.writable("q_weight", q_weight)
     k = rows // bit * 32
     if q_perm is not None:
         checks.tensor("q_perm", q_perm, torch.int32, (k,))

@@ -84,7 +84,6 @@ def _bind_out(
     binding: Binding, A: torch.Tensor, B: torch.Tensor, A_scale: torch.Tensor, B_scale: torch.Tensor, out: torch.Tensor
 ) -> None:
     batch, m, n = checks.tensor("out", out, HALF, _out_shape(A, B))
-    checks.writable("out", out)
     scale_a = checks.vector("A_scale", A_scale, torch.float32, 1).expand(m)
     scale_b = checks.vector("B_scale", B_scale, torch.float32, 1).expand(n)
     problem = BatchedProblem(m, n, A.shape[2], batch, NAMES[A.dtype], NAMES[B.dtype], NAMES[out.dtype])

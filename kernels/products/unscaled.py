@@ -11,6 +11,7 @@ from ..core.device import Device
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, NAMES
 from ..core.operator import Binding, Operator
+from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from .operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
@@ -84,21 +85,15 @@ def _run(binding: Binding, a: torch.Tensor, weights: torch.Tensor, out: torch.Te
     binding.run(BF16_MM, UnscaledProblem(m, n, a.shape[1], NAMES[out.dtype]), Operands(a, weights, out))
 
 
-def _fused_a_shape(mat_a: torch.Tensor, mat_b: torch.Tensor) -> tuple[int, int]:
+def _bind_fused_a(
+    binding: Binding, mat_a: torch.Tensor, mat_b: torch.Tensor, output: torch.Tensor | None = None
+) -> torch.Tensor:
     m, k = checks.tensor("mat_a", mat_a, _BF16, ("M", "K"))
-    return m, checks.tensor("mat_b", mat_b, _BF16, (k, "N"))[1]
-
-
-def _bind_fused_a(binding: Binding, mat_a: torch.Tensor, mat_b: torch.Tensor) -> torch.Tensor:
-    output = binding.empty(_fused_a_shape(mat_a, mat_b), _BF16)
+    _, n = checks.tensor("mat_b", mat_b, _BF16, (k, "N"))
+    output = binding.empty((m, n), _BF16) if output is None else output
+    checks.tensor("output", output, _BF16, (m, n))
     _run(binding, mat_a, mat_b.T, output)
     return output
-
-
-def _bind_fused_a_out(binding: Binding, mat_a: torch.Tensor, mat_b: torch.Tensor, output: torch.Tensor) -> None:
-    checks.tensor("output", output, _BF16, _fused_a_shape(mat_a, mat_b))
-    checks.writable("output", output)
-    _run(binding, mat_a, mat_b.T, output)
 
 
 def _bind_router(
@@ -112,10 +107,7 @@ def _bind_router(
     return out
 
 
-_FUSED_A = Operator("dsv3_fused_a_gemm", "(Tensor mat_a, Tensor mat_b) -> Tensor", _bind_fused_a)
-_FUSED_A_OUT = Operator(
-    "dsv3_fused_a_gemm_out", "(Tensor mat_a, Tensor mat_b, Tensor(a!) output) -> ()", _bind_fused_a_out
-)
+_FUSED_A, _FUSED_A_OUT = with_out_operator("dsv3_fused_a_gemm", "Tensor mat_a, Tensor mat_b", _bind_fused_a)
 _ROUTER = Operator(
     "dsv3_router_gemm", "(Tensor hidden_states, Tensor router_weights, ScalarType out_dtype) -> Tensor", _bind_router
 )

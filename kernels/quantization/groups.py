@@ -29,7 +29,6 @@ def _stacked(name: str, tensor: torch.Tensor, matrices: int, rows: int) -> torch
 def _check_output(name: str, tensor: torch.Tensor, leading: list[int], width: int) -> None:
     """An output keeps the input's leading axes, or has them flattened into one."""
     checks.tensor(name, tensor, None, (math.prod(leading), width) if tensor.dim() == 2 else (*leading, width))
-    checks.writable(name, tensor)
 
 
 def _check_limits(eps: float, fp8_min: float, fp8_max: float) -> None:

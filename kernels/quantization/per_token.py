@@ -97,8 +97,6 @@ def _bind(call: Binding, input: torch.Tensor, output_q: torch.Tensor, output_s: 
     m, k = _matrix_shape("input", input)
     checks.tensor("output_q", output_q, FP8, (m, k))
     scales = checks.vector("output_s", output_s, torch.float32, m)
-    checks.writable("output_q", output_q)
-    checks.writable("output_s", output_s)
     call.run(TOKEN_QUANT, TokenQuant(m, k, NAMES[input.dtype]), RowArgs(input, output_q, scales))
 
 

@@ -2,11 +2,12 @@
 
 import torch
 
+from ..core import checks
+
 
 def count_groups(name: str, width: int, group_size: int) -> int:
     """The groups in a row of the tensor `name`."""
-    if not isinstance(group_size, int):
-        raise TypeError(f"group_size must be an integer, got {type(group_size).__name__}")
+    checks.integer("group_size", group_size)
     if group_size < 1 or width % group_size:
         raise ValueError(f"group_size must be a positive divisor of {name}'s H = {width}, got {group_size}")
     return width // group_size
@@ -26,8 +27,7 @@ def likely_rows(expected_rows: int | None, capacity: int) -> int:
     """The batch size under which a call whose live rows only the device knows looks its config up."""
     if expected_rows is None:
         return capacity
-    if not isinstance(expected_rows, int | torch.SymInt):
-        raise TypeError(f"expected_rows must be an integer or None, got {type(expected_rows).__name__}")
+    checks.integer("expected_rows", expected_rows)
     if expected_rows < 0:
         raise ValueError(f"expected_rows must be at least 0, got {expected_rows}")
     return torch.sym_min(expected_rows, capacity)

@@ -243,8 +243,6 @@ def _bind(
     if m_max != capacity:
         raise ValueError(f"m_max must be {capacity}, the rows for each expert in gateup_input, got {m_max!r}")
     checks.tensor("gateup_input_scale", gateup_input_scale, torch.int32, (experts, words, capacity))
-    checks.writable("gateup_input", gateup_input)
-    checks.writable("gateup_input_scale", gateup_input_scale)
     if not isinstance(topk, int) or topk < 0:
         raise ValueError(f"topk must be an integer of at least 0, got {topk!r}")
     indices = _by_token("src2dst", src2dst, m, topk), _by_token("topk_ids", topk_ids, m, topk)

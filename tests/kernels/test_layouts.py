@@ -3,12 +3,15 @@
 import pytest
 import torch
 from calling import (
+    assert_match,
     check,
     function_of,
     gaps_are_untouched,
     map_tensors,
     padded,
+    reference_results,
     relaid,
+    results,
     tensors_in,
     transposed_in_memory,
 )
@@ -18,10 +21,11 @@ from hypothesis import strategies as st
 
 import tilefit.kernels
 from tilefit.kernels.core.draw import Draw
+from tilefit.kernels.core.dtypes import FLOATS
 from tilefit.kernels.core.registry import OPERATORS
-from tilefit.kernels.core.tolerance import exact
+from tilefit.kernels.core.tolerance import bits, exact
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:tilefit. cutlass_scaled_mm reads")]
 every_call = pytest.mark.parametrize("call", all_calls(), ids=lambda call: f"{call.op}-{call.label}")
 
 LAYOUTS = {
@@ -92,3 +96,47 @@ def test_a_bad_tensor_is_named_and_nothing_is_written(call, fault, device):
         with pytest.raises((TypeError, ValueError), match=rf"\b({culprits})\b"):
             function_of(call)(**arguments | {name: spoiled})
     assert all(exact(now, then) is None for now, then in zip(written, before, strict=True))
+
+
+every_writing_call = pytest.mark.parametrize(
+    "call", [call for call in all_calls() if call.writes], ids=lambda call: f"{call.op}-{call.label}"
+)
+
+
+@every_call
+def test_negative_views(call, device):
+    def negated(tensor):
+        return torch._neg_view(-tensor) if tensor.dtype in FLOATS else tensor
+
+    arguments = call.make(Draw(device), 4)
+    inputs = {name: value for name, value in arguments.items() if name not in call.writes}
+    want = reference_results(call, arguments)
+    assert_match(call, results(call, arguments | map_tensors(negated, inputs)), want)
+    if any(tensor.dtype in FLOATS for tensor in tensors_in([arguments[name] for name in call.writes])):
+        with pytest.raises(ValueError, match="must not be a negative view"):
+            results(call, map_tensors(negated, arguments))
+
+
+@every_writing_call
+def test_an_input_in_an_outputs_memory_is_read_before_it_is_written(call, device):
+    arguments = call.make(Draw(device), 4)
+    inputs = [name for name in arguments if name not in call.writes and tensors_in(arguments[name])]
+    for name in inputs[:2]:
+        buffer = torch.zeros(1 << 20, dtype=torch.uint8, device=device)
+
+        def moved(tensor, buffer=buffer):
+            view = buffer.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+            bits(view).copy_(bits(tensor))
+            return view
+
+        output = call.writes[0]
+        check(call, arguments | {each: map_tensors(moved, arguments[each]) for each in (output, name)})
+
+
+@every_writing_call
+def test_an_output_whose_rows_overlap_is_refused(call, device):
+    arguments = call.make(Draw(device), 4)
+    name = call.writes[0]
+    overlapping = map_tensors(lambda tensor: tensor.as_strided(tensor.shape, [1] * tensor.dim()), arguments[name])
+    with pytest.raises(ValueError, match="must not repeat its elements"):
+        function_of(call)(**arguments | {name: overlapping})

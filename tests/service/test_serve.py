@@ -123,7 +123,7 @@ def test_value_goes_first_and_rows_are_only_data(item, tmp_path):
     assert not marker.exists()
 
 
-def test_a_single_pass_says_what_other_workers_still_hold():
+def test_a_single_pass_says_what_other_workers_still_hold(item):
     store, notes = Store(), []
     report(store.location, {item(1): 1})
     Queue(store).claim([item(1)], "another", 60)

@@ -165,7 +165,8 @@ def test_no_inputs_give_zeros(device):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda args: args._replace(a=args.a.bfloat16()), TypeError, "a must have dtype torch.float16"),
+        (lambda args: args._replace(a=args.a.float()), TypeError, "a must have dtype torch.float16 or"),
+        (lambda args: args._replace(a=args.a.bfloat16()), TypeError, "scales must have dtype torch.bfloat16"),
         (lambda args: args._replace(a=args.a[:, :80]), ValueError, "a must have a multiple of 32 columns, got 80"),
         (lambda args: args._replace(weight=args.weight[:, :12]), ValueError, "fill whole words, got 12 columns"),
         (lambda args: args._replace(zeros=args.zeros[:5], scales=args.scales[:5]), ValueError, "divides K = 96"),
@@ -243,3 +244,12 @@ def test_a_qserve_sum_that_could_wrap_is_refused():
     args = QSERVE_GEMM.make_args(QServeProblem(1, 64, 131_072, per_group=True), Draw("meta"))
     with pytest.raises(ValueError, match="in_feats must be at most 131,071"):
         run_qserve(args)
+
+
+def test_a_width_given_as_a_float_is_named(device):
+    problem = GptqProblem(1, 32, 128)
+    args = GPTQ_GEMM.make_args(problem, Draw(device))
+    with pytest.raises(TypeError, match="bit must be an integer, got float"):
+        run_gptq(problem._replace(bits=4.0), args)
+    with pytest.raises(TypeError, match="bit must be an integer, got float"):
+        kernels.gptq_shuffle(args.weight, None, 4.0)
