@@ -6,6 +6,7 @@ Engines call these entry points in every process, wanted or not, so this file im
 import importlib
 import logging
 import os
+from types import ModuleType
 
 __all__: list[str] = []
 
@@ -40,13 +41,13 @@ def requested_families() -> tuple[str, ...]:
 
 
 def _patch(engine: str, adapter_name: str) -> None:
-    """An adapter's `install` checks everything before it changes anything, and returns the families that it routed."""
+    """An adapter's `check` raises if a family's hooks have moved, and `install` returns the families that it routed."""
     try:
         families = requested_families()
         if not families:
             return
         adapter = importlib.import_module(adapter_name)
-        routed = adapter.install(families)
+        routed = adapter.install(tuple(family for family in families if _fits(engine, adapter, family)))
     except Exception as error:
         _logger().warning("%s runs on its own kernels, because of %s: %s", engine, type(error).__name__, error)
         return
@@ -54,6 +55,15 @@ def _patch(engine: str, adapter_name: str) -> None:
     left = ", ".join([*(layers for family, layers in FAMILIES.items() if family not in routed), adapter.LEFT])
     untested = "" if adapter.RELEASE == adapter.TESTED_RELEASE else f" (tested with {adapter.TESTED_RELEASE})"
     _logger().info("in %s %s%s, replaced: %s; left: %s", engine, adapter.RELEASE, untested, replaced, left)
+
+
+def _fits(engine: str, adapter: ModuleType, family: str) -> bool:
+    try:
+        adapter.check(family)
+    except Exception as error:
+        _logger().warning("%s keeps its %s, because of %s: %s", engine, FAMILIES[family], type(error).__name__, error)
+        return False
+    return True
 
 
 def _logger() -> logging.Logger:

@@ -39,6 +39,7 @@ def repack_compressed(self: Any, layer: Any) -> Any:
     qweight, scales = layer.weight_packed.data.T, layer.weight_scale.data.T
     if self.pack_factor != 8 or self.has_g_idx or not _takes(qweight.shape[0] * 8, scales):
         return NotImplemented
+    layer.wna16_repacked = True  # From SGLang 1.0, this keeps MLA from dequantizing the weight in its old layout.
     zeros = layers.zeros_4bit(scales, None if self.symmetric else layer.weight_zero_point.data.T)
     return _store(layer, weight_packed=layers.shuffled_4bit(qweight), weight_scale=scales, weight_zero_point=zeros)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from sglang.kernels.ops.quantization import fp8_kernel, int8_kernel
 from sglang.kernels.ops.quantization.fp8_kernel import create_per_token_group_quant_fp8_output_scale, static_quant_fp8
+from sglang.srt.distributed.device_communicators import pynccl_allocator
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
@@ -124,6 +125,8 @@ def experts(
     """`gate_up_interleaved` matters only beside `gemm1_alpha`. The ids are local, with -1 for other ranks' experts."""
     if not (use_fp8_w8a8 and activation == "silu" and hidden_states.dtype in HALF and runs_on(w1.device, FP8)):
         return NotImplemented
+    if not inplace and _needs_symmetric_output():
+        return NotImplemented
     count, hidden, intermediate = w2.shape
     if block_shape is None:
         scaled_as_ours = per_channel_quant and w1_scale.numel() == count * 2 * intermediate
@@ -147,6 +150,12 @@ def experts(
         global_num_experts=count * _expert_ranks() if filter_expert else count,
         out=hidden_states if inplace else None,
     )
+
+
+@torch.compiler.assume_constant_result
+def _needs_symmetric_output() -> bool:
+    """SGLang then allocates the output in NCCL's pool, for the all-reduce that follows."""
+    return pynccl_allocator.is_symmetric_memory_enabled()
 
 
 @torch.compiler.assume_constant_result

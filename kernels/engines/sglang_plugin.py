@@ -59,13 +59,17 @@ _HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
 }
 
 
+def _hooks(family: str) -> dict[str, Callable[..., Any]]:
+    return {target: around(pkgutil.resolve_name(target), ours) for target, ours in _HOOKS[family].items()}
+
+
+def check(family: str) -> None:
+    _hooks(family)
+
+
 def install(families: tuple[str, ...]) -> tuple[str, ...]:
     layers.require_nvidia()
-    hooks = {
-        target: around(pkgutil.resolve_name(target), ours)
-        for family in families
-        for target, ours in _HOOKS[family].items()
-    }
+    hooks = {target: hook for family in families for target, hook in _hooks(family).items()}
     # The launcher turns --enable-deterministic-inference into this variable before it starts the ranks.
     if envs.SGLANG_ENABLE_DETERMINISTIC_INFERENCE.get():
         layers.become_batch_invariant()

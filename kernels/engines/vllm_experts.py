@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8Dynamic128Sym,
@@ -21,6 +23,17 @@ from .layers import BLOCK
 from .vllm_support import Verdict, supports
 
 _SCHEMES = (kFp8Static128BlockSym, kFp8Dynamic128Sym), (kFp8StaticChannelSym, kFp8DynamicTokenSym)
+_DEEP_GEMM_SWITCHES = "VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM"
+_platform_backends = Fp8MoEKernelOracle.get_oot_backends
+
+
+def register() -> None:
+    Fp8MoEKernelOracle.get_oot_backends = staticmethod(lambda: {"tilefit": TilefitExperts, **_platform_backends()})
+
+
+def _deep_gemm_was_asked_for() -> bool:
+    """vLLM takes either switch, when it is set, for a choice of backend, but asks plugins first."""
+    return any(map(envs.is_set, _DEEP_GEMM_SWITCHES)) and all(getattr(envs, name) for name in _DEEP_GEMM_SWITCHES)
 
 
 class TilefitExperts(FusedMoEExpertsModular):
@@ -28,6 +41,8 @@ class TilefitExperts(FusedMoEExpertsModular):
     def is_supported_config(
         cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
     ) -> Verdict:
+        if weight_key == kFp8Static128BlockSym and moe_config.moe_backend == "auto" and _deep_gemm_was_asked_for():
+            return False, f"DeepGEMM was asked for with {' or '.join(_DEEP_GEMM_SWITCHES)}"
         modifiers = moe_config.swiglu_limit, moe_config.swiglu_alpha, moe_config.swiglu_beta
         if moe_config.has_bias or any(each is not None for each in modifiers):
             return False, "kernel does not support a bias or a modified SiLU"

@@ -8,13 +8,11 @@ from vllm import envs
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.platforms import current_platform
 
 from . import layers, silu_fusion, vllm_linear
 from .direct_calls import call_directly
 from .signatures import check_overrides
-from .vllm_experts import TilefitExperts
 
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"
@@ -42,16 +40,23 @@ class SiluFusionPass(InductorPass):
         silu_fusion.patterns().apply(graph)
 
 
+def check(family: str) -> None:
+    for name, kernel in _LINEAR_KERNELS.get(family, {}).items():
+        getattr(linear, name)
+        check_overrides(kernel)
+    if family == "grouped":
+        from . import vllm_experts  # Only here, so that a change to vLLM's MoE classes costs no other family.
+
+        check_overrides(vllm_experts.TilefitExperts)
+
+
 def install(families: tuple[str, ...]) -> tuple[str, ...]:
     layers.require_nvidia()
     # vLLM's compiler traces its own quantizer to find what to fuse, so ours goes only into our own linear layers.
     routed = tuple(family for family in families if family != "quantization" or "products" in families)
     kernels = {name: kernel for family in routed for name, kernel in _LINEAR_KERNELS.get(family, {}).items()}
-    for ours in (*kernels.values(), TilefitExperts):
-        check_overrides(ours)
     candidates = {kernel: getattr(linear, name) for name, kernel in kernels.items()}
     platform, variables = current_platform._enum, envs.environment_variables
-    platform_backends = Fp8MoEKernelOracle.get_oot_backends
     configure_passes, add_pass = PostGradPassManager.configure, PostGradPassManager.add
 
     def configure_with_ours(manager: Any, *args: Any, **kwargs: Any) -> None:
@@ -68,5 +73,7 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     if "quantization" in routed:
         PostGradPassManager.configure = configure_with_ours
     if "grouped" in routed:
-        Fp8MoEKernelOracle.get_oot_backends = staticmethod(lambda: {"tilefit": TilefitExperts, **platform_backends()})
+        from .vllm_experts import register
+
+        register()
     return routed

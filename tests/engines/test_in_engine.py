@@ -71,11 +71,14 @@ def test_nothing_is_patched_or_imported_without_the_variable(python):
     assert "tilefit (pid" not in output
 
 
-def test_a_moved_hook_costs_one_warning_and_patches_nothing(python):
-    output = python("-c", PRELUDE + "engine.move_a_hook(); engine.load_plugins(); print(engine.patches())")
-    (line,) = [line for line in output.splitlines() if "tilefit (pid" in line]
-    assert line.startswith("WARNING") and "runs on its own kernels" in line
-    assert output.splitlines()[-1] == "[]"
+def test_a_moved_moe_hook_costs_one_warning_and_only_that_family(python):
+    script = PRELUDE + "engine.move_a_hook(); engine.load_plugins(); print(engine.patches())"
+    output = python("-c", script)
+    warning, info = [line for line in output.splitlines() if "tilefit (pid" in line]
+    assert warning.startswith("WARNING") and "keeps its fp8 MoE layers" in warning
+    assert "4-bit linear layers; left: fp8 MoE layers" in info
+    unasked = python("-c", script, TILEFIT_ENABLE="products,quantization,packed")
+    assert output.splitlines()[-1] == unasked.splitlines()[-1] != "[]"
 
 
 def test_a_batch_invariant_rank_records_a_workload_that_tune_accepts(python, tmp_path):

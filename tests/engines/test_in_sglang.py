@@ -122,12 +122,23 @@ def test_packed_scales_stay_with_deepgemm():
     ids=lambda option: next(iter(option)),
 )
 def test_moe_options_that_we_lack_stay_with_sglang(option):
+    assert moe_stays_with_sglang(**option)
+
+
+def test_a_moe_output_that_belongs_in_symmetric_memory_stays_with_sglang(monkeypatch):
+    from sglang.srt.distributed.device_communicators import pynccl_allocator
+
+    monkeypatch.setattr(pynccl_allocator, "is_symmetric_memory_enabled", lambda: True)
+    assert moe_stays_with_sglang()
+
+
+def moe_stays_with_sglang(**option):
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import outplace_fused_experts
 
     experts = checkpoints.experts(checkpoints.fp8_channel)
     w1_scale, w2_scale = checkpoints.stacked(experts, "weight_scale")
     options = {"use_fp8_w8a8": True, "per_channel_quant": True, "w1_scale": w1_scale, "w2_scale": w2_scale} | option
     routing = checkpoints.routed(checkpoints.router_logits(3))
-    assert stays_with_sglang(
+    return stays_with_sglang(
         outplace_fused_experts, tokens(3), *checkpoints.stacked(experts, "weight"), *routing, **options
     )

@@ -68,3 +68,16 @@ def test_weights_saved_in_another_layout_stay_with_vllm(monkeypatch):
     monkeypatch.setattr(get_current_vllm_config().load_config, "load_format", "sharded_state")
     with pytest.raises(ValueError, match="TilefitFp8BlockKernel cannot read weights"):
         engine.linear(checkpoints.fp8_block())
+
+
+@pytest.mark.parametrize(("value", "is_ours"), [("1", False), ("0", True)])
+@pytest.mark.parametrize("variable", ["VLLM_MOE_USE_DEEP_GEMM", "VLLM_USE_DEEP_GEMM"])
+def test_a_user_who_asks_for_deepgemm_is_not_overruled(monkeypatch, variable, value, is_ours):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
+
+    from tilefit.engines.vllm_experts import TilefitExperts
+
+    config = engine.empty_moe_layer(checkpoints.fp8_block().config).moe_config
+    monkeypatch.setenv(variable, value)
+    scheme = kFp8Static128BlockSym, kFp8Dynamic128Sym, TilefitExperts.activation_format()
+    assert TilefitExperts.is_supported_config(TilefitExperts, config, *scheme)[0] == is_ours
