@@ -16,9 +16,10 @@ endif
 
 PACKAGES := cli dashboards db kernels tuner
 OLDEST := build/triton-3.6
+LOWEST := build/lowest
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo test test-oldest test-engines lint docs shipped setup reuse
+.PHONY: demo test test-oldest test-lowest test-engines lint docs shipped setup reuse
 
 demo: setup
 	$(PYTHON) examples/demo.py
@@ -30,6 +31,17 @@ test: setup
 test-oldest: setup
 	test -d $(OLDEST) || $(PYTHON) -m pip install --quiet --no-deps --target $(OLDEST) triton==3.6.0 'numpy<2.4'
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m kernel $(ARGS)
+
+# The commands again, on the oldest release of every other dependency. Those lack the newest ones' pytest plugins,
+# and transformers, which one test file needs, does not import beside them.
+test-lowest: setup $(LOWEST)
+	PYTHONPATH=$(abspath $(LOWEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -p timeout \
+		$(addprefix tests/,cli dashboards db service tuner/search tuner/workloads) \
+		--ignore tests/tuner/workloads/test_layouts.py $(ARGS)
+
+$(LOWEST): pyproject.toml
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-warn-conflicts --target $@ $$($(PYTHON) scripts/lowest.py)
 
 test-engines:
 	tests/engines/run
