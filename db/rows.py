@@ -7,19 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from .records import (
-    Benchmark,
-    Cost,
-    DeviceId,
-    Fields,
-    Finalist,
-    Race,
-    Run,
-    SearchLog,
-    Status,
-    Trial,
-    canonical,
-)
+from .records import Benchmark, Cost, DeviceId, Fields, Finalist, Race, Run, SearchLog, Status, Trial, canonical
 
 Row = Mapping[str, Any]
 

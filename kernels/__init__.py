@@ -3,13 +3,7 @@
 from .core.choice import override
 from .core.operator import reload
 from .custom import register
-from .grouped import (
-    fused_experts,
-    grouped_fp8_blockwise_mm,
-    grouped_mm,
-    inductor_options,
-    npu_grouped_matmul,
-)
+from .grouped import fused_experts, grouped_fp8_blockwise_mm, grouped_mm, inductor_options, npu_grouped_matmul
 from .movement import concat_and_cache_mla, shuffle_rows
 from .packed import (
     awq_dequantize,

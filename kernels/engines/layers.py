@@ -11,9 +11,9 @@ from tilefit.kernels.core.device import INTERPRETING, Device, identify
 from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.core.proof import is_locked, warn_of_lock
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.kernels.packed import formats
+from tilefit.kernels.formats import awq, gptq
+from tilefit.kernels.formats.fp8 import BLOCK
 
-BLOCK = 128
 EPS = 1e-10
 FP8_MAX = torch.finfo(FP8).max
 BLOCKWISE_KERNEL, FOUR_BIT_KERNEL = "blockwise_mm", "gptq_gemm"
@@ -109,8 +109,8 @@ def shuffled_4bit(qweight: torch.Tensor) -> torch.Tensor:
 def zeros_4bit(scales: torch.Tensor, packed_in_order: torch.Tensor | None) -> torch.Tensor:
     """AWQ's zeros for `scales [G, N]`, from true zero points `[G, N/8]`, or from None for a symmetric weight."""
     if packed_in_order is None:
-        return formats.pack_awq(scales.new_full(scales.shape, _SYMMETRIC_ZERO, dtype=torch.int32))
-    return formats.pack_awq(formats.unpack_columns(packed_in_order, 4)).contiguous()
+        return awq.pack_awq(scales.new_full(scales.shape, _SYMMETRIC_ZERO, dtype=torch.int32))
+    return awq.pack_awq(gptq.unpack_columns(packed_in_order, 4)).contiguous()
 
 
 def linear_4bit(

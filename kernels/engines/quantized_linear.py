@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tilefit.kernels.core.dtypes import FP8, NAMES
 from tilefit.kernels.core.operator import Binding, Operator, bind_within
+from tilefit.kernels.formats.fp8 import BLOCK
 from tilefit.kernels.quantization.per_token import TOKEN_QUANT, TokenQuant
 from tilefit.kernels.quantization.row_kernels import RowArgs
 
-from .layers import BLOCK, EPS, FP8_MAX
+from .layers import EPS, FP8_MAX
 
 
 def _bind_blockwise(binding: Binding, x: Tensor, weight: Tensor, weight_scales: Tensor, gated: bool) -> Tensor:

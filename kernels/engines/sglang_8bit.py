@@ -14,10 +14,11 @@ from torch import Tensor
 
 from tilefit import kernels
 from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF
+from tilefit.kernels.formats.fp8 import BLOCK
 from tilefit.kernels.quantization.per_token import per_token_quant_int8
 
 from . import layers
-from .layers import BLOCK, runs_on
+from .layers import runs_on
 
 
 def quantize_blocks(

@@ -10,8 +10,8 @@ from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only, regist
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from tilefit.kernels.core.dtypes import FP8
+from tilefit.kernels.formats.fp8 import BLOCK
 
-from .layers import BLOCK
 from .quantized_linear import blockwise_linear, per_token_linear
 
 

@@ -18,8 +18,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 
 from tilefit import kernels
 from tilefit.kernels.core.dtypes import FP8, HALF
+from tilefit.kernels.formats.fp8 import BLOCK
 
-from .layers import BLOCK
 from .vllm_support import Verdict, supports
 
 _SCHEMES = (kFp8Static128BlockSym, kFp8Dynamic128Sym), (kFp8StaticChannelSym, kFp8DynamicTokenSym)

@@ -19,9 +19,9 @@ from vllm.scalar_type import scalar_types
 
 from tilefit import kernels
 from tilefit.kernels.core.dtypes import FP8, HALF
+from tilefit.kernels.formats.fp8 import BLOCK
 
 from . import layers, requested_families
-from .layers import BLOCK
 from .quantized_linear import blockwise_linear, per_token_linear
 from .vllm_support import Verdict, model_type, supports, verdict
 

@@ -18,11 +18,11 @@ from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
+from ..formats.fp8 import BLOCK, dequantized
 from . import variants
 from .inputs import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
 from .matmul import MEASURED_SHAPES
-from .product import Product
-from .reference import BLOCK, dequantized, runs
+from .product import Product, runs
 from .tiling import Work
 
 

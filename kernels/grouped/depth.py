@@ -6,10 +6,11 @@ import triton.language as tl
 from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
-from ..products.tiling import SWAP_BELOW
+from ..gemm.activations import activate
+from ..gemm.tile_order import SWAP_BELOW
 from .product import Product, strides_of
 from .schedule import group_bounds, padded_groups, pick
-from .tiles import activate, add_product, empty_sum, operand, read
+from .tiles import add_product, empty_sum, operand, read
 from .tiling import Tiling
 
 

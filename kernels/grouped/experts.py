@@ -12,10 +12,10 @@ from ..core.device import Device
 from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
+from ..formats.fp8 import BLOCK
 from . import layer, routing
 from .layer import Layer, Problem
 from .product import Product, plan_rows
-from .reference import BLOCK
 from .rows import rows_kernel
 from .tiling import KNOBS, Tiling, Work, guess, invariant
 

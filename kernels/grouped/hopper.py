@@ -18,11 +18,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..core.hopper import async_load, sync_threads, tma_load
 from ..core.overlap import await_inputs
-from ..products.hopper.mainloop import FIRST, SECOND, promote, zero_sum
-from ..products.hopper.ring import advance, init_barriers, release
-from ..products.tiling import tile_origin
+from ..formats.ue8m0 import unpack_scales
+from ..gemm.ring import advance, init_barriers, release
+from ..gemm.tile_order import tile_origin
+from ..gemm.wgmma import FIRST, SECOND, promote, zero_sum
 from .schedule import group_bounds, pick
-from .tiles import unpack_scales
 
 PIECE = gl.constexpr(64)
 PIECES = gl.constexpr(4)

@@ -12,9 +12,9 @@ from tilefit.db.records import Cost
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, FP8
 from ..core.tolerance import Close
+from ..formats.fp8 import BLOCK, FP8_MAX, LEAST_AMAX, dequantized
 from .inputs import draw_choices, draw_matrices, touched_experts
-from .reference import BLOCK, dequantized, runs
-from .tiles import FP8_MAX, LEAST_AMAX
+from .product import runs
 
 # The intermediate is rounded, so a small difference in a sum moves a few of its values by a whole step: 6 to 12% in
 # fp8. Hopper's short fp8 accumulator, which per-channel scales allow, moves about one value in thirty.

@@ -13,10 +13,10 @@ from ..core.dtypes import DTYPES
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
+from ..gemm.activations import ACTIVATIONS
 from . import variants
 from .inputs import draw_ends, draw_matrices, draw_values, touched_experts
-from .product import Product
-from .reference import ACTIVATIONS, runs
+from .product import Product, runs
 from .tiling import Work
 
 MEASURED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))

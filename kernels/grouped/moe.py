@@ -8,9 +8,9 @@ from ..core import checks
 from ..core.dtypes import FLOATS, FP8, HALF, NAMES
 from ..core.operator import Binding
 from ..core.out_operator import with_out_operator
+from ..formats.fp8 import BLOCK
 from .experts import FUSED_EXPERTS
 from .layer import Layer, Problem
-from .reference import BLOCK
 
 _INDICES = (torch.int32, torch.int64)
 

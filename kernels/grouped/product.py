@@ -1,14 +1,15 @@
 """The arguments of a grouped product, and the launch of its portable kernel."""
 
+import itertools
 from typing import Any, Literal, NamedTuple
 
 import torch
 import triton.language as tl
 
 from ..core.plan import Descriptor, Plan, fits_tma
+from ..formats.fp8 import SCALE_BLOCK
 from .rows import rows_kernel
 from .schedule import padded_groups
-from .tiles import SCALE_BLOCK
 from .tiling import Tiling
 
 
@@ -118,3 +119,9 @@ def plan_rows(plan: Plan, product: Product, tiling: Tiling, expected_rows: int) 
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
     )
+
+
+def runs(sizes: torch.Tensor, counts: bool = False) -> list[slice]:
+    """Each group's part of the axis, from the groups' ends or counts."""
+    ends = (sizes.cumsum(0) if counts else sizes).tolist()
+    return [slice(start, end) for start, end in itertools.pairwise([0, *ends])]

@@ -9,7 +9,8 @@ import triton.language as tl
 from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
-from .tiles import SCALE_BLOCK, activate, quantize
+from ..formats.fp8 import SCALE_BLOCK, quantize
+from ..gemm.activations import activate
 
 _WARPS = 8
 _QUANTIZED_PER_PROGRAM = 4096

@@ -5,20 +5,11 @@ import triton.language as tl
 
 from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
-from ..products.tiling import SWAP_BELOW
+from ..formats.fp8 import SCALE_BLOCK, quantize
+from ..gemm.activations import activate
+from ..gemm.tile_order import SWAP_BELOW
 from .schedule import group_bounds, has_tail, locate, tile_rows
-from .tiles import (
-    SCALE_BLOCK,
-    activate,
-    add_product,
-    add_scaled_product,
-    empty_sum,
-    operand,
-    quantize,
-    read,
-    row_scales,
-    scale_blocks,
-)
+from .tiles import add_product, add_scaled_product, empty_sum, operand, read, row_scales, scale_blocks
 
 
 @triton.jit

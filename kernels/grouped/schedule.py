@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..products.tiling import tile_origin
+from ..gemm.tile_order import tile_origin
 
 BAND = tl.constexpr(8)
 """A group's tiles run down bands of this many tile rows, so that those in flight share their operands in L2."""

@@ -1,14 +1,12 @@
-"""What every grouped kernel does to one tile: read operands, multiply, activate and quantize."""
+"""What every grouped kernel does to one tile: read its operands and their scales, and multiply."""
 
 import triton
 import triton.language as tl
 
-from ..core.numerics import cast, dot
-from ..products.tiling import SWAP_BELOW
-
-SCALE_BLOCK = tl.constexpr(128)
-FP8_MAX = tl.constexpr(448.0)
-LEAST_AMAX = tl.constexpr(1e-10)
+from ..core.numerics import dot
+from ..formats.fp8 import SCALE_BLOCK
+from ..formats.ue8m0 import unpack_scales
+from ..gemm.tile_order import SWAP_BELOW
 
 
 @triton.jit
@@ -40,16 +38,6 @@ def read(rows: tl.tuple, k0: tl.tensor, K: tl.tensor, STEP: tl.constexpr, HOW: t
         offs_k = (k0 + tl.arange(0, STEP))[None, :]
         tile = tl.load(source[:, None] + offs_k * stride_k, live[:, None] & (offs_k < K), other=0.0)
     return tile
-
-
-@triton.jit
-def unpack_scales(stored: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """The scales of one block of K, from fp32 or from UE8M0 bytes packed four to an int32."""
-    if stored.dtype == tl.int32:
-        scales = (((stored >> (block % 4 * 8)) & 0xFF) << 23).to(tl.float32, bitcast=True)
-    else:
-        scales = stored
-    return scales
 
 
 @triton.jit
@@ -87,24 +75,3 @@ def add_scaled_product(
 def scale_blocks(first: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The block of 128 that a tile of weights lies in, or each row's if it spans several."""
     return (first if ROWS <= SCALE_BLOCK else tl.minimum(first + tl.arange(0, ROWS), end - 1)) // SCALE_BLOCK
-
-
-@triton.jit
-def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        y = tl.maximum(y, 0.0)
-    elif ACTIVATION == "gelu_tanh":
-        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh u) / 2 is sigmoid(2u).
-    elif ACTIVATION == "gelu_sigmoid":
-        y *= tl.sigmoid(1.702 * y)
-    elif ACTIVATION == "silu":
-        y *= tl.sigmoid(y)
-    return y
-
-
-@triton.jit
-def quantize(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """fp8 codes and a scale for each row of an fp32 tile."""
-    amax = tl.maximum(tl.max(tl.abs(x), 1), LEAST_AMAX)
-    factor = tl.div_rn(tl.full(amax.shape, FP8_MAX, tl.float32), amax)
-    return cast(x * factor[:, None], tl.float8e4nv), amax * (1 / FP8_MAX)

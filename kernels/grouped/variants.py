@@ -9,6 +9,7 @@ from ..core.device import Device
 from ..core.hopper import descriptor
 from ..core.plan import Descriptor, Plan, Unsupported, fits_tma
 from ..core.spec import Config, Problem, Variant
+from ..gemm.ring import STEP_BYTES
 from .depth import depth_kernel, plan_depth
 from .hopper import PIECE, WIDTH, hopper_rows_kernel
 from .product import Product, plan_rows, strides_of
@@ -17,7 +18,6 @@ from .tiling import KNOBS, Tiling, Work, guess, invariant
 
 WorkOf = Callable[[Problem], Work]
 
-_STEP_BYTES = 128
 # Below this many rows a group, the weights' bytes bound the product, and the portable kernel streams them as fast.
 _BUSY_ROWS = 80
 
@@ -52,7 +52,7 @@ def hopper(work_of: WorkOf) -> Variant:
     def heuristic(problem: Problem, device: Device) -> Config | None:
         work = work_of(problem)
         # With a step or two, it is the portable kernel's search for each tile that bounds the product.
-        least_rows = 56 if work.k * work.itemsize <= 2 * _STEP_BYTES else _BUSY_ROWS
+        least_rows = 56 if work.k * work.itemsize <= 2 * STEP_BYTES.value else _BUSY_ROWS
         return {"num_stages": 4, "band": 4} if fits(problem) and work.rows_per_group >= least_rows else None
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
@@ -77,7 +77,7 @@ def _all_rows(tensor: torch.Tensor, rows: int) -> Descriptor:
     evenly_spaced = tensor.dim() == 2 or len(tensor) == 1 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
     if not (evenly_spaced and fits_tma(tensor) and fits_tma(tensor.flatten(0, -2))):
         raise Unsupported("the operands must have aligned, contiguous and evenly spaced rows")
-    return descriptor(tensor.flatten(0, -2), rows, _STEP_BYTES // tensor.element_size())
+    return descriptor(tensor.flatten(0, -2), rows, STEP_BYTES.value // tensor.element_size())
 
 
 def _plan_hopper(plan: Plan, problem: Problem, args: Product, config: Config) -> None:
@@ -99,7 +99,7 @@ def _plan_hopper(plan: Plan, problem: Problem, args: Product, config: Config) ->
         (plan.device.sm_count,),
         *(_all_rows(args.a, PIECE.value), _all_rows(args.w, WIDTH.value)),
         *(args.out, args.sizes, args.scale_a, args.scale_w, plan.counters(1)),
-        *(groups, args.out.shape[-2], n, triton.cdiv(k * args.w.element_size(), _STEP_BYTES), config["band"]),
+        *(groups, args.out.shape[-2], n, triton.cdiv(k * args.w.element_size(), STEP_BYTES.value), config["band"]),
         *(*strides_of(args.out, 3)[:2], *strides_of(args.scale_a, 3), *strides_of(args.scale_w, 3)),
         *strides_of(args.sizes, 1),
         SIZES=args.sizes_are,

@@ -19,8 +19,8 @@ from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
+from ..core.streaming import Stream, grid, streaming_variant
 from ..core.tolerance import bits, exact
-from .streaming import Stream, grid, streaming_variant
 
 _CACHE_FORMATS = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "e5m2"}
 _NARROWEST = 4  # The cast to fp8 converts four values at a time, and does not compile for fewer.

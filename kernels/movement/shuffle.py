@@ -19,8 +19,8 @@ from ..core.overlap import await_inputs
 from ..core.plan import ALIGNMENT, Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
+from ..core.streaming import Stream, grid, streaming_variant
 from ..core.tolerance import bits, exact
-from .streaming import Stream, grid, streaming_variant
 
 _DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.itemsize <= 4}
 _UNIT_BYTES = 2  # The knobs count in these, so that one config moves the same bytes in every dtype.

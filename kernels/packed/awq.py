@@ -18,7 +18,8 @@ from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from ..core.tolerance import exact
-from .formats import draw_words, unpack_awq
+from ..formats.awq import unpack_awq
+from ..formats.gptq import draw_words, group_size
 
 
 class AwqProblem(NamedTuple):
@@ -155,13 +156,6 @@ AWQ_DEQUANTIZE = declare(
         usual=(AwqProblem(14336, 4096),),
     )
 )
-
-
-def group_size(name: str, groups: int, k: int, equal: bool = True) -> int:
-    """The size of the `groups` that `name` has rows for, rounded up unless they must be `equal`."""
-    if (k and not groups) or (equal and groups and k % groups):
-        raise ValueError(f"{name} must have a row count that divides K = {k}, one row a group, got {groups}")
-    return max(1, -(-k // max(groups, 1)))
 
 
 def _bind(binding: Binding, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> torch.Tensor:

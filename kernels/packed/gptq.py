@@ -14,9 +14,9 @@ from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
+from ..formats.awq import unpack_awq
+from ..formats.gptq import WIDTHS, draw_words, group_size, unpack_columns, unpack_rows
 from . import variants
-from .awq import group_size
-from .formats import WIDTHS, draw_words, unpack_awq, unpack_columns, unpack_rows
 from .gptq_kernels import (
     GptqArgs,
     gptq_join_kernel,

@@ -10,15 +10,10 @@ from ..core.numerics import INTERPRETED, cast, dot
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.spec import Config, Problem
-from ..products.operands import Operands
-from .gptq_weights import in_channel_order, shifts_of, weight_tile
-from .schedule import (
-    Schedule,
-    Shape,
-    join_apart,
-    join_splits,
-    unit_of_work,
-)
+from ..formats.gptq_unpack import in_channel_order, shifts_of, weight_tile
+from ..gemm.operands import Operands
+from ..gemm.split_k import join_splits
+from .schedule import Schedule, Shape, join_apart, unit_of_work
 from .variants import scale_span, unpaired
 
 _GATHER_BLOCK = 1024

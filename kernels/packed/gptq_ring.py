@@ -10,19 +10,13 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..core.hopper import descriptor
 from ..core.plan import Plan
 from ..core.spec import Config, Problem
+from ..formats.gptq_unpack import by_row, in_channel_order, scale_pairs, zero_position
+from ..gemm.ring import PRODUCER_REGISTERS, allocate_barriers, allocate_ring
+from ..gemm.split_k import join_splits
 from . import ring
 from .gptq_kernels import GptqArgs, finish, plan_activations, plan_join, shape_of
-from .gptq_weights import by_row, in_channel_order, scale_pairs, zero_position
-from .ring import (
-    PRODUCER_REGISTERS,
-    Tile,
-    allocate_barriers,
-    allocate_ring,
-    consume,
-    halves,
-    produce,
-)
-from .schedule import Schedule, join_splits, require_aligned, unit_of_work
+from .ring import Tile, consume, halves, produce
+from .schedule import Schedule, require_aligned, unit_of_work
 
 _STEP = gl.constexpr(64)
 _ZERO_WORDS = 32  # More than a tile needs, since TMA wants each stage at a multiple of 128 bytes.

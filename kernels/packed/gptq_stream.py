@@ -14,9 +14,10 @@ from triton.experimental.gluon import language as gl
 from ..core.overlap import prefetch
 from ..core.plan import Plan
 from ..core.spec import Config, Problem
+from ..formats.gptq_unpack import zero_position
+from ..gemm.split_k import join_splits
 from .gptq_kernels import GptqArgs, finish, plan_activations, shape_of
-from .gptq_weights import zero_position
-from .schedule import join_splits, require_aligned, unit_of_work
+from .schedule import require_aligned, unit_of_work
 from .stream import (
     WARP_K,
     accumulate,

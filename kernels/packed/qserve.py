@@ -14,8 +14,8 @@ from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
+from ..formats.qserve import QSERVE_GROUP, QSERVE_TILE, transpose_runs, unpack_qserve
 from . import variants
-from .formats import QSERVE_GROUP, QSERVE_TILE, transpose_runs, unpack_qserve
 from .qserve_kernels import (
     QServeArgs,
     plan_fused,

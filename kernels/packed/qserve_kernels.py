@@ -10,16 +10,11 @@ from ..core.numerics import dot
 from ..core.overlap import await_inputs
 from ..core.plan import Plan, misalignment
 from ..core.spec import Config, Problem
-from ..products.operands import Operands
-from .formats import QSERVE_GROUP
-from .qserve_weights import in_channel_order, weight_tile
-from .schedule import (
-    Schedule,
-    Shape,
-    join_apart,
-    join_splits,
-    unit_of_work,
-)
+from ..formats.qserve import QSERVE_GROUP
+from ..formats.qserve_unpack import in_channel_order, weight_tile
+from ..gemm.operands import Operands
+from ..gemm.split_k import join_splits
+from .schedule import Schedule, Shape, join_apart, unit_of_work
 from .variants import warps_of
 
 UNSPECIALIZED = {

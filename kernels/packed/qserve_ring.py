@@ -10,28 +10,14 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..core.hopper import descriptor
 from ..core.plan import Plan
 from ..core.spec import Config, Problem
+from ..formats.qserve_unpack import as_int8, in_channel_order, low_nibbles, nibbles_by_row, scale_bytes
+from ..gemm.ring import PRODUCER_REGISTERS, allocate_barriers, allocate_ring
+from ..gemm.split_k import join_splits
 from . import ring
-from .qserve_kernels import (
-    UNSPECIALIZED,
-    QServeArgs,
-    finish,
-    load_scales,
-    plan_join,
-    shape_of,
-    vector_arguments,
-)
+from .qserve_kernels import UNSPECIALIZED, QServeArgs, finish, load_scales, plan_join, shape_of, vector_arguments
 from .qserve_stream import per_row
-from .qserve_weights import as_int8, in_channel_order, low_nibbles, nibbles_by_row, scale_bytes
-from .ring import (
-    PRODUCER_REGISTERS,
-    Tile,
-    allocate_barriers,
-    allocate_ring,
-    consume,
-    halves,
-    produce,
-)
-from .schedule import Schedule, join_splits, require_aligned, unit_of_work
+from .ring import Tile, consume, halves, produce
+from .schedule import Schedule, require_aligned, unit_of_work
 from .stream import tile_layout
 
 _STEP = gl.constexpr(128)

@@ -9,16 +9,10 @@ from triton.experimental.gluon import language as gl
 from ..core.overlap import prefetch, prefetch_runs
 from ..core.plan import Plan
 from ..core.spec import Config, Problem
-from .qserve_kernels import (
-    UNSPECIALIZED,
-    QServeArgs,
-    finish,
-    load_scales,
-    shape_of,
-    vector_arguments,
-)
-from .qserve_weights import as_int8, bytes_by_row, low_nibbles, nibbles_by_row, scale_bytes
-from .schedule import join_splits, require_aligned, unit_of_work
+from ..formats.qserve_unpack import as_int8, bytes_by_row, low_nibbles, nibbles_by_row, scale_bytes
+from ..gemm.split_k import join_splits
+from .qserve_kernels import UNSPECIALIZED, QServeArgs, finish, load_scales, shape_of, vector_arguments
+from .schedule import require_aligned, unit_of_work
 from .stream import (
     WARP_K,
     accumulate,

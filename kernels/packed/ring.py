@@ -9,24 +9,17 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ..core.device import Device
 from ..core.hopper import sync_threads, tma_load
 from ..core.overlap import admit_kernel_behind, await_kernel_ahead
 from ..core.plan import Plan
 from ..core.spec import Args, Config, Problem, Variant
+from ..gemm.ring import STEP_BYTES
 from .schedule import Shape
 from .variants import JOINS, ShapeOf, warps_of
 
-PRODUCER_REGISTERS = gl.constexpr(40)
-_STEP_BYTES = 128
 _DEPTHS = (2, 3, 4, 5, 6, 8)
 _WEIGHTS_PER_US = 6e6  # At an H100's 3 TB/s.
 _ROW_US = 0.0013
@@ -38,23 +31,6 @@ class Tile(NamedTuple):
     warps: int
     step_us: float
     """What one step costs its SM, as measured on an H100."""
-
-
-@gluon.jit
-def allocate_ring(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(descriptor.dtype, [STAGES] + descriptor.block_type.shape, descriptor.layout)
-
-
-@gluon.jit
-def allocate_barriers(STAGES: gl.constexpr) -> gl.tuple:
-    """For each stage, one that says it is full and one that says it is empty."""
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(STAGES):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(empty.index(slot), count=1)
-    fence_async_shared()
-    return full, empty
 
 
 @gluon.jit
@@ -129,14 +105,9 @@ def consume(
     return warpgroup_mma_wait(0, (acc,))
 
 
-@gluon.constexpr_function
-def wgmma_layout(warps: int, tokens: int, bits: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, tokens, 256 // bits])
-
-
 def tiling(shape: Shape, config: Config) -> Config:
     """The config as `Schedule` reads it."""
-    return config | {"BLOCK_K": _STEP_BYTES // shape.activation_bytes}
+    return config | {"BLOCK_K": STEP_BYTES.value // shape.activation_bytes}
 
 
 def options(config: Config) -> dict[str, Any]:
@@ -153,7 +124,7 @@ def _shared_bytes(shape: Shape, config: Config) -> int:
         weights, scales, scratch = block_n * 64, 2 * block_n, block_n * min(4 * block_m, 128)
     else:
         weights, scales, scratch = block_n * 32, (2 * block_n + 128) * (1 if shape.group % 64 == 0 else 2), 0
-    return config["num_stages"] * (block_m * _STEP_BYTES + weights + scales + 16) + scratch + 256
+    return config["num_stages"] * (block_m * STEP_BYTES.value + weights + scales + 16) + scratch + 256
 
 
 def _resident(shape: Shape, config: Config, device: Device) -> int:

@@ -10,7 +10,8 @@ from ..core.device import Device
 from ..core.overlap import admit_kernel_behind, await_kernel_ahead
 from ..core.plan import Plan, Unsupported, fits_tma
 from ..core.spec import Config
-from ..products.tiling import sum_partials, tile_origin
+from ..gemm.split_k import sum_partials
+from ..gemm.tile_order import tile_origin
 
 _MOST_SPLITS = 16
 _BAND = tl.constexpr(8)
@@ -75,34 +76,6 @@ def unit_of_work(
     m0, n0 = tile_origin(tl.program_id(0) // splits, M, N, _BAND, BLOCK_M, BLOCK_N)
     split = tl.program_id(0) % splits
     return m0, n0, split * steps // splits, (split + 1) * steps // splits
-
-
-@triton.jit
-def join_splits(
-    acc: tl.tensor,
-    within: tl.tensor,
-    live: tl.tensor,
-    partials_ptr: tl.tensor,
-    counters_ptr: tl.tensor,
-    splits: tl.tensor,
-    FINISH: tl.constexpr,
-    destination: tl.tuple,
-) -> None:
-    """Calls `FINISH(total, *destination, live)` in the program that gets the tile's sum over all of K, if any does.
-
-    `within` numbers the tile's elements.
-    """
-    if partials_ptr is None:
-        FINISH(acc, *destination, live)
-    else:
-        tile = tl.program_id(0) // splits
-        partials = partials_ptr + tile * splits * acc.numel + within
-        tl.store(partials + tl.program_id(0) % splits * acc.numel, acc, live)
-        if counters_ptr is not None:
-            tl.debug_barrier()
-            if tl.atomic_add(counters_ptr + tile, 1) == splits - 1:
-                tl.store(counters_ptr + tile, 0)
-                FINISH(sum_partials(partials, live, splits, acc.numel), *destination, live)
 
 
 @triton.jit

@@ -16,8 +16,8 @@ from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from ..core.tolerance import exact
-from .formats import WIDTHS, draw_words, pack_rows, unpack_rows
-from .gptq_weights import bits_from
+from ..formats.gptq import WIDTHS, draw_words, pack_rows, unpack_rows
+from ..formats.gptq_unpack import bits_from
 
 
 class ShuffleProblem(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from ..core.device import Device
 from ..core.plan import Plan
 from ..core.spec import Args, Config, Problem, Variant
-from ..products.operands import Operands
+from ..gemm.operands import Operands
 from ..products.variants import Portable, plan_product
 from .schedule import Shape
 

@@ -11,7 +11,7 @@ from ..core.dtypes import DTYPES, FP8, HALF, NAMES
 from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
-from .operands import SHORT_ACCUMULATOR, Operands, Shape, draw_scales, reference
+from ..gemm.operands import SHORT_ACCUMULATOR, Operands, Shape, draw_scales, reference
 from .variants import Portable, batch_invariant, variant
 
 _FP8_TYPES = (FP8, torch.float8_e5m2)

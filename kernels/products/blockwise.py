@@ -11,16 +11,8 @@ from ..core.dtypes import DTYPES, FP8, HALF, NAMES
 from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
-from .operands import (
-    ROUNDED_ONCE,
-    SCALE_BLOCK,
-    Groups,
-    Operands,
-    Shape,
-    draw_group_scales,
-    draw_operand,
-    reference,
-)
+from ..formats.fp8 import BLOCK
+from ..gemm.operands import ROUNDED_ONCE, Groups, Operands, Shape, draw_group_scales, draw_operand, reference
 from .scaled import MEASURED_SHAPES
 from .variants import Folded, Hopper, Portable, batch_invariant, variant
 
@@ -30,8 +22,8 @@ class BlockwiseProblem(NamedTuple):
     n: int
     k: int
     dtype: str = "fp8"
-    group_k: int = SCALE_BLOCK
-    group_n: int = SCALE_BLOCK
+    group_k: int = BLOCK
+    group_n: int = BLOCK
     out: str = "bf16"
     bias: bool = False
 
@@ -67,9 +59,7 @@ BLOCKWISE_MM = declare(
     Kernel(
         name="blockwise_mm",
         summary="fp8 or int8 product with scales per block",
-        operators={
-            "fp8_blockwise_scaled_mm": {"dtype": "fp8", "group_k": SCALE_BLOCK, "group_n": SCALE_BLOCK, "bias": False}
-        },
+        operators={"fp8_blockwise_scaled_mm": {"dtype": "fp8", "group_k": BLOCK, "group_n": BLOCK, "bias": False}},
         problem=BlockwiseProblem,
         batch="m",
         sizes=("n", "k"),
@@ -106,7 +96,7 @@ def run_blockwise(binding: Binding, args: Operands) -> None:
 
 
 def blocks(size: int) -> int:
-    return (size + SCALE_BLOCK - 1) // SCALE_BLOCK
+    return (size + BLOCK - 1) // BLOCK
 
 
 def _bind(
@@ -123,7 +113,7 @@ def _bind(
     checks.tensor("scales_b", scales_b, torch.float32, (blocks(k), blocks(n)))
     checks.one_of("out_dtype", out_dtype, HALF)
     out = binding.empty((m, n), out_dtype)
-    groups = Groups(1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK)
+    groups = Groups(1, BLOCK, BLOCK, BLOCK)
     run_blockwise(binding, Operands(mat_a, mat_b.T, out, scales_a, scales_b.T, None, groups))
     return out
 

@@ -7,8 +7,9 @@ import torch
 from ..core import checks
 from ..core.dtypes import FP8, HALF
 from ..core.operator import Binding, Operator
+from ..formats.fp8 import BLOCK
+from ..gemm.operands import Groups, Operands
 from .blockwise import blocks, run_blockwise
-from .operands import SCALE_BLOCK, Groups, Operands
 from .scaled import run_scaled
 
 
@@ -24,18 +25,18 @@ def _group(name: str, scale: torch.Tensor, axis: int, length: int) -> int:
     if count == length or (count == 1 and length == 0):
         return 1
     if 0 < count < length and length % count == 0:
-        if count > 1 and count == blocks(length) and length % SCALE_BLOCK:
+        if count > 1 and count == blocks(length) and length % BLOCK:
             warnings.warn(
                 f"tilefit: cutlass_scaled_mm reads {name}'s {count} scales for {length} values as groups of "
-                f"{length // count}; for blocks of {SCALE_BLOCK} with a short last one, call fp8_blockwise_scaled_mm",
+                f"{length // count}; for blocks of {BLOCK} with a short last one, call fp8_blockwise_scaled_mm",
                 stacklevel=1,
             )
         return length // count
     if count == blocks(length):
-        return SCALE_BLOCK
+        return BLOCK
     raise ValueError(
         f"{name} must have a number of scales along axis {axis} that divides {length} or is {blocks(length)} "
-        f"(blocks of {SCALE_BLOCK}), got shape {list(scale.shape)}"
+        f"(blocks of {BLOCK}), got shape {list(scale.shape)}"
     )
 
 

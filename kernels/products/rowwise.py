@@ -7,7 +7,7 @@ from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs, prefetch_runs
 from ..core.plan import Plan, fits_tma
 from ..core.spec import Config
-from .operands import Operands, Shape
+from ..gemm.operands import Operands, Shape
 
 
 @triton.jit(do_not_specialize=["M", "prefetch_bytes"])

@@ -11,15 +11,7 @@ from ..core.dtypes import DTYPES, FP8, HALF, NAMES
 from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
-from .operands import (
-    ROUNDED_ONCE,
-    SHORT_ACCUMULATOR,
-    Operands,
-    Shape,
-    draw_operand,
-    draw_scales,
-    reference,
-)
+from ..gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, Operands, Shape, draw_operand, draw_scales, reference
 from .variants import Folded, Hopper, Portable, batch_invariant, variant
 
 MEASURED_SHAPES = (

@@ -14,8 +14,8 @@ from ..core.operator import Binding, Operator
 from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
-from .operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
-from .tiling import SWAP_BELOW
+from ..gemm.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
+from ..gemm.tile_order import SWAP_BELOW
 from .variants import Folded, Hopper, Portable, Rowwise, batch_invariant, variant
 
 _BF16 = torch.bfloat16

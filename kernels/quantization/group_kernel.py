@@ -11,18 +11,11 @@ from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.spec import Config
-from ..movement.streaming import Stream, grid, streaming_variant
-from .arithmetic import (
-    DEFAULT_EPS,
-    FP8_MAX,
-    LIMITS,
-    exponent_pointers,
-    finite_ratio,
-    load_floats,
-    power_of_two,
-    silu,
-    ue8m0,
-)
+from ..core.streaming import Stream, grid, streaming_variant
+from ..formats.fp8 import FP8_MAX
+from ..formats.ue8m0 import exponent_pointers, power_of_two, ue8m0
+from ..gemm.activations import silu
+from .arithmetic import DEFAULT_EPS, LIMITS, finite_ratio, load_floats
 
 V1_LEAST_RATIO = tl.constexpr(1e-10)
 

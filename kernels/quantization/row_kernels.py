@@ -13,8 +13,10 @@ from ..core.numerics import cast
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.spec import Config, Problem, Variant
-from ..movement.streaming import Stream, grid, streaming_variant
-from .arithmetic import FP8_MAX, finite_ratio, load_floats, silu
+from ..core.streaming import Stream, grid, streaming_variant
+from ..formats.fp8 import FP8_MAX
+from ..gemm.activations import silu
+from .arithmetic import finite_ratio, load_floats
 
 _WIDEST_WHOLE = 32768  # As fp32, half of an SM's registers.
 _CHUNK = 8192

@@ -19,17 +19,12 @@ from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
+from ..core.streaming import Stream, grid, streaming_variant
 from ..core.tolerance import bits, exact
-from ..movement.streaming import Stream, grid, streaming_variant
+from ..formats.fp8 import FP8_MAX
+from ..formats.ue8m0 import exponent_pointers, power_of_two, ue8m0
 from . import group_spec
-from .arithmetic import (
-    DEFAULT_EPS,
-    FP8_MAX,
-    exponent_pointers,
-    load_floats,
-    power_of_two,
-    ue8m0,
-)
+from .arithmetic import DEFAULT_EPS, load_floats
 from .group_kernel import GroupArgs, GroupQuant
 from .rules import count_words
 

@@ -5,21 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...core.overlap import await_kernel_ahead
-from ..tiling import SWAP_BELOW
+from ...gemm.ring import advance
+from ...gemm.tile_order import SWAP_BELOW
+from ...gemm.wgmma import FIRST, SECOND, zero_sum
 from .epilogue import finish, load_epilogue, scaled, store_chunk
-from .mainloop import (
-    FIRST,
-    SECOND,
-    await_turn,
-    continue_sum,
-    end_sum,
-    end_turn,
-    promoted_pair,
-    promoted_step,
-    start_sum,
-    zero_sum,
-)
-from .ring import advance, origin_of, prefetch_rows, steps_of
+from .mainloop import await_turn, continue_sum, end_sum, end_turn, promoted_pair, promoted_step, start_sum
+from .producer import origin_of, prefetch_rows, steps_of
 
 
 @gluon.jit

@@ -5,13 +5,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ...core.hopper import sync_threads, tma_store
-from ..tiling import sum_partials
+from ...gemm.split_k import sum_partials
 
 
 @gluon.jit

@@ -22,18 +22,12 @@ from ...core.hopper import async_load, descriptor, tma_load
 from ...core.overlap import admit_kernel_behind, await_kernel_ahead
 from ...core.plan import Descriptor, Plan
 from ...core.spec import Config
-from ..operands import Operands, Shape
-from ..tiling import prefetch_share, scale_strides
-from .mainloop import zero_sum
+from ...gemm.operands import Operands, Shape
+from ...gemm.ring import PRODUCER_REGISTERS, STEP_BYTES, advance, init_barriers, release
+from ...gemm.schedule import prefetch_share, scale_strides
+from ...gemm.wgmma import zero_sum
 from .plan import SHARED_BYTES, require_readable
-from .ring import (
-    PRODUCER_REGISTERS,
-    STEP_BYTES,
-    advance,
-    init_barriers,
-    prefetch_rows,
-    release,
-)
+from .producer import prefetch_rows
 
 # Half an SM, so that the next launch's programs fit beside these and prefetch.
 MOST_SHARED_BYTES = (SHARED_BYTES - 1024) // 2

@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...gemm.ring import PRODUCER_REGISTERS, init_barriers
+from ...gemm.wgmma import FIRST, SECOND
 from .consumer import consume
-from .mainloop import FIRST, SECOND
-from .ring import PRODUCER_REGISTERS, init_barriers, produce
+from .producer import produce
 
 
 @gluon.jit(

@@ -7,14 +7,16 @@ import triton
 from ...core.hopper import descriptor
 from ...core.plan import Plan, Unsupported, fits_tma
 from ...core.spec import Config
-from ..operands import SCALE_BLOCK, Groups, Operands, Shape
-from ..tiling import SWAP_BELOW, Schedule, scale_strides
+from ...formats.fp8 import BLOCK
+from ...gemm.operands import Groups, Operands, Shape
+from ...gemm.ring import PRODUCER_REGISTERS, STEP_BYTES
+from ...gemm.schedule import Schedule, scale_strides
+from ...gemm.tile_order import SWAP_BELOW
 from .kernel import hopper_product_kernel
-from .ring import PRODUCER_REGISTERS, STEP_BYTES
 
 SHARED_BYTES = 227 * 1024
 _CHUNK_BYTES = 64 * 64 * 2
-_BLOCKWISE = Groups(1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK)
+_BLOCKWISE = Groups(1, BLOCK, BLOCK, BLOCK)
 
 
 class Budget(NamedTuple):

@@ -8,14 +8,13 @@ import torch
 from ...core.device import Device
 from ...core.plan import Plan
 from ...core.spec import Config, Problem, Variant
-from ..estimate import cycles, ranked_tilings
-from ..operands import Operands, Shape
-from ..portable import plan_portable
+from ...gemm.estimate import cycles, ranked_tilings, tiling_of
+from ...gemm.operands import Operands, Shape
+from ...gemm.portable import plan_portable
 from .folded import Folded
 from .hopper import Hopper
 from .portable import Portable
 from .rowwise import Rowwise
-from .schedule import tiling_of
 
 __all__ = ["Folded", "Hopper", "Portable", "Rowwise", "batch_invariant", "plan_product", "variant"]
 

@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from ...core.device import Device
 from ...core.spec import Config
+from ...gemm.operands import Shape
+from ...gemm.ring import STEP_BYTES
 from ..hopper.folded import folded_product_kernel, plan_folded
-from ..hopper.ring import STEP_BYTES
-from ..operands import Shape
 from .hopper import Hopper
 from .schedule import ADMITS, Shortlist, overlaps
 

@@ -6,19 +6,13 @@ from typing import ClassVar
 from ...core.device import Device
 from ...core.dtypes import FP8
 from ...core.spec import Config
-from ..estimate import Tiling, ranked_tilings
+from ...formats.fp8 import BLOCK
+from ...gemm.estimate import Tiling, ranked_tilings, tiling_of
+from ...gemm.operands import Shape
+from ...gemm.schedule import SCHEDULE_KNOBS, split_is_valid
 from ..hopper.kernel import hopper_product_kernel
 from ..hopper.plan import SHARED_BYTES, Budget, plan_hopper
-from ..operands import SCALE_BLOCK, Shape
-from .schedule import (
-    ADMITS,
-    SCHEDULE_KNOBS,
-    Shortlist,
-    overlaps,
-    schedule_shortlist,
-    split_is_valid,
-    tiling_of,
-)
+from .schedule import ADMITS, Shortlist, overlaps, schedule_shortlist
 
 _STORING = Tiling(64, 128, 1)  # The largest of which two fit an SM, so that one stores while the other loads.
 
@@ -37,7 +31,7 @@ class Hopper:
 
     @staticmethod
     def takes(shape: Shape) -> bool:
-        return shape.batch == 1 and (not shape.segment or (shape.segment == SCALE_BLOCK and shape.dtype == FP8))
+        return shape.batch == 1 and (not shape.segment or (shape.segment == BLOCK and shape.dtype == FP8))
 
     @staticmethod
     def _tiles(shape: Shape, promotes: bool) -> list[tuple[int, int]]:

@@ -5,17 +5,12 @@ from typing import ClassVar
 
 from ...core.device import Device
 from ...core.spec import Config
-from ..estimate import Tiling, ranked_tilings
-from ..operands import Shape
-from ..portable import plan_portable, product_kernel, shared_bytes
+from ...gemm.estimate import Tiling, ranked_tilings, tiling_of
+from ...gemm.operands import Shape
+from ...gemm.portable import plan_portable, product_kernel, shared_bytes
+from ...gemm.schedule import SCHEDULE_KNOBS, split_is_valid
 from .hopper import Hopper
-from .schedule import (
-    SCHEDULE_KNOBS,
-    Shortlist,
-    schedule_shortlist,
-    split_is_valid,
-    tiling_of,
-)
+from .schedule import Shortlist, schedule_shortlist
 
 
 class Portable:

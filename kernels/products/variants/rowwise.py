@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from ...core.device import Device
 from ...core.spec import Config
-from ..operands import Shape
+from ...gemm.operands import Shape
 from ..rowwise import plan_rowwise, rowwise_kernel
 from .schedule import Shortlist
 

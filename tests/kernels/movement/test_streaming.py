@@ -6,7 +6,7 @@ from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.program import plan_config
 from tilefit.kernels.core.registry import find
-from tilefit.kernels.movement.streaming import KNOBS, Stream
+from tilefit.kernels.core.streaming import KNOBS, Stream
 
 H100 = Device("h100", 90, 132)
 

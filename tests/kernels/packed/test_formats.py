@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tilefit.kernels import awq_pack, awq_repack, gptq_pack, qserve_pack_per_chn, qserve_pack_per_group
 from tilefit.kernels.core.draw import Draw
-from tilefit.kernels.packed import formats
+from tilefit.kernels.formats import awq, gptq, qserve
 
 seeds = st.integers(0, 2**16)
-widths = st.sampled_from(formats.WIDTHS)
+widths = st.sampled_from(gptq.WIDTHS)
 
 
 def stream_values(words, bits):
@@ -20,33 +20,33 @@ def stream_values(words, bits):
 
 @given(bits=widths, units=st.integers(1, 3), seed=seeds)
 def test_gptq_columns_are_bit_streams(bits, units, seed):
-    words = formats.draw_words(Draw("cpu", seed), (units * bits, 3))
-    assert formats.unpack_rows(words, bits).T.tolist() == [stream_values(column, bits) for column in words.T]
+    words = gptq.draw_words(Draw("cpu", seed), (units * bits, 3))
+    assert gptq.unpack_rows(words, bits).T.tolist() == [stream_values(column, bits) for column in words.T]
 
 
 @given(bits=widths, count=st.integers(1, 5), seed=seeds)
 def test_gptq_zeros_are_bit_streams_of_any_whole_length(bits, count, seed):
-    words = formats.draw_words(Draw("cpu", seed), (2, count * (3 if bits == 3 else 1)))
-    zeros = formats.unpack_columns(words, bits)
+    words = gptq.draw_words(Draw("cpu", seed), (2, count * (3 if bits == 3 else 1)))
+    zeros = gptq.unpack_columns(words, bits)
     assert zeros.tolist() == [stream_values(row, bits) for row in words]
-    assert torch.equal(formats.pack_columns(zeros, bits), words)
+    assert torch.equal(gptq.pack_columns(zeros, bits), words)
 
 
 @given(bits=widths, shuffled=st.booleans(), seed=seeds)
 def test_packing_undoes_unpacking(bits, shuffled, seed):
-    words = formats.draw_words(Draw("cpu", seed), (2 * bits, 5))
-    assert torch.equal(formats.pack_rows(formats.unpack_rows(words, bits, shuffled), bits, shuffled), words)
-    assert torch.equal(formats.pack_awq(formats.unpack_awq(words)), words)
+    words = gptq.draw_words(Draw("cpu", seed), (2 * bits, 5))
+    assert torch.equal(gptq.pack_rows(gptq.unpack_rows(words, bits, shuffled), bits, shuffled), words)
+    assert torch.equal(awq.pack_awq(awq.unpack_awq(words)), words)
 
 
 def test_qserve_nibbles_are_where_the_tile_formula_says():
     codes = Draw("cpu").integers((64, 96), torch.int32, 0, 16)
-    kernel = formats.pack_qserve(codes)
+    kernel = qserve.pack_qserve(codes)
     n, k = torch.meshgrid(torch.arange(64), torch.arange(96), indexing="ij")
     byte = 512 * (n // 32 * 3 + k // 32) + 64 * (n % 8) + 16 * (k % 16 // 4) + 8 * (k % 32 // 16)
     byte += 4 * (n % 16 // 8) + k % 4
     assert torch.equal(kernel.flatten()[byte] >> n % 32 // 16 * 4 & 15, codes)
-    assert torch.equal(formats.unpack_qserve(kernel), codes)
+    assert torch.equal(qserve.unpack_qserve(kernel), codes)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tilefit import kernels
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.program import plan_config
-from tilefit.kernels.packed import formats
+from tilefit.kernels.formats import awq, gptq, qserve
 from tilefit.kernels.packed.gptq import GPTQ_GEMM, GptqProblem
 from tilefit.kernels.packed.qserve import QSERVE_GEMM, QServeProblem
 
@@ -55,7 +55,7 @@ def test_awq_word_holds_even_columns_first(dtype, device):
 )
 def test_shuffled_words(bit, stored, shuffled, device):
     weight, want = words(device, stored).T, words(device, shuffled).T
-    assert torch.equal(formats.pack_rows(formats.unpack_rows(weight, bit), bit, shuffled=True), want)
+    assert torch.equal(gptq.pack_rows(gptq.unpack_rows(weight, bit), bit, shuffled=True), want)
     kernels.gptq_shuffle(weight, torch.empty(0), bit)
     assert torch.equal(weight, want)
 
@@ -66,7 +66,7 @@ def test_shuffle_gathers_rows_first(device):
     assert weight.flatten().tolist() == [0x02461357] * 4
 
 
-@pytest.mark.parametrize("bit", formats.WIDTHS)
+@pytest.mark.parametrize("bit", gptq.WIDTHS)
 def test_the_largest_stored_zero_does_not_wrap(bit, device):
     weight, zeros = words(device, *[[0] * 32] * bit), words(device, [-1] * bit)
     absent = torch.empty(32, dtype=torch.int32, device="meta")
@@ -74,7 +74,7 @@ def test_the_largest_stored_zero_does_not_wrap(bit, device):
     assert out.tolist() == [[-32 * 2**bit] * 32]
 
 
-@pytest.mark.parametrize("bit", formats.WIDTHS)
+@pytest.mark.parametrize("bit", gptq.WIDTHS)
 def test_act_order_gives_the_packed_weight_back_both_ways(bit, device):
     draw = Draw(device, bit)
     g_idx = draw.permutation(64, torch.int32) // 32
@@ -105,7 +105,7 @@ def test_gptq_packs_one_sided_and_empty_groups_within_half_a_step(group, offset,
     weight[0] = 0
     qweight, qzeros, scales = kernels.gptq_pack(weight, 4, group)
     groups = torch.arange(96) // (96 // len(scales))
-    codes = formats.unpack_rows(qweight, 4) - (formats.unpack_columns(qzeros, 4) + 1)[groups]
+    codes = gptq.unpack_rows(qweight, 4) - (gptq.unpack_columns(qzeros, 4) + 1)[groups]
     assert ((codes * scales.float()[groups] - weight.T).abs() <= 0.5001 * scales.float()[groups]).all()
 
 
@@ -138,7 +138,7 @@ def test_qserve_group_weights_wrap_without_carrying(device):
     scales[0, 5], zeros[0, 5] = 16, 112
     a = torch.ones(1, 128, dtype=torch.int8, device=device)
     per_channel = halves(device, 32), halves(device, 1, value=1 / 128)
-    out = kernels.qserve_w4a8_per_group_gemm(a, formats.pack_qserve(codes), zeros, scales, *per_channel)
+    out = kernels.qserve_w4a8_per_group_gemm(a, qserve.pack_qserve(codes), zeros, scales, *per_channel)
     assert out.tolist() == [[16 if channel == 9 else 10 for channel in range(32)]]
 
 
@@ -216,17 +216,17 @@ def test_products_of_more_than_2_to_the_31_elements(variant, device):
 @pytest.mark.gpu
 def test_awq_weight_of_more_than_2_to_the_31_elements(device):
     draw = Draw(device)
-    qweight, qzeros = formats.draw_words(draw, (524_416, 512)), formats.draw_words(draw, (4097, 512))
+    qweight, qzeros = gptq.draw_words(draw, (524_416, 512)), gptq.draw_words(draw, (4097, 512))
     scales = draw.uniform((4097, 4096), torch.float16, 0.5, 1)
-    want = (formats.unpack_awq(qweight[-128:]) - formats.unpack_awq(qzeros[-1:])) * scales[-1].float()
+    want = (awq.unpack_awq(qweight[-128:]) - awq.unpack_awq(qzeros[-1:])) * scales[-1].float()
     assert torch.equal(kernels.awq_dequantize(qweight, scales, qzeros)[-128:], want.half())
 
 
-@pytest.mark.parametrize("bit", formats.WIDTHS)
+@pytest.mark.parametrize("bit", gptq.WIDTHS)
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_gptq_in_bf16_gives_each_code_its_weight(bit, shuffled, device):
     codes = (torch.arange(32 * 32, dtype=torch.int32, device=device) % 2**bit).view(32, 32)
-    weight, zeros = formats.pack_rows(codes, bit, shuffled), words(device, [0] * bit)
+    weight, zeros = gptq.pack_rows(codes, bit, shuffled), words(device, [0] * bit)
     a, scales = torch.eye(32, device=device).bfloat16(), halves(device, 1, 32, value=0.5).bfloat16()
     out = kernels.gptq_gemm(a, weight, zeros, scales, None, shuffled, bit)
     assert out.dtype == torch.bfloat16 and torch.equal(out.float(), (codes - 1) / 2)

@@ -6,7 +6,7 @@ import torch
 from tilefit import kernels
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.products.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, draw_operand, draw_scales
+from tilefit.kernels.gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, draw_operand, draw_scales
 
 pytestmark = pytest.mark.kernel
 BF16 = torch.bfloat16

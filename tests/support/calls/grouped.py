@@ -2,9 +2,9 @@ import torch
 
 from calls import Call
 from tilefit.kernels.core.dtypes import FP8
+from tilefit.kernels.gemm.operands import ROUNDED_ONCE, UNROUNDED
 from tilefit.kernels.grouped import blockwise, layer
 from tilefit.kernels.grouped.inputs import draw_counts, draw_ends, draw_values
-from tilefit.kernels.products.operands import ROUNDED_ONCE, UNROUNDED
 
 BF16 = torch.bfloat16
 

@@ -2,7 +2,7 @@ import torch
 
 from calls import Call
 from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.products.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, UNROUNDED, draw_operand, draw_scales
+from tilefit.kernels.gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, UNROUNDED, draw_operand, draw_scales
 
 BF16 = torch.bfloat16
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from triton import cdiv
 
-from tilefit.engines.layers import BLOCK
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.core.tolerance import Close, bits
+from tilefit.kernels.formats.fp8 import BLOCK
 
 from ..spec import PRODUCT, Outputs, Packed, Peer
 from .products import require_deep_gemm

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tilefit.kernels.core.spec import Args, Problem
-from tilefit.kernels.packed.formats import pack_columns, pack_rows, unpack_awq, unpack_rows
+from tilefit.kernels.formats.awq import unpack_awq
+from tilefit.kernels.formats.gptq import pack_columns, pack_rows, unpack_rows
 
 from ..spec import Outputs, Packed, Peer
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from tilefit.engines.layers import BLOCK
 from tilefit.kernels.core.spec import Args, Problem
+from tilefit.kernels.formats.fp8 import BLOCK
 
 from ..spec import Outputs, Packed, Peer
 

@@ -1,13 +1,13 @@
-"""The packed weight formats in plain PyTorch, which the references and the packers share. Codes are int32."""
+"""GPTQ's layout in plain PyTorch: each column is a bit stream of 2, 3, 4 or 8-bit codes in int32 words."""
 
 import torch
 
+from ..core import checks
 from ..core.draw import Draw
+from .rounding import checked_weight, in_groups, quantize_groups
 
 WIDTHS = (2, 3, 4, 8)
 WORD_BITS = 32
-QSERVE_TILE = 32
-QSERVE_GROUP = 128
 
 
 def draw_words(draw: Draw, shape: tuple[int, int]) -> torch.Tensor:
@@ -58,35 +58,32 @@ def pack_columns(codes: torch.Tensor, bits: int) -> torch.Tensor:
     return pack_rows(_pad_rows(codes.T, 32), bits)[: codes.shape[1] * bits // WORD_BITS].T.contiguous()
 
 
-def _awq_shifts(like: torch.Tensor) -> torch.Tensor:
-    column = torch.arange(8, dtype=torch.int32, device=like.device)
-    return column // 2 * 4 + column % 2 * 16
+def group_size(name: str, groups: int, k: int, equal: bool = True) -> int:
+    """The size of the `groups` that `name` has rows for, rounded up unless they must be `equal`."""
+    if (k and not groups) or (equal and groups and k % groups):
+        raise ValueError(f"{name} must have a row count that divides K = {k}, one row a group, got {groups}")
+    return max(1, -(-k // max(groups, 1)))
 
 
-def unpack_awq(words: torch.Tensor) -> torch.Tensor:
-    """`[rows, N/8]` to codes `[rows, N]`."""
-    return (words[..., None] >> _awq_shifts(words) & 15).flatten(1)
+def gptq_pack(
+    weight: torch.Tensor, bit: int = 4, group_size: int = 128, g_idx: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Quantizes a float `[N, K]` weight to GPTQ's unshuffled `(qweight, qzeros, scales)`, as `gptq_gemm` takes them.
 
-
-def pack_awq(codes: torch.Tensor) -> torch.Tensor:
-    return (codes.unflatten(1, (codes.shape[1] // 8, 8)) << _awq_shifts(codes)).sum(2, dtype=torch.int32)
-
-
-def unpack_qserve(kernel: torch.Tensor) -> torch.Tensor:
-    """QServe's `[N, K/2]` to codes `[N, K]`."""
-    n, k = kernel.shape[0], kernel.shape[1] * 2
-    # The axes are n // 32, k // 32, n % 8, k % 16 // 4, k % 32 // 16, n % 16 // 8 and k % 4.
-    tiles = kernel.reshape(n // QSERVE_TILE, k // QSERVE_TILE, 8, 4, 2, 2, 4)
-    return (torch.stack([tiles, tiles >> 4]) & 15).permute(1, 0, 6, 3, 2, 5, 4, 7).reshape(n, k).int()
-
-
-def pack_qserve(codes: torch.Tensor) -> torch.Tensor:
-    n, k = codes.shape
-    low, high = codes.reshape(n // QSERVE_TILE, 2, 2, 8, k // QSERVE_TILE, 2, 4, 4).permute(1, 0, 4, 3, 6, 5, 2, 7)
-    return (low | high << 4).to(torch.int8).reshape(n, k // 2)
-
-
-def transpose_runs(columns: torch.Tensor, height: int) -> torch.Tensor:
-    """Transposes each run of 32 columns as a matrix of `height` rows: 4 gives QServe's order, and 8 undoes it."""
-    rows, n = columns.shape
-    return columns.reshape(rows, n // QSERVE_TILE, height, QSERVE_TILE // height).mT.reshape(rows, n)
+    `group_size` divides `K`, or is -1 for one group. For act-order, `g_idx [K]` gives the group of each input, and puts
+    `group_size` inputs in every group.
+    """
+    checks.one_of("bit", bit, WIDTHS)
+    weight = checked_weight(weight, 32 if bit == 3 else 32 // bit, 32)
+    k = weight.shape[1]
+    order = in_order = torch.arange(k, device=weight.device)
+    size = in_groups(weight, group_size).shape[2]
+    if g_idx is not None:
+        checks.tensor("g_idx", g_idx, (torch.int32, torch.int64), (k,))
+        groups, order = g_idx.to(weight.device).sort(stable=True)
+        if (groups != in_order // size).any():
+            raise ValueError(f"g_idx must hold each group from 0 to {k // size - 1} exactly {size} times")
+    # The format stores the zero less one, so it has no zero of 0.
+    codes, scales, zeros = quantize_groups(in_groups(weight[:, order], size), bit, torch.float16, least_zero=1)
+    qweight = pack_rows(codes.T[order.argsort()], bit)
+    return qweight, pack_columns(zeros.T - 1, bit), scales.T.contiguous()

@@ -1,4 +1,4 @@
-"""How a product's work is cut into tiles and K ranges, and put together again. Every variant shares this."""
+"""How a dense product's work is cut into tiles and ranges of K, and how its first weights are prefetched."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,18 @@ import triton
 import triton.language as tl
 
 from ..core.overlap import prefetch
-from ..core.plan import ALIGNMENT, Plan, fits_tma
+from ..core.plan import ALIGNMENT, MAX_COUNTERS, Plan, fits_tma
 from ..core.spec import Config
+from .estimate import SPLITS, tiling_of
 from .operands import Operands, Shape
+from .split_k import COUNTERS_PER_TILE, can_split
 
-SWAP_BELOW = tl.constexpr(64)
-"""Tiles of fewer rows put the weights on the left of the dot, since wgmma needs 64 rows there."""
-
-COUNTERS_PER_TILE = 2
-
-
-def can_split(block_m: int, block_n: int) -> bool:
-    """Larger tiles lose more to their partial sums than they gain."""
-    return block_m * block_n <= 64 * 128
+SCHEDULE_KNOBS = {
+    "split_k": SPLITS,
+    "programs_per_sm": (0, 1, 2, 3),
+    "band": (2, 4, 8, 16, 32),
+    "prefetch_mb": (0, 1, 4, 6, 16),
+}
 
 
 class Schedule(NamedTuple):
@@ -69,26 +68,6 @@ def scale_strides(scale: torch.Tensor | None) -> tuple[int, int]:
 
 
 @triton.jit
-def tile_origin(
-    tile: tl.tensor, M: tl.tensor, N: tl.tensor, band: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles run down bands of `band` tile rows, so that those in flight share their operands in L2.
-
-    The lowest tiles move up to end at row `M`, because TMA is slow on rows past the edge. The rows that two tiles
-    then share get the same bits from both.
-    """
-    tiles_in_band = band * ((N + BLOCK_N - 1) // BLOCK_N)
-    top = tile // tiles_in_band * band
-    within = tile % tiles_in_band
-    # Both divisors are the same for every tile, so the slow half of each division leaves a persistent loop.
-    last_height = ((M + BLOCK_M - 1) // BLOCK_M - 1) % band + 1
-    is_last = (top + band) * BLOCK_M >= M
-    column = tl.where(is_last, within // last_height, within // band)
-    row = top + within - column * tl.where(is_last, last_height, band)
-    return tl.minimum(row * BLOCK_M, tl.maximum(M - BLOCK_M, 0)), column * BLOCK_N
-
-
-@triton.jit
 def prefetch_weights(
     b_ptr: tl.tensor,
     stride_bn: tl.tensor,
@@ -112,13 +91,7 @@ def prefetch_weights(
                 prefetch(b_ptr + tl.minimum(first + thread // 16, N - 1).to(tl.int64) * stride_bn + columns, PDL)
 
 
-@triton.jit
-def sum_partials(pointers: tl.tensor, live: tl.tensor, splits: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Adds a tile's partial sums in a fixed order, with several loads in flight."""
-    UNROLL: tl.constexpr = max(1, min(8, 8192 // pointers.numel))
-    total = tl.load(pointers, live, other=0, cache_modifier=".cg")
-    wanted = live.to(tl.int32) * splits
-    for first in range(1, splits, UNROLL):
-        for j in tl.static_range(UNROLL):
-            total += tl.load(pointers + (first + j) * TILE, wanted > first + j, other=0, cache_modifier=".cg")
-    return total
+def split_is_valid(shape: Shape, config: Config) -> bool:
+    block_m, block_n, split_k = tiling_of(config)
+    counters = shape.tiles(block_m, block_n) * COUNTERS_PER_TILE
+    return split_k == 1 or (can_split(block_m, block_n) and counters <= MAX_COUNTERS)

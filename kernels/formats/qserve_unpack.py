@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..core.numerics import INTERPRETED
-from .formats import QSERVE_GROUP
+from .qserve import QSERVE_GROUP
 
 _GROUP = tl.constexpr(QSERVE_GROUP)
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..core.device import Device
+from ..core.spec import Config
 from .operands import Shape
-from .tiling import can_split
+from .split_k import can_split
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
@@ -61,3 +62,7 @@ def _worth_splitting(shape: Shape, block_m: int, block_n: int, split_k: int, dev
     return (
         long_enough and can_split(block_m, block_n) and shape.tiles(block_m, block_n) * split_k <= 4 * device.sm_count
     )
+
+
+def tiling_of(config: Config) -> Tiling:
+    return Tiling(*(config[knob] for knob in Tiling._fields))

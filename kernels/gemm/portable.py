@@ -10,14 +10,9 @@ from ..core.overlap import await_inputs
 from ..core.plan import Descriptor, Plan, fits_tma
 from ..core.spec import Config
 from .operands import Groups, Operands, Shape
-from .tiling import (
-    SWAP_BELOW,
-    Schedule,
-    prefetch_weights,
-    scale_strides,
-    sum_partials,
-    tile_origin,
-)
+from .schedule import Schedule, prefetch_weights, scale_strides
+from .split_k import sum_partials
+from .tile_order import SWAP_BELOW, tile_origin
 
 
 @triton.jit

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from ..core.device import Device
-from ..core.plan import Plan
-from ..core.spec import Args, Config, Problem, Variant
+from .device import Device
+from .plan import Plan
+from .spec import Args, Config, Problem, Variant
 
 KNOBS: dict[str, tuple[Any, ...]] = {
     "block": (256, 512, 1024, 2048, 4096, 8192),  # Elements in a tile, unless one unit of the stream is larger.

@@ -1,4 +1,4 @@
-"""The ring of shared-memory stages, and the warp that fills it.
+"""The warp that fills the ring.
 
 `ring` is (a, b, a's scales, b's scales, "full" barriers, "empty" barriers), each with one entry per stage.
 `work` is (M, N, units, steps, splits, steps per split, band).
@@ -6,31 +6,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from ...core.hopper import async_load, sync_threads, tma_load
+from ...core.hopper import async_load, tma_load
 from ...core.overlap import admit_kernel_behind, await_kernel_ahead_with, prefetch_runs
-from ..tiling import tile_origin
-
-PRODUCER_REGISTERS = gl.constexpr(40)
-STEP_BYTES = gl.constexpr(128)
-"""Of each row, in one stage."""
-
-
-@gluon.jit
-def init_barriers(ring: gl.tuple, CONSUMERS: gl.constexpr, BLOCKWISE: gl.constexpr) -> None:
-    full, empty = ring[-2], ring[-1]
-    STAGES: gl.constexpr = full.shape[0]
-    for slot in gl.static_range(STAGES):
-        # Each of the producer's threads arrives when its copies of the scales have landed.
-        mbarrier.init(full.index(slot), count=33 if BLOCKWISE else 1)
-        mbarrier.init(empty.index(slot), count=CONSUMERS)
-    fence_async_shared()
+from ...gemm.ring import STEP_BYTES, advance
+from ...gemm.tile_order import tile_origin
 
 
 @gluon.jit
@@ -44,12 +25,6 @@ def steps_of(unit: gl.tensor, work: gl.tuple) -> gl.tuple:
     _, _, _, steps, splits, steps_per_split, _ = work
     first = unit % splits * steps_per_split
     return first, min(first + steps_per_split, steps)
-
-
-@gluon.jit
-def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
@@ -113,9 +88,3 @@ def produce(
             tma_load(b_tma, [n0, step * BLOCK_K], arrived, b_ring.index(slot))
             tma_load(a_tma, [m0, step * BLOCK_K], arrived, a_ring.index(slot))
             slot, phase = advance(slot, phase, STAGES)
-
-
-@gluon.jit
-def release(empty: gl.shared_memory_descriptor, slot: gl.tensor) -> None:
-    sync_threads()  # One thread arrives for the warpgroup, so all four warps must have finished with the stage.
-    mbarrier.arrive(empty.index(slot))

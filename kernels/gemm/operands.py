@@ -11,7 +11,6 @@ from tilefit.db.records import Cost
 from ..core.draw import Draw
 from ..core.tolerance import Close
 
-SCALE_BLOCK = 128
 # Hopper's fp8 accumulator is short: its error reaches 3.5e-3 at this K, and the contract allows 5e-3.
 LONGEST_FP8_SUM = 16384
 

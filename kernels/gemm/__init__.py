@@ -1,0 +1,1 @@
+"""What the dense, packed and grouped products share."""
