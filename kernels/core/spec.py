@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +61,15 @@ class Variant:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.sources)
+
+    def by_shape(self, shape_of: Callable[[Problem], Any]) -> "Variant":
+        """For a variant that kernels share. Its rules, but not its plan, take what `shape_of` makes of a problem."""
+
+        def adapted(rule: Callable[..., Any]) -> Any:
+            return lambda problem, *others: rule(shape_of(problem), *others)
+
+        rules = "heuristic", "valid", "promising", "shortlist", "misfit"
+        return replace(self, **{name: adapted(getattr(self, name)) for name in rules})
 
     def runs_on(self, device: Device) -> bool:
         return self.architectures is None or device.arch in self.architectures
@@ -142,7 +151,7 @@ class Kernel:
         raise ValueError(f"{self.name} has no variant {name!r}; it has {known}")
 
     def validated(self, problem: Problem, stored: Fields, device: Device) -> Config | None:
-        """A config of unknown origin as today's kernel takes it, or None if it cannot run this problem."""
+        """A config of unknown origin as this kernel takes it, or None if it cannot run this problem."""
         variant = next((each for each in self.variants if each.name == stored.get("variant")), None)
         if variant is None or not variant.runs_on(device):
             return None

@@ -1,6 +1,6 @@
 """A rough model of a product's time, which picks untuned tiles and tells the search which are hopeless."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..core.device import Device
@@ -66,3 +66,9 @@ def _worth_splitting(shape: Shape, block_m: int, block_n: int, split_k: int, dev
 
 def tiling_of(config: Config) -> Tiling:
     return Tiling(*(config[knob] for knob in Tiling._fields))
+
+
+def misfit(shape: Shape, config: Config, ranked: Sequence[Tiling], device: Device) -> float:
+    """The config's estimate over that of the first of `ranked`."""
+    estimates = [cycles(shape, each, device) for each in (tiling_of(config), *ranked[:1])]
+    return estimates[0] / estimates[-1]

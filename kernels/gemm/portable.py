@@ -176,7 +176,7 @@ def _batch_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     return (0, *tensor.stride())[-3:]
 
 
-def plan_portable(plan: Plan, args: Operands, config: Config) -> None:
+def plan_portable(plan: Plan, problem: object, args: Operands, config: Config) -> None:
     shape = Shape.of(args)
     block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
     cut = shape.segment % block_k != 0

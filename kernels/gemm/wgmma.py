@@ -1,7 +1,5 @@
 """The accumulators of Hopper's warpgroup products."""
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -26,8 +24,3 @@ def promote(acc: gl.tensor, part: gl.tensor, scale: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], gl.float32, is_pure=False, pack=1
     )
-
-
-@gluon.constexpr_function
-def wgmma_layout(warps: int, tokens: int, bits: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, tokens, 256 // bits])

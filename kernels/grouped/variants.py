@@ -33,43 +33,30 @@ def portable(work_of: WorkOf) -> Variant:
         name="triton",
         knobs=KNOBS,
         plan=plan,
-        heuristic=lambda problem, device: guess(work_of(problem), device)._asdict(),
+        heuristic=lambda work, device: guess(work, device)._asdict(),
         sources=(rows_kernel, depth_kernel),
-        valid=lambda problem, config, device: Tiling.of(config).is_valid(work_of(problem), device),
-        promising=lambda problem, config, device: Tiling.of(config).is_promising(work_of(problem), device),
-    )
+        valid=lambda work, config, device: Tiling.of(config).is_valid(work, device),
+        promising=lambda work, config, device: Tiling.of(config).is_promising(work, device),
+    ).by_shape(work_of)
 
 
 def batch_invariant(work_of: WorkOf) -> Callable[[Problem, Device], Config]:
     return lambda problem, device: {"variant": "triton", **invariant(work_of(problem), device)._asdict()}
 
 
-def hopper(work_of: WorkOf) -> Variant:
-    def fits(problem: Problem) -> bool:
-        work = work_of(problem)
-        return (work.blockwise or work.itemsize == 2) and not work.splits_k
+def _fits_hopper(work: Work) -> bool:
+    return (work.blockwise or work.itemsize == 2) and not work.splits_k
 
-    def heuristic(problem: Problem, device: Device) -> Config | None:
-        work = work_of(problem)
-        # With a step or two, it is the portable kernel's search for each tile that bounds the product.
-        least_rows = 56 if work.k * work.itemsize <= 2 * STEP_BYTES.value else _BUSY_ROWS
-        return {"num_stages": 4, "band": 4} if fits(problem) and work.rows_per_group >= least_rows else None
 
-    def promising(problem: Problem, config: Config, device: Device) -> bool:
-        rows = work_of(problem).rows_per_group
-        return rows >= _BUSY_ROWS / 4 and config["num_stages"] == 4 and (config["band"] == 4 or rows > 512)
+def _hopper_heuristic(work: Work, device: Device) -> Config | None:
+    # With a step or two, it is the portable kernel's search for each tile that bounds the product.
+    least_rows = 56 if work.k * work.itemsize <= 2 * STEP_BYTES.value else _BUSY_ROWS
+    return {"num_stages": 4, "band": 4} if _fits_hopper(work) and work.rows_per_group >= least_rows else None
 
-    return Variant(
-        name="gluon",
-        knobs={"num_stages": (2, 3, 4), "band": (2, 4, 8)},
-        plan=_plan_hopper,
-        heuristic=heuristic,
-        sources=(hopper_rows_kernel,),
-        valid=lambda problem, config, device: fits(problem),
-        promising=promising,
-        architectures=(90,),
-        needs_proof=True,
-    )
+
+def _hopper_promising(work: Work, config: Config, device: Device) -> bool:
+    rows = work.rows_per_group
+    return rows >= _BUSY_ROWS / 4 and config["num_stages"] == 4 and (config["band"] == 4 or rows > 512)
 
 
 def _all_rows(tensor: torch.Tensor, rows: int) -> Descriptor:
@@ -107,3 +94,17 @@ def _plan_hopper(plan: Plan, problem: Problem, args: Product, config: Config) ->
         num_warps=4,
         maxnreg=168,
     )
+
+
+HOPPER = Variant(
+    name="gluon",
+    knobs={"num_stages": (2, 3, 4), "band": (2, 4, 8)},
+    plan=_plan_hopper,
+    heuristic=_hopper_heuristic,
+    sources=(hopper_rows_kernel,),
+    valid=lambda work, config, device: _fits_hopper(work),
+    promising=_hopper_promising,
+    architectures=(90,),
+    needs_proof=True,
+)
+"""Its rules take a `Work`."""

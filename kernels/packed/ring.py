@@ -105,6 +105,11 @@ def consume(
     return warpgroup_mma_wait(0, (acc,))
 
 
+@gluon.constexpr_function
+def wgmma_layout(warps: int, tokens: int, bits: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, tokens, 256 // bits])
+
+
 def tiling(shape: Shape, config: Config) -> Config:
     """The config as `Schedule` reads it."""
     return config | {"BLOCK_K": STEP_BYTES.value // shape.activation_bytes}

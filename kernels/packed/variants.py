@@ -7,8 +7,10 @@ from typing import Any
 from ..core.device import Device
 from ..core.plan import Plan
 from ..core.spec import Args, Config, Problem, Variant
+from ..gemm import portable_configs
 from ..gemm.operands import Operands
-from ..products.variants import Portable, plan_product
+from ..gemm.operands import Shape as DenseShape
+from ..gemm.portable import plan_portable, product_kernel
 from .schedule import Shape
 
 ShapeOf = Callable[[Problem], Shape]
@@ -120,11 +122,11 @@ def fused(
         },
         plan=plan,
         sources=sources,
-        heuristic=lambda problem, device: _fused_heuristic(shape_of(problem), device),
-        valid=lambda problem, config, device: _fused_valid(shape_of(problem), config, device),
-        promising=lambda problem, config, device: _fused_promising(shape_of(problem), config, device),
-        shortlist=lambda problem, device: _fused_shortlist(shape_of(problem), device),
-    )
+        heuristic=_fused_heuristic,
+        valid=_fused_valid,
+        promising=_fused_promising,
+        shortlist=_fused_shortlist,
+    ).by_shape(shape_of)
 
 
 def batch_invariant(shape_of: ShapeOf) -> Callable[[Problem, Device], Config]:
@@ -146,14 +148,15 @@ def dense(
 
     def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
         if problem.m:
-            plan_product(plan, unpack(plan, problem, args, config))
+            operands = unpack(plan, problem, args, config)
+            plan_portable(plan, problem, operands, portable_configs.heuristic(DenseShape.of(operands), plan.device))
 
     guess = {"BLOCK_N": 32, "BLOCK_K": 256}
     return Variant(
         name="dense",
         knobs={"BLOCK_N": (32, 64), "BLOCK_K": (128, 256)},
         plan=plan_both,
-        sources=(source, *Portable.sources),
+        sources=(source, product_kernel),
         heuristic=lambda problem, device: guess if problem.m >= pays_from(problem) else None,
         shortlist=lambda problem, device: {knob: (value,) for knob, value in guess.items()},
         promising=lambda problem, config, device: 2 * problem.m >= pays_from(problem),

@@ -12,7 +12,8 @@ from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..gemm.operands import SHORT_ACCUMULATOR, Operands, Shape, draw_scales, reference
-from .variants import Portable, batch_invariant, variant
+from ..gemm.portable_configs import batch_invariant
+from .variants import PORTABLE
 
 _FP8_TYPES = (FP8, torch.float8_e5m2)
 
@@ -62,8 +63,8 @@ BATCHED_MM = declare(
         choices={"a": ("fp8", "e5m2"), "b": ("fp8", "e5m2"), "out": ("bf16", "fp16")},
         check_problem=_check_problem,
         min_arch=lambda problem: 89,
-        variants=(variant(Portable, _shape),),
-        batch_invariant=batch_invariant(_shape),
+        variants=(PORTABLE.by_shape(_shape),),
+        batch_invariant=lambda problem, device: batch_invariant(_shape(problem), device),
         make_args=_make_args,
         reference=reference,
         outputs=lambda problem: {"out": SHORT_ACCUMULATOR},

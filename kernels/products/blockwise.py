@@ -13,8 +13,9 @@ from ..core.registry import declare
 from ..core.spec import Kernel
 from ..formats.fp8 import BLOCK
 from ..gemm.operands import ROUNDED_ONCE, Groups, Operands, Shape, draw_group_scales, draw_operand, reference
+from ..gemm.portable_configs import batch_invariant
 from .scaled import MEASURED_SHAPES
-from .variants import Folded, Hopper, Portable, batch_invariant, variant
+from .variants import FOLDED, HOPPER, PORTABLE
 
 
 class BlockwiseProblem(NamedTuple):
@@ -67,8 +68,8 @@ BLOCKWISE_MM = declare(
         choices={"dtype": ("fp8", "int8"), "out": ("bf16", "fp16")},
         check_problem=_check_problem,
         min_arch=lambda problem: 89 if problem.dtype == "fp8" else 80,
-        variants=(variant(Folded, _shape), variant(Hopper, _shape), variant(Portable, _shape)),
-        batch_invariant=batch_invariant(_shape),
+        variants=(FOLDED.by_shape(_shape), HOPPER.by_shape(_shape), PORTABLE.by_shape(_shape)),
+        batch_invariant=lambda problem, device: batch_invariant(_shape(problem), device),
         make_args=_make_args,
         reference=reference,
         outputs=lambda problem: {"out": ROUNDED_ONCE},

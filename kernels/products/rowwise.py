@@ -48,7 +48,7 @@ def rowwise_kernel(
     tl.store(out_ptr + m * stride_om + offs_n * stride_on, cast(tl.sum(acc, 1), out_ptr.dtype.element_ty), offs_n < N)
 
 
-def plan_rowwise(plan: Plan, args: Operands, config: Config) -> None:
+def plan_rowwise(plan: Plan, problem: object, args: Operands, config: Config) -> None:
     shape = Shape.of(args)
     aligned = fits_tma(args.b) and shape.k % 8 == 0
     plan.launch(

@@ -12,7 +12,8 @@ from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, Operands, Shape, draw_operand, draw_scales, reference
-from .variants import Folded, Hopper, Portable, batch_invariant, variant
+from ..gemm.portable_configs import batch_invariant
+from .variants import FOLDED, HOPPER, PORTABLE
 
 MEASURED_SHAPES = (
     *((1, 7168, 2048), (16, 2176, 7168), (16, 7168, 16384), (128, 7168, 2048)),
@@ -72,8 +73,8 @@ SCALED_MM = declare(
         incidental=("out", "bias"),
         choices={"dtype": ("fp8", "int8"), "out": ("bf16", "fp16")},
         min_arch=lambda problem: 89 if problem.dtype == "fp8" else 80,
-        variants=(variant(Folded, _shape), variant(Hopper, _shape), variant(Portable, _shape)),
-        batch_invariant=batch_invariant(_shape),
+        variants=(FOLDED.by_shape(_shape), HOPPER.by_shape(_shape), PORTABLE.by_shape(_shape)),
+        batch_invariant=lambda problem, device: batch_invariant(_shape(problem), device),
         make_args=_make_args,
         reference=reference,
         outputs=lambda problem: {"out": SHORT_ACCUMULATOR if problem.dtype == "fp8" else ROUNDED_ONCE},

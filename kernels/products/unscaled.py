@@ -15,8 +15,9 @@ from ..core.out_operator import with_out_operator
 from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from ..gemm.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
+from ..gemm.portable_configs import batch_invariant
 from ..gemm.tile_order import SWAP_BELOW
-from .variants import Folded, Hopper, Portable, Rowwise, batch_invariant, variant
+from .variants import FOLDED, HOPPER, PORTABLE, ROWWISE
 
 _BF16 = torch.bfloat16
 
@@ -45,7 +46,7 @@ def _torch_peer(problem: UnscaledProblem, args: Operands) -> Callable[[], object
 
 def _hopper() -> Variant:
     """Its larger tiles are stored through TMA, which it does only for 16-bit outputs."""
-    base = variant(Hopper, _shape)
+    base = HOPPER.by_shape(_shape)
 
     def valid(problem: UnscaledProblem, config: Config, device: Device) -> bool:
         return base.valid(problem, config, device) and (problem.out == "bf16" or config["BLOCK_M"] < SWAP_BELOW.value)
@@ -67,8 +68,8 @@ BF16_MM = declare(
         sizes=("n", "k"),
         incidental=("out",),
         choices={"out": ("bf16", "fp32")},
-        variants=(variant(Rowwise, _shape), variant(Folded, _shape), _hopper(), variant(Portable, _shape)),
-        batch_invariant=batch_invariant(_shape),
+        variants=(ROWWISE.by_shape(_shape), FOLDED.by_shape(_shape), _hopper(), PORTABLE.by_shape(_shape)),
+        batch_invariant=lambda problem, device: batch_invariant(_shape(problem), device),
         make_args=_make_args,
         reference=reference,
         outputs=lambda problem: {"out": UNROUNDED if problem.out == "fp32" else ROUNDED_ONCE},

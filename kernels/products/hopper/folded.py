@@ -198,7 +198,7 @@ def _by_slice(operand: torch.Tensor, folds: int, rows: int) -> Descriptor:
     return descriptor(operand.unflatten(1, (-1, block_k)).transpose(0, 1), folds, rows, block_k)
 
 
-def plan_folded(plan: Plan, args: Operands, config: Config) -> None:
+def plan_folded(plan: Plan, problem: object, args: Operands, config: Config) -> None:
     require_readable(args)
     shape, block_n = Shape.of(args), config["BLOCK_N"]
     folds = 64 // block_n

@@ -72,7 +72,7 @@ def require_readable(args: Operands) -> None:
             raise Unsupported("scale groups must be 1 × 128 and 128 × 128")
 
 
-def plan_hopper(plan: Plan, args: Operands, config: Config) -> None:
+def plan_hopper(plan: Plan, problem: object, args: Operands, config: Config) -> None:
     require_readable(args)
     shape = Shape.of(args)
     budget = Budget.of(shape, config)

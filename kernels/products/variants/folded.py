@@ -1,53 +1,56 @@
 """The folded Gluon product's knobs, search space and heuristic."""
 
-from typing import ClassVar
-
 from ...core.device import Device
-from ...core.spec import Config
+from ...core.spec import Config, Variant
 from ...gemm.operands import Shape
 from ...gemm.ring import STEP_BYTES
 from ..hopper.folded import folded_product_kernel, plan_folded
-from .hopper import Hopper
+from .hopper import takes
 from .schedule import ADMITS, Shortlist, overlaps
 
+_KNOBS: Shortlist = {"BLOCK_N": (16, 32), "prefetch_mb": (0, 4, 6), "admit": ADMITS}
 
-class Folded:
-    name = "folded"
-    sources = (folded_product_kernel,)
-    plan = staticmethod(plan_folded)
-    knobs: ClassVar[Shortlist] = {"BLOCK_N": (16, 32), "prefetch_mb": (0, 4, 6), "admit": ADMITS}
 
-    @staticmethod
-    def valid(shape: Shape, config: Config, device: Device) -> bool:
-        block_n = config["BLOCK_N"]
-        return (
-            Hopper.takes(shape)
-            and shape.m <= block_n
-            and shape.k * shape.dtype.itemsize % STEP_BYTES.value == 0
-            and not (shape.promotes(64 // block_n) and not shape.segment)
-        )
+def _valid(shape: Shape, config: Config, device: Device) -> bool:
+    block_n = config["BLOCK_N"]
+    return (
+        takes(shape)
+        and shape.m <= block_n
+        and shape.k * shape.dtype.itemsize % STEP_BYTES.value == 0
+        and not (shape.promotes(64 // block_n) and not shape.segment)
+    )
 
-    @staticmethod
-    def shortlist(shape: Shape, device: Device) -> Shortlist:
-        return {}
 
-    @staticmethod
-    def _fill(shape: Shape, block_n: int, device: Device) -> float:
-        """The share of the SMs that are busy, on average."""
-        tiles = max(-(-shape.n // block_n), 1)
-        return tiles / (-(-tiles // device.sm_count) * device.sm_count)
+def _fill(shape: Shape, block_n: int, device: Device) -> float:
+    """The share of the SMs that are busy, on average."""
+    tiles = max(-(-shape.n // block_n), 1)
+    return tiles / (-(-tiles // device.sm_count) * device.sm_count)
 
-    @classmethod
-    def promising(cls, shape: Shape, config: Config, device: Device) -> bool:
-        overlap = config["admit"], config["prefetch_mb"]
-        return overlap in overlaps(shape) and cls._fill(shape, config["BLOCK_N"], device) > 0.4
 
-    @classmethod
-    def heuristic(cls, shape: Shape, device: Device) -> Config | None:
-        """Where its tiles load the SMs evenly. Elsewhere splitting K does that better."""
-        block_n = 16 if shape.m <= 16 and shape.n <= 16 * 2 * device.sm_count else 32
-        config: Config = {"BLOCK_N": block_n, "prefetch_mb": 4, "admit": "late"}
-        one_wave = shape.n <= block_n * device.sm_count
-        even = cls._fill(shape, block_n, device) >= (0.6 if shape.m <= 16 and one_wave else 0.7)
-        folds_are_full = shape.k * shape.dtype.itemsize >= 64 // block_n * STEP_BYTES.value
-        return config if device.arch == 90 and even and folds_are_full and cls.valid(shape, config, device) else None
+def _promising(shape: Shape, config: Config, device: Device) -> bool:
+    overlap = config["admit"], config["prefetch_mb"]
+    return overlap in overlaps(shape) and _fill(shape, config["BLOCK_N"], device) > 0.4
+
+
+def _heuristic(shape: Shape, device: Device) -> Config | None:
+    """Where its tiles load the SMs evenly. Elsewhere splitting K does that better."""
+    block_n = 16 if shape.m <= 16 and shape.n <= 16 * 2 * device.sm_count else 32
+    config: Config = {"BLOCK_N": block_n, "prefetch_mb": 4, "admit": "late"}
+    one_wave = shape.n <= block_n * device.sm_count
+    even = _fill(shape, block_n, device) >= (0.6 if shape.m <= 16 and one_wave else 0.7)
+    folds_are_full = shape.k * shape.dtype.itemsize >= 64 // block_n * STEP_BYTES.value
+    return config if device.arch == 90 and even and folds_are_full and _valid(shape, config, device) else None
+
+
+FOLDED = Variant(
+    name="folded",
+    knobs=_KNOBS,
+    plan=plan_folded,
+    sources=(folded_product_kernel,),
+    heuristic=_heuristic,
+    valid=_valid,
+    promising=_promising,
+    misfit=lambda shape, config, device: 1.0 if _heuristic(shape, device) else 2.0,
+    architectures=(90,),
+    needs_proof=True,
+)

@@ -16,7 +16,6 @@ from tilefit.kernels.core.program import Program
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.grouped.experts import FUSED_EXPERTS
 from tilefit.kernels.packed.gptq import GPTQ_GEMM
-from tilefit.kernels.products import variants
 from tilefit.kernels.products.scaled import SCALED_MM, ScaledProblem
 from tilefit.tuner.workloads.suite import suite_jobs
 
@@ -106,15 +105,16 @@ def test_a_bad_override_says_why(op, knobs, message, launch):
 
 
 def test_a_winner_that_fails_to_build_falls_through_with_a_warning(launch, database, device, monkeypatch):
-    card, plan = identify(device), variants.Portable.plan
+    card, variant = identify(device), SCALED_MM.variant("triton")
+    plan = variant.plan
     store(database, device, portable(card, num_stages=6), portable(card, num_stages=3))
 
-    def fails_at_depth_six(target, args, config):
-        plan(target, args, config)
+    def fails_at_depth_six(target, problem, args, config):
+        plan(target, problem, args, config)
         if config["num_stages"] == 6:
             raise RuntimeError("out of registers")
 
-    monkeypatch.setattr(variants.Portable, "plan", fails_at_depth_six)
+    monkeypatch.setitem(vars(variant), "plan", fails_at_depth_six)
     with pytest.warns(UserWarning, match="out of registers"):
         assert launch() == (3, "user")
 
