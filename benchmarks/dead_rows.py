@@ -39,7 +39,7 @@ class Load(NamedTuple):
         return len(self.counts)
 
 
-def loads(rows: int) -> list[Load]:
+def cases(rows: int) -> list[Load]:
     tight = torch.full((BUSY_EXPERTS,), rows, dtype=torch.int32, device="cuda")
     sparse = tight.new_zeros(ALL_EXPERTS)
     sparse[:: ALL_EXPERTS // BUSY_EXPERTS] = rows
@@ -121,7 +121,7 @@ def main() -> None:
     print(f"{'':30} {'rows each':>9} {'alone':>8} {f'among {ALL_EXPERTS}':>10} {'no rows':>8} {'looked up':>10}")
     for name, make_call in CALLS.items():
         for rows in (16, CAPACITY):
-            calls = [make_call(load, Draw(device)) for load in loads(rows)]
+            calls = [make_call(load, Draw(device)) for load in cases(rows)]
             with kernels.override(name, config_of(calls[0], device)):
                 alone, among, nothing = (time_us(timer, call) for call in calls)
             print(f"{name:30} {rows:9} {alone:8.1f} {among:10.1f} {nothing:8.1f} {time_us(timer, calls[1]):10.1f}")

@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "dashboards": {"db"},
     "cli": {"db", "kernels", "tuner", "dashboards"},
 }
+SHARED = ["core", "formats", "gemm"]
 # A released name is a promise: add to these lists, and never take from them.
 PUBLIC = {
     "db": "",
@@ -56,6 +57,15 @@ def test_imports_within_a_package_are_relative():
         package = "engines" if path.is_relative_to(ROOT / "kernels/engines") else path.relative_to(ROOT).parts[0]
         absolute = [name for name in imported_packages(path) if name.startswith(f"tilefit.{package}.")]
         assert not absolute or "migrations" in path.parts, path
+
+
+@pytest.mark.parametrize("folder", [*SHARED, "grouped", "movement", "packed", "products", "quantization"])
+def test_operators_share_code_only_through_core_formats_and_gemm(folder):
+    below = SHARED[: SHARED.index(folder)] if folder in SHARED else SHARED
+    for path in (ROOT / "kernels" / folder).rglob("*.py"):
+        depth = len(path.relative_to(ROOT / "kernels").parts)
+        imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        assert {node.module.split(".")[0] for node in imports if node.level == depth} <= set(below), path
 
 
 @pytest.mark.parametrize("package", PUBLIC)

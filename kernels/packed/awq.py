@@ -118,7 +118,7 @@ def _reference(problem: AwqProblem, args: AwqArgs) -> None:
 AWQ_DEQUANTIZE = declare(
     Kernel(
         name="awq_dequantize",
-        summary="unpacks an AWQ weight to fp16 or bf16",
+        summary="An AWQ weight, unpacked to fp16 or bf16",
         operators={"awq_dequantize": {}},
         problem=AwqProblem,
         batch=None,

@@ -116,7 +116,7 @@ _MEASURED_SHAPES = (
 GPTQ_GEMM = declare(
     Kernel(
         name="gptq_gemm",
-        summary="product of half activations and GPTQ or repacked AWQ weights",
+        summary="Product of half activations and GPTQ or repacked AWQ weights",
         operators={"gptq_gemm": {"awq": False}, "awq_gemm": {"awq": True}},
         problem=GptqProblem,
         batch="m",

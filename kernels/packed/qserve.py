@@ -93,7 +93,7 @@ def _int_mm_peer(problem: QServeProblem, args: QServeArgs) -> Callable[[], objec
 QSERVE_GEMM = declare(
     Kernel(
         name="qserve_gemm",
-        summary="product of int8 activations and QServe's 4-bit weights",
+        summary="Product of int8 activations and QServe's 4-bit weights",
         operators={"qserve_w4a8_per_chn_gemm": {"per_group": False}, "qserve_w4a8_per_group_gemm": {"per_group": True}},
         problem=QServeProblem,
         batch="m",

@@ -135,7 +135,7 @@ def _reference(problem: ShuffleProblem, args: ShuffleArgs) -> None:
 GPTQ_SHUFFLE = declare(
     Kernel(
         name="gptq_shuffle",
-        summary="reorders a GPTQ weight in place, at load time",
+        summary="A GPTQ weight, reordered in place, at load time",
         operators={"gptq_shuffle": {}},
         problem=ShuffleProblem,
         batch=None,
