@@ -12,23 +12,11 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import warm_cache
+from .arguments import Address, map_tensors
 from .fingerprint import helpers_first
 from .plan import Descriptor, Launch, misalignment
 
 _MAX_LOADED = 4096
-
-
-class Address:
-    """The least that Triton takes for a tensor."""
-
-    __slots__ = ("address", "dtype")
-
-    def __init__(self, address: int, dtype: torch.dtype) -> None:
-        self.address = address
-        self.dtype = dtype
-
-    def data_ptr(self) -> int:
-        return self.address
 
 
 def triton_descriptor(descriptor: Descriptor, base: Any) -> Any:
@@ -108,7 +96,7 @@ def _settle_cache_keys(function: Any) -> None:
 def _specializable(value: Any) -> Any:
     if isinstance(value, Descriptor):
         return triton_descriptor(value, _specializable(value.tensor))
-    return Address(misalignment(value), value.dtype) if isinstance(value, torch.Tensor) else value
+    return map_tensors(lambda tensor: Address(misalignment(tensor), tensor.dtype), value)
 
 
 def _target(arch: int) -> GPUTarget:

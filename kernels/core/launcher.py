@@ -1,5 +1,6 @@
 """Starting a loaded binary in as little host time as the installed Triton allows."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,8 @@ import triton
 
 from tilefit.db.records import TESTED_TRITONS, minor_version
 
-from .binaries import Address, Binary, load, triton_descriptor
+from .arguments import Address, map_tensors, tensors_in
+from .binaries import Binary, load, triton_descriptor
 from .plan import Descriptor, Launch
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]
@@ -26,12 +28,15 @@ Start = Callable[[int, list[Any]], None]
 class Step:
     """One launch, with every argument in place but the addresses."""
 
-    __slots__ = ("_descriptors", "_pointers", "_start", "_values")
+    __slots__ = ("_containers", "_descriptors", "_locate", "_pointers", "_start", "_values")
 
     def __init__(self, launch: Launch, arch: int, device_index: int, locate: Locate) -> None:
         binary = Binary.of(launch, arch)
         compiled = load(binary, device_index)
-        self._start, takes_tensor_maps = _entry_point(compiled, launch)
+        containers = [name for name, value in launch.arguments.items() if _contains_tensors(value)]
+        self._start, takes_tensor_maps = _entry_point(compiled, launch, natively=not containers)
+        self._locate = locate
+        self._containers: list[int] = []
         self._values: list[Any] = []
         self._pointers: list[tuple[int, int, int]] = []
         self._descriptors: list[tuple[int, int, int, dict[int, Any], Callable[[int], Any]]] = []
@@ -47,6 +52,7 @@ class Step:
                 self._descriptors.append((position, *locate(value.tensor), {}, encode))
                 self._values += [None, *value.tensor.shape, *value.tensor.stride()] if takes_tensor_maps else [None]
             else:
+                self._containers += [position] * (name in containers)
                 self._values.append(value)
 
     def __call__(self, addresses: list[int], stream: int) -> None:
@@ -61,10 +67,21 @@ class Step:
                     encodings.clear()
                 encoded = encodings[address] = encode(address)
             values[position] = encoded
+        for position in self._containers:
+            values[position] = map_tensors(functools.partial(self._address, addresses), values[position])
         self._start(stream, values)
 
+    def _address(self, addresses: list[int], tensor: torch.Tensor) -> Address:
+        buffer, offset = self._locate(tensor)
+        return Address(addresses[buffer] + offset, tensor.dtype)
 
-def _entry_point(compiled: Any, launch: Launch) -> tuple[Start, bool]:
+
+def _contains_tensors(value: Any) -> bool:
+    """Only users' kernels have such arguments, which Triton's own launcher takes apart."""
+    return not isinstance(value, torch.Tensor | Descriptor) and bool(tensors_in(value))
+
+
+def _entry_point(compiled: Any, launch: Launch, natively: bool) -> tuple[Start, bool]:
     """The most direct way in that this Triton is known to have, and whether it takes encoded descriptors."""
     run = getattr(compiled, "run", None)
     if not callable(run) or list(inspect.signature(run).parameters)[:5] != _RUN_PARAMETERS:
@@ -72,7 +89,7 @@ def _entry_point(compiled: Any, launch: Launch) -> tuple[Start, bool]:
     grid, metadata = _in_pairs(compiled, launch.grid) if launch.paired else (launch.grid, compiled.packed_metadata)
     x, y, z = grid
     function, no_hooks, no_scratch = compiled.function, (None, None, None), (None, None)
-    native = _native_launcher(compiled)
+    native = _native_launcher(compiled) if natively else None
     if native is None:
         return lambda stream, values: run(x, y, z, stream, function, metadata, *no_hooks, *values), False
     flags = compiled.metadata.launch_cooperative_grid, compiled.metadata.launch_pdl

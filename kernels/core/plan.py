@@ -3,7 +3,7 @@
 So one plan serves every call with that layout, and the compile pool and warm-up need no GPU memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,13 @@ class Launch(NamedTuple):
     """By name, in the order of the function's parameters."""
     options: dict[str, Any]
     paired: bool
+
+
+class Hook(NamedTuple):
+    """Host code that every call runs between its launches. It gets `arguments` with the call's real tensors."""
+
+    function: Callable[[dict[str, Any]], object]
+    arguments: dict[str, Any]
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,9 +80,13 @@ class Plan:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.launches: list[Launch] = []
+        self.steps: list[Launch | Hook] = []
         self.allocations: list[torch.Tensor] = []
         self.counter_block: torch.Tensor | None = None
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Uninitialised, contiguous memory that belongs to one call."""
@@ -111,11 +122,11 @@ class Plan:
         arguments = {name: given[name] for name in names if name in given}
         x, y, z = (*grid, 1, 1)[:3]
         paired = paired and self.device.has_clusters and x % 2 == 0
-        self.launches.append(Launch(function, (x, y, z), arguments, keywords, paired))
+        self.steps.append(Launch(function, (x, y, z), arguments, keywords, paired))
 
     def mark(self) -> tuple[int, int]:
-        return len(self.launches), len(self.allocations)
+        return len(self.steps), len(self.allocations)
 
     def rewind(self, mark: tuple[int, int]) -> None:
         """Forgets what was declared since `mark`."""
-        del self.launches[mark[0] :], self.allocations[mark[1] :]
+        del self.steps[mark[0] :], self.allocations[mark[1] :]

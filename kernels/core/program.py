@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from .arguments import map_tensors
 from .binaries import Binary, triton_descriptor
 from .counters import counters_of
 from .device import Device, identify
 from .draw import Draw
 from .launcher import Step
-from .plan import MAX_COUNTERS, Descriptor, Plan, byte_offset, stand_in
+from .plan import MAX_COUNTERS, Descriptor, Hook, Plan, byte_offset, stand_in
 from .spec import Args, Config, Kernel, Problem
 
 _interpreter_lock = threading.Lock()  # Triton's interpreter keeps the running program's id in a global.
@@ -33,11 +34,14 @@ class Program:
         counters = [] if plan.counter_block is None else [plan.counter_block]
         self._planned = [*inputs, *plan.allocations, *counters]
         self._buffers = {tensor.untyped_storage()._cdata: number for number, tensor in enumerate(self._planned)}
-        self._launches = plan.launches
+        self._launches = plan.steps
         self._interprets = plan.device.interprets
         if not self._interprets:
             self._counters = counters_of(self._index) if counters else None
-            self._steps = [Step(launch, plan.device.arch, self._index, self._locate) for launch in plan.launches]
+            self._steps = [
+                step if isinstance(step, Hook) else Step(step, plan.device.arch, self._index, self._locate)
+                for step in plan.steps
+            ]
 
     def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
         """Launches on the current stream. What it allocates is appended to `tensors`."""
@@ -62,7 +66,10 @@ class Program:
         if self._counters is not None:
             addresses.append(self._counters.address(stream))
         for step in self._steps:
-            step(addresses, stream)
+            if isinstance(step, Hook):
+                step.function(self._real(tensors, step.arguments))
+            else:
+                step(addresses, stream)
 
     def _locate(self, view: torch.Tensor) -> tuple[int, int]:
         buffer = self._buffers.get(view.untyped_storage()._cdata)
@@ -73,25 +80,33 @@ class Program:
             )
         return buffer, byte_offset(view) - byte_offset(self._planned[buffer])
 
+    def _real(self, buffers: list[torch.Tensor], arguments: dict[str, Any]) -> dict[str, Any]:
+        """Planned arguments, moved onto a call's memory."""
+
+        def view(tensor: torch.Tensor) -> torch.Tensor:
+            buffer, offset = self._locate(tensor)
+            start = (byte_offset(buffers[buffer]) + offset) // tensor.element_size()
+            empty = torch.empty(0, dtype=tensor.dtype, device=self._device)
+            return empty.set_(buffers[buffer].untyped_storage(), start, tensor.shape, tensor.stride())
+
+        return {
+            name: triton_descriptor(value, view(value.tensor))
+            if isinstance(value, Descriptor)
+            else map_tensors(view, value)
+            for name, value in arguments.items()
+        }
+
     def _interpret(self, tensors: list[torch.Tensor]) -> None:
         counters = torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=self._device)
-        buffers = [*tensors, counters]
-
-        def real(value: Any) -> Any:
-            if isinstance(value, Descriptor):
-                return triton_descriptor(value, real(value.tensor))
-            if not isinstance(value, torch.Tensor):
-                return value
-            buffer, offset = self._locate(value)
-            start = (byte_offset(buffers[buffer]) + offset) // value.element_size()
-            view = torch.empty(0, dtype=value.dtype, device=self._device)
-            return view.set_(buffers[buffer].untyped_storage(), start, value.shape, value.stride())
-
-        with _interpreter_lock:
-            for launch in self._launches:
-                launch.function[launch.grid](**{name: real(value) for name, value in launch.arguments.items()})
-                if counters.any():
-                    raise RuntimeError(f"{launch.function.fn.__name__} did not reset its counters")
+        for step in self._launches:
+            arguments = self._real([*tensors, counters], step.arguments)
+            if isinstance(step, Hook):
+                step.function(arguments)
+                continue
+            with _interpreter_lock:
+                step.function[step.grid](**arguments)
+            if counters.any():
+                raise RuntimeError(f"{step.function.fn.__name__} did not reset its counters")
 
 
 def _tensors(args: Args) -> list[torch.Tensor]:
