@@ -19,6 +19,7 @@ from .spec import Config, Kernel, Problem
 
 _MAX_MEMOIZED = 16384
 _MAX_RACES_TRIED, _MAX_RACES_READ = 4, 32
+_MAX_FALLBACKS = 32
 _TOLERATED_MISFIT = 1.04
 
 Overrides = tuple[tuple[str, tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]], ...]
@@ -63,6 +64,8 @@ def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -
             break
     for config in kernel.heuristics(problem, device):
         yield Choice(config, "heuristic", locked=locked(config))
+    for config in itertools.islice(kernel.fallbacks(problem, device), _MAX_FALLBACKS):
+        yield Choice(config, "heuristic")
 
 
 def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) -> bool:
@@ -114,7 +117,8 @@ class Chooser:
 
 
 def _overridden(kernel: Kernel, problem: Problem, device: Device, found: Iterator[Choice], knobs: Config) -> Config:
-    for base in [*(choice.config for choice in found), *kernel.heuristics(problem, device), knobs]:
+    guesses = itertools.chain(kernel.heuristics(problem, device), kernel.fallbacks(problem, device))
+    for base in itertools.chain((choice.config for choice in found), guesses, [knobs]):
         if base.get("variant") == knobs.get("variant", base.get("variant")):
             if config := kernel.validated(problem, base | knobs, device):
                 return config
@@ -128,7 +132,7 @@ def _overridden(kernel: Kernel, problem: Problem, device: Device, found: Iterato
 def override(op: str, config: Mapping[str, Any] | None = None, /, **knobs: Any) -> Iterator[None]:
     """Within the block, this thread's calls of `op` use these knob values. Knobs left out keep their looked-up ones."""
     target = find(getattr(op, "__name__", op))
-    knobs = {**(config or {}), **knobs}
+    knobs = target.kernel.stored_knobs({**(config or {}), **knobs})
     variants = [target.kernel.variant(knobs["variant"])] if "variant" in knobs else target.kernel.variants
     for knob, value in knobs.items():
         values = list(dict.fromkeys(each for variant in variants for each in variant.knobs.get(knob, ())))

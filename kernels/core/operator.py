@@ -89,7 +89,8 @@ class _Tracing:
     def run(self, kernel: Kernel, problem: Problem, args: Args) -> None:
         failure: Exception | None = None
         tried: Config = {}
-        for choice in self.chooser.choices(kernel, problem, self.plan.device):
+        device = self.plan.device
+        for choice in self.chooser.choices(kernel.for_call(problem, args, device), problem, device):
             if failure is not None and not isinstance(failure, Unsupported):
                 reason = str(failure).strip().rpartition("\n")[2]
                 warnings.warn(f"tilefit: passing over {kernel.name} {words(tried)}: {reason}", stacklevel=2)

@@ -1,7 +1,7 @@
 """How a kernel is declared. The launch path, tuner, benchmark, tests and docs all derive from this."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -168,6 +168,18 @@ class Kernel:
         """Each variant's guess, best first."""
         guesses = ((each, each.heuristic(problem, device)) for each in self.variants if each.runs_on(device))
         return [{"variant": variant.name, **guess} for variant, guess in guesses if guess is not None]
+
+    def fallbacks(self, problem: Problem, device: Device) -> Iterable[Config]:
+        """More valid configs, for a kernel whose heuristics may not compile."""
+        return ()
+
+    def for_call(self, problem: Problem, args: Args, device: Device) -> "Kernel":
+        """The kernel that a call looks up, where validity depends on more of `args` than the problem holds."""
+        return self
+
+    def stored_knobs(self, knobs: Fields) -> Config:
+        """A caller's knob values as configs hold them."""
+        return dict(knobs)
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
         """The configs that a search may try. The heuristics' are among them."""

@@ -18,7 +18,7 @@ class Expectation:
     def __init__(self, kernel: Kernel, problem: Problem, args: Args) -> None:
         self._args = args
         self._tolerances = kernel.outputs(problem)
-        self._initial = {name: self._bits(name).clone() for name in kernel.in_place}
+        self._initial = {name: self._bits(name).clone() for name in kernel.in_place if name in self._tolerances}
         self.reset()
         kernel.reference(problem, args)
         self._wanted = {name: getattr(args, name).clone() for name in self._tolerances}
