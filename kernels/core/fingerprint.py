@@ -1,6 +1,7 @@
 """A hash of what a kernel computes, which comments and formatting do not change."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -11,33 +12,74 @@ from typing import Any
 
 import triton.language as tl
 
+_CONSTANTS = int | float | str | tl.dtype
+
 
 def fingerprint(jitted: Iterable[Any]) -> str:
-    """Covers the given jitted functions, the jitted helpers they call and the global constants they read."""
+    """Covers the given jitted functions, the jitted helpers they call and the constants they read."""
     pieces: set[str] = set()
     for function in helpers_first(jitted):
-        tree = _parse(function.fn)
-        pieces.add(_spell(tree))
-        for name, value in _globals_read(tree, function.fn):
-            # Global booleans tell the interpreter from a GPU, and one source has one fingerprint on both.
-            if isinstance(value, tl.constexpr) and type(value.value) is not bool:
-                pieces.add(f"{name}={value.value}")
+        pieces.add(_spell(_parse(function.fn)))
+        pieces.update(f"{name}={value}" for name, value in _constants(function.fn))
     return hashlib.sha256("\n".join(sorted(pieces)).encode()).hexdigest()[:16]
 
 
 def helpers_first(jitted: Iterable[Any]) -> list[Any]:
-    """The given jitted functions and all that they call outside Triton, each after its own helpers."""
-    seen: set[FunctionType] = set()
+    """The jitted functions among these values and all that they call outside Triton, each after its own helpers."""
+    seen: set[FunctionType | type] = set()
 
     def visit(value: Any) -> Iterator[Any]:
-        function = getattr(value, "fn", None) if type(value).__module__.startswith("triton") else None
-        if isinstance(function, FunctionType) and function not in seen and not _is_tritons(function.__module__):
+        if isinstance(value, tl.constexpr):
+            yield from visit(value.value)
+        elif isinstance(value, tuple):
+            for each in value:
+                yield from visit(each)
+        elif isinstance(value, type) and value not in seen and not _is_tritons(value.__module__):
+            seen.add(value)
+            yield from visit(tuple(vars(value).values()))  # The methods of an aggregate.
+        elif (function := _unjitted(value)) and function not in seen and not _is_tritons(function.__module__):
             seen.add(function)
-            for _, read in _globals_read(_parse(function), function):
-                yield from visit(read)
+            yield from visit(tuple(read for _, read in names_read(function)))
             yield value
 
-    return [each for value in jitted for each in visit(value)]
+    return list(visit(tuple(jitted)))
+
+
+def names_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The globals, captured variables and modules' attributes that a function's source names, with their values."""
+    scope = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            scope[name] = cell.cell_contents
+
+    def resolve(node: ast.AST) -> Any:
+        if isinstance(node, ast.Name):
+            return scope.get(node.id)
+        owner = resolve(node.value) if isinstance(node, ast.Attribute) else None
+        if isinstance(owner, ModuleType) and not _is_tritons(owner.__name__):
+            return getattr(owner, node.attr, None)  # type: ignore[attr-defined]
+        return None
+
+    for node in ast.walk(_parse(function)):
+        if isinstance(node, ast.Name | ast.Attribute):
+            yield node.id if isinstance(node, ast.Name) else node.attr, resolve(node)
+
+
+def _constants(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    is_ours = function.__module__.startswith("tilefit.")
+    code = function.__code__
+    for name, value in names_read(function):
+        if isinstance(value, tl.constexpr):
+            # Our global booleans tell the interpreter from a GPU, and one source has one fingerprint on both.
+            if not (is_ours and type(value.value) is bool) and not helpers_first([value]):
+                yield name, value.value
+        elif not is_ours and isinstance(value, _CONSTANTS) and name in (*code.co_names, *code.co_freevars):
+            yield name, value
+
+
+def _unjitted(value: Any) -> FunctionType | None:
+    function = getattr(value, "fn", None) if _is_tritons(type(value).__module__) else None
+    return function if isinstance(function, FunctionType) else None
 
 
 def _is_tritons(module: str) -> bool:
@@ -47,16 +89,6 @@ def _is_tritons(module: str) -> bool:
 @functools.cache
 def _parse(function: FunctionType) -> ast.AST:
     return ast.parse(textwrap.dedent(inspect.getsource(function)))
-
-
-def _globals_read(tree: ast.AST, function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name):
-            yield node.id, function.__globals__.get(node.id)
-        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            module = function.__globals__.get(node.value.id)
-            if isinstance(module, ModuleType) and not _is_tritons(module.__name__):
-                yield node.attr, getattr(module, node.attr, None)
 
 
 def _spell(node: Any) -> str:
