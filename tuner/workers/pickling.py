@@ -1,23 +1,28 @@
 """How a problem reaches a worker. Users' kernels travel by value, so a script or a notebook is never run twice."""
 
+import ast
 import functools
 import importlib
+import inspect
 import linecache
 import pickle
 import sys
 import tempfile
+import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
+import torch
 import triton
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import ConstexprFunction, KernelInterface
 
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Kernel, Problem
 
-_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "repr")
 
 
 class ProblemRef(NamedTuple):
@@ -54,11 +59,15 @@ class PickledKernels:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, KernelInterface) and isinstance(getattr(value, "fn", None), FunctionType):
+        if isinstance(value, KernelInterface | ConstexprFunction) and isinstance(
+            getattr(value, "fn", None), FunctionType
+        ):
             return _jit_again, _jit_recipe(value)
-        if isinstance(value, FunctionType | type) and (module := sys.modules.get(value.__module__)):
-            if _loaded_by_path(module):
-                cloudpickle.register_pickle_by_value(module)
+        if isinstance(value, triton.Config):  # Its own `__setstate__` drops the attributes that a user added.
+            return _config_again, (type(value), vars(value))
+        module = sys.modules.get(value.__module__) if isinstance(value, FunctionType | type) else value
+        if isinstance(module, ModuleType) and _loaded_by_path(module):
+            cloudpickle.register_pickle_by_value(module)
         return super().reducer_override(value)
 
 
@@ -72,22 +81,45 @@ def _loaded_by_path(module: ModuleType) -> bool:
 
 def _jit_recipe(jitted: Any) -> tuple[Any, ...]:
     function = jitted.fn
-    options = {name: getattr(jitted, "kwargs", vars(jitted)).get(name) for name in _JIT_OPTIONS}
-    # Triton reads the source, so it also needs modules that only annotations name, and a notebook's cells.
-    modules = {name: each for name, each in function.__globals__.items() if getattr(each, "__package__", None)}
-    modules = {name: each for name, each in modules.items() if each.__package__.partition(".")[0] == "triton"}
-    is_gluon = type(jitted).__module__.startswith("triton.experimental.gluon")
-    return function, options, modules, linecache.getlines(function.__code__.co_filename), is_gluon
+    if isinstance(jitted, ConstexprFunction):
+        decorator = triton.constexpr_function
+    else:
+        is_gluon = type(jitted).__module__.startswith("triton.experimental.gluon")
+        jit = importlib.import_module("triton.experimental.gluon").jit if is_gluon else triton.jit
+        given = getattr(jitted, "kwargs", None) or {**vars(jitted), "repr": jitted._repr}
+        decorator = functools.partial(jit, **{name: given.get(name) for name in _JIT_OPTIONS})
+    # Triton reads the source, so it also needs what only annotations and defaults name, and a notebook's cells.
+    filename = function.__code__.co_filename
+    names = _names_in(function)
+    named = {name: each for name, each in function.__globals__.items() if name in names or _is_tritons_module(each)}
+    return function, decorator, named, filename, linecache.getlines(filename)
+
+
+def _is_tritons_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "triton"
+
+
+def _names_in(function: FunctionType) -> set[str]:
+    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    definition.decorator_list = []
+    names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+    return names - {*function.__code__.co_varnames}
 
 
 def _jit_again(
-    function: FunctionType, options: dict[str, Any], modules: dict[str, ModuleType], lines: list[str], is_gluon: bool
+    function: FunctionType, decorator: Callable[..., Any], named: dict[str, Any], filename: str, lines: list[str]
 ) -> Any:
-    function.__globals__.update(modules)
-    filename = function.__code__.co_filename
+    function.__globals__.update(named)
+    # cloudpickle may give the code of every file the same name, and Triton finds a source by that name.
+    function.__code__ = function.__code__.replace(co_filename=filename)
     linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
-    jit = importlib.import_module("triton.experimental.gluon").jit if is_gluon else triton.jit
-    return jit(function, **options)
+    return decorator(function)
+
+
+def _config_again(kind: type, attributes: dict[str, Any]) -> Any:
+    config: Any = object.__new__(kind)
+    vars(config).update(attributes)
+    return config
 
 
 def _pack(kernel: Kernel) -> IO[bytes]:
@@ -107,6 +139,8 @@ def _pack(kernel: Kernel) -> IO[bytes]:
 
 @functools.cache
 def _unpack(path: str) -> Kernel:
+    # For `tl.make_tensor_descriptor`. The allocator that the user's program set does not reach a worker.
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
     with Path(path).open("rb") as file:
         sys.path += [entry for entry in pickle.load(file) if entry not in sys.path]
         return pickle.load(file)
