@@ -4,16 +4,18 @@ import functools
 import inspect
 import itertools
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
 
+from ..core.arguments import tensors_in
 from ..core.operator import Binding, Operator
 from ..core.registry import KERNELS, OPERATORS, declare
-from .knobs import Knobs, Tunable
-from .tracing import Launcher
+from .knobs import Knobs
+from .launches import Launcher
+from .tunable import Tunable
 from .user_kernel import Declaration, UserKernel
 
 _homes: dict[str, set[str]] = {}
@@ -89,7 +91,7 @@ def _enter(user: UserKernel) -> None:
     _homes[name] = home
 
 
-def _operator(user: UserKernel) -> Operator:
+def _operator(user: UserKernel) -> Callable[..., Any]:
     declaration = user.declaration
     if not (declaration.name.isidentifier() and declaration.name.isascii()):
         raise ValueError(f"a kernel's name must be an ASCII identifier, got {declaration.name!r}")
@@ -97,7 +99,10 @@ def _operator(user: UserKernel) -> Operator:
     def bind(binding: Binding, *inputs: Any) -> Any:
         if any(isinstance(each, FakeTensor) for each in inputs):
             # Sizes may be symbolic under `torch.compile`, which wants only the outputs' layouts.
-            return declaration.wrapper(Launcher(declaration.tunable, declaration.tunable.configs[0], 1), *inputs)
+            config = next(iter(declaration.tunable.configs.values()))
+            return declaration.wrapper(Launcher(declaration.tunable, config, 1), *inputs)
+        for name, value in zip(user.parameters, inputs, strict=True):
+            _check_argument(name, value)
         if not any(isinstance(each, torch.Tensor) for each in inputs):
             raise TypeError(f"{declaration.name} was given no tensor")
         problem = user.problem_of(inputs)
@@ -108,14 +113,31 @@ def _operator(user: UserKernel) -> Operator:
     bind.__signature__ = inspect.signature(declaration.wrapper)  # type: ignore[attr-defined]
     # PyTorch cannot redefine an operator, so a kernel that is registered again gets a number.
     names = (f"user_{declaration.name}{number or ''}" for number in itertools.count())
-    operator = Operator(next(name for name in names if not hasattr(torch.ops.tilefit, name)), _schema(user), bind)
+    name = next(name for name in names if not hasattr(torch.ops.tilefit, name))
+    try:
+        schema, compiles = _schema(user, typing.get_type_hints(declaration.wrapper)), True
+    except (NameError, ValueError):
+        # PyTorch has no type for some of what Triton takes, such as a jitted function. A graph breaks at such a call.
+        schema, compiles = _schema(user, dict.fromkeys(user.parameters, torch.Tensor)), False
+    operator = Operator(name, schema, bind)
     operator.name = declaration.name
-    return operator
+    return operator if compiles else torch.compiler.disable(operator.op.undispatched)
 
 
-def _schema(user: UserKernel) -> str:
+def _check_argument(name: str, value: Any) -> None:
+    """Calls are told apart by the layouts of their tensors and the values of their other arguments."""
+    if isinstance(value, torch.Tensor):
+        return
+    if tensors_in(value):
+        raise TypeError(
+            f"{name} holds tensors; pass each as an argument, and make the {type(value).__name__} in the wrapper"
+        )
+    if not isinstance(value, Hashable):
+        raise TypeError(f"{name} must be hashable, as a tuple is, but is a {type(value).__name__}")
+
+
+def _schema(user: UserKernel, hints: Mapping[str, Any]) -> str:
     """For `torch.compile`. Where the wrapper has no annotation, a default's type serves, or else Tensor."""
-    hints = typing.get_type_hints(user.declaration.wrapper)
 
     def guessed(default: Any) -> Any:
         if default is None:
@@ -139,7 +161,7 @@ def _schema(user: UserKernel) -> str:
     return torch.library.infer_schema(prototype, mutates_args=user.declaration.mutates)
 
 
-def _public_function(user: UserKernel, operator: Operator) -> Callable[..., Any]:
+def _public_function(user: UserKernel, operator: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(user.declaration.wrapper).replace(parameters=list(user.parameters.values()))
     names = tuple(user.parameters)
     defaults = {name: each.default for name, each in user.parameters.items() if each.default is not each.empty}

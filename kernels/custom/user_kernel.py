@@ -1,9 +1,10 @@
 """What a user declared, as the same kernel spec that our own operators have."""
 
+import contextlib
 import functools
 import inspect
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +14,21 @@ from tilefit.db.records import Cost, Fields, words
 
 from ..core.device import Device
 from ..core.draw import Draw
-from ..core.plan import Plan, stand_in
-from ..core.spec import Args, Config, Kernel, Problem, Variant
+from ..core.fingerprint import helpers_first, names_read
+from ..core.plan import Plan, Unsupported, stand_in
+from ..core.spec import Args, Config, Problem, Variant
 from ..core.tolerance import Close, Codes, Tolerance, exact
 from .inputs import InputMaker
-from .knobs import Tunable
+from .knobs import Key, UserConfig
+from .launches import Launcher, PlanningLauncher
 from .loading import describe
-from .tracing import Launcher, Trace, as_outputs
+from .spec import VARIANT, UserSpec, key_of
+from .tracing import Trace, as_outputs
+from .tunable import Tunable
+from .watching import Watching, storage_of
 
-VARIANT = "triton"
+_ANY_DEVICE = Device("", 0, 128)
+"""For the traces that come before a device is known."""
 
 # float32 leaves room for `tl.dot`, which rounds its inputs to TF32.
 _RELATIVE_ERRORS = {torch.float64: 1e-6, torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -45,16 +52,6 @@ class Declaration:
     tolerance: float | None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _ListedVariant(Variant):
-    """A list of `triton.Config` is a small part of all the combinations of its values."""
-
-    configs: Sequence[Fields]
-
-    def combinations(self, problem: Problem, device: Device) -> Iterator[Config]:
-        return ({"variant": self.name, **config} for config in self.configs)
-
-
 class UserKernel:
     """Its `spec` is pickled for the tuner's workers, so it holds nothing that belongs to one process."""
 
@@ -63,18 +60,18 @@ class UserKernel:
         self.parameters = _parameters(declaration)
         self._tunable = tunable = declaration.tunable
         self._maker = InputMaker(declaration.inputs)
-        self._offered = {frozenset(config.items()) for config in tunable.configs}
         sizes = [key for key, kind in self._maker.kinds.items() if kind is int]
-        variant = _ListedVariant(
+        variant = Variant(
             name=VARIANT,
             knobs=tunable.values,
-            configs=tunable.configs,
             plan=self._plan,
-            heuristic=lambda problem, device: self._first_valid(problem),
-            sources=[tunable.function],
-            valid=self._valid,
+            heuristic=lambda problem, device: self.spec.heuristics(problem, device)[0],
+            sources=[tunable.function, *_passed_functions(declaration)],
         )
-        self.spec = Kernel(
+        self.spec: UserSpec = UserSpec(
+            suits=self._suits,
+            prune=self._prune,
+            kept=None if tunable.prunes else tunable.configs,
             name=declaration.name,
             summary=(inspect.getdoc(declaration.wrapper) or "A kernel of your own.").partition("\n")[0],
             operators={declaration.name: {}},
@@ -87,7 +84,7 @@ class UserKernel:
             make_args=self._make_args,
             reference=self._reference,
             outputs=self._tolerances,
-            in_place=declaration.mutates,
+            in_place=tuple(self.parameters) if tunable.restored else declaration.mutates,
             cost=self._cost,
             peers={"reference": lambda problem, args: functools.partial(declaration.reference, *self._inputs(args))},
         )
@@ -97,14 +94,20 @@ class UserKernel:
 
     def allocate(self, problem: Problem, inputs: Sequence[Any], empty: Callable[..., torch.Tensor]) -> tuple[Args, Any]:
         """The kernel's arguments, with outputs from `empty(shape, dtype)`, and what the operator returns."""
-        layouts = [stand_in(each) if isinstance(each, torch.Tensor) else each for each in inputs]
-        trace = self._trace(layouts, self._first_valid(problem), sm_count=1)
+        trace = self._outline(problem, _layouts(inputs))
         outputs = tuple(empty(each.shape, each.dtype).as_strided_(each.shape, each.stride()) for each in trace.outputs)
         args = _args_type(tuple(self.parameters), len(outputs))(*inputs, *outputs)
         return args, outputs[0] if isinstance(trace.result, torch.Tensor) else outputs or None
 
-    def _trace(self, inputs: Sequence[Any], config: Fields, sm_count: int) -> Trace:
-        return Trace(self.declaration.wrapper, Launcher(self._tunable, config, sm_count), inputs)
+    def _outline(self, problem: Problem, layouts: Sequence[Any]) -> Trace:
+        """A trace that runs no pruner, heuristic or hook. They may ask for a GPU, and outputs do not depend on them."""
+        launcher = Launcher(self._tunable, self._first_valid(problem), _ANY_DEVICE.sm_count)
+        return Trace(self.declaration.wrapper, launcher, layouts, Watching(layouts))
+
+    def _trace(self, layouts: Sequence[Any], config: UserConfig, device: Device) -> tuple[Trace, PlanningLauncher]:
+        watching = Watching(layouts)
+        launcher = PlanningLauncher(self._tunable, config, device.sm_count, watching)
+        return Trace(self.declaration.wrapper, launcher, layouts, watching), launcher
 
     def _inputs(self, args: Args) -> tuple[Any, ...]:
         return args[: len(self.parameters)]
@@ -112,22 +115,25 @@ class UserKernel:
     def _outputs(self, args: Args) -> tuple[torch.Tensor, ...]:
         return args[len(self.parameters) :]
 
+    def _prune(self, problem: Problem, args: Args, device: Device) -> Mapping[Key, UserConfig]:
+        return self._trace(self._inputs(args), self._first_valid(problem), device)[1].kept
+
     def _plan(self, plan: Plan, problem: Problem, args: Args, config: Config) -> None:
-        trace = self._trace(self._inputs(args), _knobs(config), plan.device.sm_count)
-        trace.declare(plan, self._tunable.function, self._outputs(args))
+        key = key_of(config)
+        if chosen := self._tunable.configs.get(key) or self._prune(problem, args, plan.device).get(key):
+            trace, launcher = self._trace(self._inputs(args), chosen, plan.device)
+            if key in launcher.kept:
+                return trace.declare(plan, launcher.steps, self._outputs(args), self._tunable.reset_to_zero)
+        raise Unsupported("pruning removes it")
 
-    def _valid(self, problem: Problem, config: Config, device: Device) -> bool:
-        knobs = _knobs(config)
-        return frozenset(knobs.items()) in self._offered and self._suits(problem, knobs)
-
-    def _suits(self, problem: Problem, knobs: Fields) -> bool:
+    def _suits(self, problem: Problem, config: UserConfig) -> bool:
         valid = self.declaration.valid
-        return valid is None or bool(valid(self._maker.fields(problem), knobs))
+        return valid is None or bool(valid(self._maker.fields(problem), dict(config.values)))
 
-    def _first_valid(self, problem: Problem) -> Config:
-        for config in self._tunable.configs:
+    def _first_valid(self, problem: Problem) -> UserConfig:
+        for config in self._tunable.configs.values():
             if self._suits(problem, config):
-                return dict(config)
+                return config
         raise ValueError(f"`valid` accepts no config of {self.spec.name} for {words(problem._asdict())}")
 
     def _make_args(self, problem: Problem, draw: Draw) -> Args:
@@ -135,14 +141,32 @@ class UserKernel:
         defaults = [parameter.default for parameter in self.parameters.values()][len(made) :]
         if len(made) > len(self.parameters) or any(each is inspect.Parameter.empty for each in defaults):
             raise ValueError(f"`inputs` must return {', '.join(self.parameters)}, but returned {len(made)} values")
-        return self.allocate(problem, (*made, *defaults), draw.empty)[0]
+        inputs = (*made, *defaults)
+        for tensor in self._passed_as(self._tunable.reset_to_zero, problem, inputs, whole=True).values():
+            tensor.zero_()
+        return self.allocate(problem, inputs, draw.empty)[0]
+
+    def _passed_as(
+        self, names: Sequence[str], problem: Problem, inputs: Sequence[Any], whole: bool
+    ) -> dict[str, torch.Tensor]:
+        """The operator's arguments that these parameters of the kernel get a part of, or the `whole` of."""
+        if not names:
+            return {}
+        layouts = _layouts(inputs)
+        sizes = {storage_of(each): each.nbytes for each in self._outline(problem, layouts).passed_as(names)}
+        return {
+            name: value
+            for name, value, layout in zip(self.parameters, inputs, layouts, strict=True)
+            if isinstance(value, torch.Tensor) and 0 not in value.stride()  # An expanded tensor cannot be written.
+            if sizes.get(storage_of(layout), 0) >= (value.nbytes if whole else 1)
+        }
 
     def _check_problem(self, problem: Problem) -> None:
         """Tries the user's functions on layouts, so that a slip in one is named before any tuning starts."""
         try:
             args = self._make_args(problem, Draw("meta"))
             launched = self.problem_of(self._inputs(args))
-            self._plan(Plan(Device("", 0, 1)), problem, args, self._first_valid(problem))
+            self.spec.for_call(problem, args, _ANY_DEVICE).heuristics(problem, _ANY_DEVICE)
         except ValueError:
             raise
         except Exception as error:
@@ -151,7 +175,7 @@ class UserKernel:
             raise ValueError(
                 f"`problem` gives {words(launched._asdict())} for what `inputs` made, so no call would find the result"
             )
-        if not self._tolerances(problem):
+        if not self._checked(args):
             raise ValueError("the wrapper returns nothing and `mutates` is empty, so there is nothing to check")
 
     def _reference(self, problem: Problem, args: Args) -> None:
@@ -166,8 +190,14 @@ class UserKernel:
 
     def _tolerances(self, problem: Problem) -> dict[str, Tolerance]:
         args = self._make_args(problem, Draw("meta"))
-        written = *self.declaration.mutates, *args._fields[len(self.parameters) :]
-        return {name: _tolerance(getattr(args, name).dtype, self.declaration.tolerance) for name in written}
+        restored = self._passed_as(self._tunable.restored, problem, self._inputs(args), whole=False)
+        return dict.fromkeys(restored, _unchecked) | self._checked(args)
+
+    def _checked(self, args: Args) -> dict[str, Tolerance]:
+        names = *self.declaration.mutates, *args._fields[len(self.parameters) :]
+        written = {name: getattr(args, name) for name in names}
+        tolerance = self.declaration.tolerance
+        return {name: _tolerance(each.dtype, tolerance) for name, each in written.items() if each is not None}
 
     def _cost(self, problem: Problem) -> Cost:
         args = self._make_args(problem, Draw("meta"))
@@ -195,13 +225,26 @@ def _parameters(declaration: Declaration) -> Mapping[str, inspect.Parameter]:
     return parameters
 
 
+def _passed_functions(declaration: Declaration) -> list[Any]:
+    """The jitted functions that the configs or the wrapper may give the kernel as constexprs."""
+    values = [value for config in declaration.tunable.configs.values() for value in config.keywords.values()]
+    with contextlib.suppress(OSError, SyntaxError):  # The wrapper's source is missing, or is part of a statement.
+        for _, value in names_read(inspect.unwrap(declaration.wrapper)):
+            values += value.values() if isinstance(value, dict) else [value]
+    return helpers_first(value for value in values if callable(value))
+
+
 @functools.cache
 def _args_type(inputs: tuple[str, ...], outputs: int) -> Any:
     return namedtuple("Args", [*inputs, *(f"returned_{number}" for number in range(outputs))], rename=True)
 
 
-def _knobs(config: Config) -> Config:
-    return {name: value for name, value in config.items() if name != "variant"}
+def _layouts(inputs: Sequence[Any]) -> list[Any]:
+    return [stand_in(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+
+
+def _unchecked(got: torch.Tensor, want: torch.Tensor) -> None:
+    """The tolerance of an argument that is restored between trials, but is no result."""
 
 
 def _tolerance(dtype: torch.dtype, relative_error: float | None) -> Tolerance:
