@@ -1,5 +1,6 @@
 """A plan made runnable: it allocates what the plan asked for and starts its launches on real tensors."""
 
+import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -103,8 +104,10 @@ class Program:
             if isinstance(step, Hook):
                 step.function(arguments)
                 continue
+            # By position, since Triton keeps the keywords `grid` and `warmup` for itself.
+            bound = inspect.signature(step.function.fn).bind(**arguments)
             with _interpreter_lock:
-                step.function[step.grid](**arguments)
+                step.function[step.grid](*bound.args, **bound.kwargs)
             if counters.any():
                 raise RuntimeError(f"{step.function.fn.__name__} did not reset its counters")
 
