@@ -58,7 +58,8 @@ class PlanningLauncher(Launcher):
         for name, derive in tunable.before_config:
             keywords[name] = derive({**self.config, **extras, **positional, **keywords})
         kept = tunable.kept(positional, extras | keywords)
-        self.kept = kept if len(self.passed) == 1 else {key: each for key, each in self.kept.items() if key in kept}
+        is_first = self.kept is tunable.configs
+        self.kept = kept if is_first else {key: each for key, each in self.kept.items() if key in kept}
         if (config := kept.get(self._key)) is None:
             return
         arguments = {**positional, **config.keywords, **keywords}

@@ -101,8 +101,9 @@ def _operator(user: UserKernel) -> Callable[..., Any]:
             # Sizes may be symbolic under `torch.compile`, which wants only the outputs' layouts.
             config = next(iter(declaration.tunable.configs.values()))
             return declaration.wrapper(Launcher(declaration.tunable, config, 1), *inputs)
-        for name, value in zip(user.parameters, inputs, strict=True):
-            _check_argument(name, value)
+        if not any(isinstance(each, torch.Tensor) and each.is_cpu for each in inputs):  # The reference takes anything.
+            for name, value in zip(user.parameters, inputs, strict=True):
+                _check_argument(name, value)
         if not any(isinstance(each, torch.Tensor) for each in inputs):
             raise TypeError(f"{declaration.name} was given no tensor")
         problem = user.problem_of(inputs)

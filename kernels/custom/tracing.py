@@ -80,7 +80,7 @@ def as_outputs(result: Any, source: str) -> tuple[torch.Tensor, ...]:
     outputs = () if result is None else tuple(result) if isinstance(result, tuple | list) else (result,)
     for output in outputs:
         if not isinstance(output, torch.Tensor):
-            raise TypeError(f"{source} must return a tensor, a tuple of tensors or None, but returned {output!r}")
+            raise TypeError(f"{source} must return a tensor, a tuple of tensors or None, got {output!r} as an output")
     return outputs
 
 

@@ -228,9 +228,11 @@ def _parameters(declaration: Declaration) -> Mapping[str, inspect.Parameter]:
 def _passed_functions(declaration: Declaration) -> list[Any]:
     """The jitted functions that the configs or the wrapper may give the kernel as constexprs."""
     values = [value for config in declaration.tunable.configs.values() for value in config.keywords.values()]
+    wrapper = inspect.unwrap(declaration.wrapper)
     with contextlib.suppress(OSError, SyntaxError):  # The wrapper's source is missing, or is part of a statement.
-        for _, value in names_read(inspect.unwrap(declaration.wrapper)):
-            values += value.values() if isinstance(value, dict) else [value]
+        for name, value in names_read(wrapper):
+            if name not in wrapper.__code__.co_varnames:
+                values += value.values() if isinstance(value, dict) else [value]
     return helpers_first(value for value in values if callable(value))
 
 
