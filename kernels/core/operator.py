@@ -17,6 +17,7 @@ from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 
 from .aliasing import Aliasing, Pair
+from .arguments import map_tensors
 from .binaries import Binary, load
 from .choice import Choice, Chooser, current_chooser, overrides, replace_chooser
 from .device import INTERPRETING, identify
@@ -115,7 +116,7 @@ class _Tracing:
 
 class _Prepared(NamedTuple):
     program: Program
-    returned: int | tuple[int, ...] | None
+    returned: int | tuple[int | None, ...] | None
     """Positions among the call's tensors and allocations."""
     launched: tuple[Launched, ...]
     pairs: tuple[Pair, ...]
@@ -196,7 +197,7 @@ class Operator:
             observer(launched)
         if type(returned) is int:
             return tensors[returned]
-        return returned and tuple(tensors[position] for position in returned)  # type: ignore[union-attr]
+        return returned and tuple(None if at is None else tensors[at] for at in returned)  # type: ignore[union-attr]
 
     def _run_directly(self, args: tuple[Any, ...], device: torch.device) -> Any:
         binding = _Direct(self.name, device, computes=device.type == "cpu")
@@ -220,9 +221,7 @@ class Operator:
         result = self._bind(tracing, *stand_ins)
         inputs = [arg for arg in stand_ins if isinstance(arg, torch.Tensor)]
         positions = {id(tensor): position for position, tensor in enumerate([*inputs, *tracing.plan.allocations])}
-        returned: int | tuple[int, ...] | None = None
-        if result is not None:
-            returned = tuple(positions[id(t)] for t in result) if isinstance(result, tuple) else positions[id(result)]
+        returned = map_tensors(lambda tensor: positions[id(tensor)], result)
         program, pairs = Program(tracing.plan, inputs, device), self._aliasing.pairs(stand_ins)
         return _Prepared(program, returned, tuple(tracing.launched), pairs, stand_ins, device)
 
