@@ -77,10 +77,11 @@ class Trace:
 
 
 def as_outputs(result: Any, source: str) -> tuple[torch.Tensor, ...]:
-    outputs = () if result is None else tuple(result) if isinstance(result, tuple | list) else (result,)
-    for output in outputs:
-        if not isinstance(output, torch.Tensor):
-            raise TypeError(f"{source} must return a tensor, a tuple of tensors or None, got {output!r} as an output")
+    """The tensors of a result, which may have None in place of an optional one."""
+    parts = result if isinstance(result, tuple | list) else [result]
+    outputs = tuple(each for each in parts if each is not None)
+    if not all(isinstance(output, torch.Tensor) for output in outputs):
+        raise TypeError(f"{source} must return a tensor, a tuple of tensors or None, got {type(result).__name__}")
     return outputs
 
 

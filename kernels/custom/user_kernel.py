@@ -12,6 +12,7 @@ import torch
 
 from tilefit.db.records import Cost, Fields, words
 
+from ..core.arguments import map_tensors
 from ..core.device import Device
 from ..core.draw import Draw
 from ..core.fingerprint import helpers_first, names_read
@@ -97,7 +98,9 @@ class UserKernel:
         trace = self._outline(problem, _layouts(inputs))
         outputs = tuple(empty(each.shape, each.dtype).as_strided_(each.shape, each.stride()) for each in trace.outputs)
         args = _args_type(tuple(self.parameters), len(outputs))(*inputs, *outputs)
-        return args, outputs[0] if isinstance(trace.result, torch.Tensor) else outputs or None
+        remaining = iter(outputs)
+        result = map_tensors(lambda traced: next(remaining), trace.result)
+        return args, (tuple(result) or None) if isinstance(result, tuple | list) else result
 
     def _outline(self, problem: Problem, layouts: Sequence[Any]) -> Trace:
         """A trace that runs no pruner, heuristic or hook. They may ask for a GPU, and outputs do not depend on them."""

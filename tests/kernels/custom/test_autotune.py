@@ -326,3 +326,13 @@ def test_an_optional_argument_that_is_written_may_be_none(device):
     tuned = triton.autotune(configs(), ["size"], reset_to_zero=["out_ptr"])(total_kernel)
     registered(tuned, maybe_twice, mutates=["again"], reference=lambda x, again: x.sum()[None])
     assert faults_in_a_worker(device) == [None] * 3
+
+
+def test_an_optional_output_may_be_none(ones, device):
+    def totals(kernel, x, both=False) -> tuple[torch.Tensor | None, torch.Tensor]:
+        return total(kernel, x[:, :1]) if both else None, total(kernel, x)
+
+    tuned = triton.autotune(configs(), ["size"], reset_to_zero=["out_ptr"])(total_kernel)
+    op = registered(tuned, totals, reference=lambda x, both: (None, x.sum()[None]))
+    assert [[each and each.item() for each in op(ones(9), both)] for both in (False, True)] == [[None, 9], [1, 9]]
+    assert faults_in_a_worker(device) == [None] * 3
