@@ -1,7 +1,7 @@
 """What to tune: the problems named by `key=value` words, run by a model, or listed in a workload file."""
 
+from ..parsing.values import parse_words
 from .jobs import Job
 from .selection import select
-from .values import parse_words
 
 __all__ = ["Job", "parse_words", "select"]

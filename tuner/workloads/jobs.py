@@ -13,7 +13,7 @@ from tilefit.db.records import words
 from tilefit.kernels.core.registry import Target
 from tilefit.kernels.core.spec import Kernel, Problem
 
-from .values import as_list, converted, shown
+from ..parsing.values import as_list, converted, shown
 
 MAX_PROBLEMS = 10_000
 MAX_SIZE = 2**31 - 1

@@ -6,11 +6,11 @@ from typing import Any
 
 from tilefit.kernels.core.registry import Target, find
 
+from ..parsing.values import as_list, positive
 from .files import read_workload
 from .jobs import Job, belongs, crossed, merged, require_few, usual
 from .models import model_jobs
 from .models.parts import Split
-from .values import as_list, positive
 
 
 def select(

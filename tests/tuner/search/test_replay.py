@@ -20,6 +20,7 @@ READ = {
     (("m", 4096), ("dtype", "fp8")): {(("variant", "tiled"), ("BLOCK", 16), ("SWAP", True)): 7.125},
 }
 HEADER, BODY = PLAIN.split("\n", 1)
+REORDERED = "us,knob.SWAP,knob.BLOCK,knob.variant,problem.dtype,problem.m\n7.125,true,16,tiled,fp8,4096\n"
 GERMAN = HEADER.replace(",", ";") + "\n" + BODY.replace(",", ";").replace(".", ",")
 
 
@@ -52,6 +53,8 @@ def command(capsys):
         (PLAIN.replace(",", " , ").replace("16 ", "16.0"), "utf-8"),
         (PLAIN.replace("1234", '"1,234').replace(".25", '.25"').replace("4096", '"4,096"'), "utf-8"),
         (PLAIN.replace(",,,\n", ",,,NaN\n").replace("problem.", "Problem."), "utf-8"),
+        (PLAIN.replace(",", ";"), "utf-8"),
+        (PLAIN.replace("4096,fp8,tiled,16,true,7.125", "Average,,,,,623") + REORDERED, "utf-8"),
         (GERMAN, "utf-8"),
         (GERMAN.replace("1234", "1.234").replace("4096", "4.096"), "utf-8"),
     ],
@@ -74,10 +77,17 @@ def test_a_repeated_config_gets_its_median_unless_it_ever_failed(saved):
         ("knob.x,knob.x,us\n1,2,3\n", "two columns for knob.x"),
         ("problem.m,knob.x,us\n1,2,fast\n", "line 2: us must be a positive number"),
         ("problem.m,knob.x,us\n1,2,3\n1,4,0\n", "line 3: us must be a positive number"),
-        ("problem.m,knob.x,us\n1,2,3,5\n", "line 2 has 4 cells"),
+        ("problem.m,knob.x,us\n1,2,3,5\n", "line 2 has more cells"),
         ("problem.m,knob.x,us\n1,32 KB,3\n", "line 2: write '32 KB' as a plain number"),
-        ("problem.m,knob.x,us\n1,2\n", "line 2 has 2 cells"),
+        ("problem.m,knob.x,us\n1,2\n", "line 2 has no cell for us"),
         ("problem.m,knob.x,us\n1,2,3\n,4,5\n", "line 3 has no problem values"),
+        ("problem.m;knob.x;us\n1;16;6.215\n1;32;7.050\n", "line 2: us is 6.215, whose '.' may mark thousands"),
+        ("problem.m\tknob.x\tus\n1\t16\t950\n1\t32\t7,050\n", "line 3: us is 7,050, whose ',' may mark thousands"),
+        ('knob.x,us,note\n1,2,"cold\n2,3,\n', "line 2 opens a quote"),
+        ("problem.dtype,knob.x,us\nfp8,1,2\nfp8;2;3\n", "line 3 has no cell for knob.x"),
+        ("knob.x,knobs.y,us\n1,1,2\n1,2,3\n", "'knobs.y' is not read; is it meant to be knob.y?"),
+        ("knob.x,us\nfp8\x00,2\n", "line 2: write 'fp8\\x00' as a plain number or word"),
+        ("knob.x,knob.y,us\n1,#REF!,2\n", "line 2: write '#REF!' as a plain number"),
     ],
 )
 def test_bad_files_exit_2_and_name_the_cause(saved, command, text, message):

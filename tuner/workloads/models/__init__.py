@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...parsing.values import located
 from ..jobs import Job, merged, require_few
 from .engine_rules import rules_of
 from .formats import quantization_of
@@ -19,14 +20,12 @@ def model_jobs(
     model: str | Path, split: Split, batch_sizes: Sequence[int] | None, quant: str | None, engine: str | None = None
 ) -> list[Job]:
     rules = None if engine is None else rules_of(engine)
-    try:
+    with located(model):
         config = load_config(model)
         if rules is None:
             steps = steps_of(parts_of(config, split), quantization_of(config, quant))
         else:
             steps = plugin_steps(rules, config, split, quant)
-    except ValueError as error:
-        raise ValueError(f"{model}: {error}") from None
     sizes = batch_sizes or DEFAULT_BATCH_SIZES
     require_few(len(steps) * len(sizes))
     return merged(

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
-from ..values import shown
+from ...parsing.values import shown
 from .families import family_of, model_type_of
 from .formats import BLOCK, Format, Quantization
 from .lowering import Step, step

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ..values import shown
+from ...parsing.values import shown
 from .section import Section
 from .source import ModelConfig
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..values import dtype_name, shown
+from ...parsing.values import dtype_name, shown
 from .section import Section
 from .source import ModelConfig
 

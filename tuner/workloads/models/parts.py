@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ..values import positive
+from ...parsing.values import positive
 from .section import Section
 
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...parsing.values import shown, whole_number
 from ..jobs import MAX_SIZE
-from ..values import shown, whole_number
 
 
 @dataclass(frozen=True)

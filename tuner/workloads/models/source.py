@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ..documents import load_json
-from ..text import MIB, read_text
+from ...parsing.documents import load_json
+from ...parsing.text import MIB, read_text
 from .presets import PRESETS
 from .section import Section
 
@@ -30,7 +30,7 @@ def load_config(model: str | Path) -> ModelConfig:
     if not path.exists() and (preset := _preset(str(model))):
         fields = preset
     else:
-        fields = load_json(read_text(_config_file(str(model), path), _MAX_BYTES))
+        fields = load_json(read_text(_config_file(str(model), path), _MAX_BYTES), dict)
     if not isinstance(fields, dict):
         raise ValueError("it is not a model's config.json, which holds one JSON object")
     text = whole = Section(fields)

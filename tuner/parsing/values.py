@@ -1,12 +1,16 @@
 """Values as people write them."""
 
+import contextlib
 import re
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
 from tilefit.db.settings import BOOLEANS
+
+CUT_NUMBER = re.compile(r"\b[1-9]\d{0,2},0\d\d\b")
+"""A comma that can only mark thousands, since nobody pads the next value with a zero."""
 
 _DTYPES = {
     "bfloat16": "bf16",
@@ -28,10 +32,20 @@ def shown(value: Any) -> str:
     return _brief.repr(value)
 
 
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Puts a file's name or a line's number before the message of a `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
 def parse_words(words: Iterable[str]) -> dict[str, list[str]]:
     """`["m=1,16", "n=64"]` as `{"m": ["1", "16"], "n": ["64"]}`."""
     fields: dict[str, list[str]] = {}
-    for word in re.sub(r"\s*([=,])\s*(?!\s*\w+\s*=)", r"\1", " ".join(words)).split():
+    text = " ".join(" ".join(words).split())
+    for word in re.sub(r" ?([=,]) ?(?! ?\w+ ?=)", r"\1", text).split():
         key, equals, values = word.partition("=")
         if not (key and equals):
             raise ValueError(f"expected key=value, as in m=1,16, but got {shown(word)}")
@@ -44,14 +58,19 @@ def parse_words(words: Iterable[str]) -> dict[str, list[str]]:
 def as_list(key: str, values: Any) -> list[Any]:
     """The values of one key, from a value, a list or comma-separated text."""
     if isinstance(values, str):
-        if re.search(r"\d,0\d\d\b", values):
-            raise ValueError(f"{key}={values}: commas separate values, so write numbers without them")
+        if CUT_NUMBER.search(values):
+            raise ValueError(f"{key} is {shown(values)}: commas separate values, so write numbers without them")
         values = [each for each in map(str.strip, values.split(",")) if each]
     elif not isinstance(values, list | tuple | range):
         return [values]
     if not values:
         raise ValueError(f"{key} has no value")
     return values
+
+
+def powers_of_two(text: str) -> bool:
+    """Whether digits between commas are all powers of two, and so more likely a list than one number."""
+    return all(int(each).bit_count() == 1 and not each.startswith("0") for each in text.split(","))
 
 
 def whole_number(key: str, value: Any) -> int:
