@@ -138,9 +138,9 @@ def test_gptq_options_and_their_exceptions(jobs_of):
     [
         (["gate", "model.layers.0.mlp.gate", "re:.*mlp.gate$", "lm_head"], {}),
         (["model.layers.1.mlp.down_proj"], {(4096, 14336): 31}),
-        (["model.layers.1"], dict.fromkeys(LLAMA_SHAPES, 31)),
+        (["model.layers.1"], {}),
         (["re:.*self_attn.*"], {(6144, 4096): 0, (4096, 4096): 0}),
-        (["model.layers.2*.self_attn.o_proj"], {(4096, 4096): 21}),
+        ([r"re:model.layers.2\d?.self_attn.o_proj"], {(4096, 4096): 21}),
     ],
 )
 def test_ignored_modules(jobs_of, ignore, changed):
@@ -207,7 +207,7 @@ def without(config, key):
         (LLAMA | {"layer_types": ["mamba"] * 32}, {}, "layer_types is"),
         (quantized(LLAMA, quant_method="mxfp4"), {}, "quantization_config.quant_method is 'mxfp4'"),
         (quantized(LLAMA, quant_method="fp8", weight_block_size=[64, 64]), {}, "weight_block_size is"),
-        (quantized(LLAMA, quant_method="fp8", ignore=["re:("]), {}, "ignore has the bad pattern"),
+        (compressed(FP8_CHANNEL, FP8_TOKEN, ignore=["re:("]), {}, "ignore has the bad pattern"),
         (quantized(LLAMA, quant_algo="NVFP4"), {}, "quant_algo is 'NVFP4'"),
         (compressed(INT8_CHANNEL, INT8_TOKEN | {"symmetric": False}), {}, "input_activations.symmetric is False"),
         (compressed(FP8_CHANNEL | {"num_bits": 4}, FP8_TOKEN), {}, "weights.num_bits is 4"),

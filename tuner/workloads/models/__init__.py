@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ...parsing.values import located
 from ..jobs import Job, merged, require_few
+from .checkpoints import quantization_of
 from .engine_rules import rules_of
-from .formats import quantization_of
 from .layout import parts_of
 from .lowering import steps_of
 from .parts import Split
@@ -21,7 +21,7 @@ def model_jobs(
 ) -> list[Job]:
     rules = None if engine is None else rules_of(engine)
     with located(model):
-        config = load_config(model)
+        config = load_config(model, with_format=quant is None)
         if rules is None:
             steps = steps_of(parts_of(config, split), quantization_of(config, quant))
         else:

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 from ...parsing.values import shown
+from .checkpoints import Quantization
 from .families import family_of, model_type_of
-from .formats import BLOCK, Format, Quantization
+from .formats import BLOCK, Format
 from .lowering import Step, step
 from .parts import Experts, Linear, Split, Ways
 from .source import ModelConfig
@@ -53,6 +54,10 @@ class Rules(ABC):
     def quantizes_routers(self) -> bool:
         """Whether a router is a quantized linear layer unless the checkpoint leaves it out."""
         return False
+
+    def width(self, n: int, weights: Format) -> int:
+        """The columns of the product that the engine runs for a layer of `n` outputs."""
+        return n
 
     def inside_own_experts(self, part: Experts, weights: Format) -> Iterator[Step]:
         """Our launches within a MoE layer that stays with the engine."""
@@ -107,7 +112,12 @@ class Vllm(Rules):
         return is_silu and self.model_type not in self._NOT_COMPILED
 
     def offers_experts(self) -> bool:
-        return not self._is_data_parallel
+        """It runs all of ModelOpt's fp8 experts with per-tensor scales."""
+        return not self._is_data_parallel and self.quantization.method != "modelopt"
+
+    def width(self, n: int, weights: Format) -> int:
+        pads = self.quantization.method == "modelopt" and weights.kind == "fp8-block"
+        return -(-n // BLOCK) * BLOCK if pads else n
 
     @property
     def quantizes_routers(self) -> bool:

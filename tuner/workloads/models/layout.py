@@ -1,6 +1,7 @@
 """Lays a model's layers out as SGLang and vLLM do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal
 
 from .families import EXPERT_COUNT_KEYS, Family, family_of
@@ -42,11 +43,24 @@ def _per_layer(text: Section, key: str, layers: int, known: list[str]) -> list[s
 def _attention_kinds(text: Section, family: Family, layers: int) -> list[str]:
     if family.attention != "hybrid":
         _per_layer(text, "layer_types", layers, [f"{kind}_attention" for kind in _SOFTMAX_ATTENTION])
+        if family.attention == "latent" and text.has("index_n_heads"):
+            return ["indexed" if indexed else "latent" for indexed in _indexed_layers(text, layers)]
         return [family.attention] * layers
     if listed := _per_layer(text, "layer_types", layers, ["full_attention", "linear_attention"]):
         return ["grouped" if kind == "full_attention" else "linear" for kind in listed]
     interval = text.size("full_attention_interval")
     return ["linear" if (layer + 1) % interval else "grouped" for layer in range(layers)]
+
+
+def _indexed_layers(text: Section, layers: int) -> list[bool]:
+    """Whether each layer runs an indexer of its own. The others reuse an earlier layer's choice of tokens."""
+    if listed := _per_layer(text, "indexer_types", layers, ["full", "shared"]):
+        return [kind == "full" for kind in listed]
+    if pattern := text.get("index_topk_pattern"):
+        marks = pattern if isinstance(pattern, str) else text.items("index_topk_pattern", str)
+        return [layer >= len(marks) or marks[layer] not in ("S", "shared") for layer in range(layers)]
+    frequency, offset = text.size("index_topk_freq", 1), text.size("index_skip_topk_offset", 2)
+    return [max(layer - offset + 1, 0) % frequency == 0 for layer in range(layers)]
 
 
 def _sparse_layers(text: Section, family: Family, layers: int) -> list[bool]:
@@ -84,10 +98,10 @@ def _grouped_attention(text: Section, family: Family, ways: Ways) -> Iterator[Pa
     widths = (2 * query if gated else query, key, key)
     outputs = tuple((f"self_attn.{name}", width) for name, width in zip(family.qkv, widths, strict=True))
     yield Linear(outputs, hidden, bias=text.flag("qkv_bias", family.qkv_bias) or text.flag("attention_bias"))
-    yield Linear((("self_attn.o_proj", hidden),), query, field=text.named("num_attention_heads"))
+    yield Linear((("self_attn.o_proj", hidden),), query, field=text.named("num_attention_heads"), ranks=ways.ranks)
 
 
-def _latent_attention(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
+def _latent_attention(text: Section, family: Family, ways: Ways, indexed: bool = False) -> Iterator[Part]:
     hidden, heads, rank = text.size("hidden_size"), ways.of(text, "num_attention_heads"), text.size("kv_lora_rank")
     key, rope, value = text.size("qk_nope_head_dim"), text.size("qk_rope_head_dim"), text.size("v_head_dim")
     query = heads * (key + rope)
@@ -100,14 +114,15 @@ def _latent_attention(text: Section, family: Family, ways: Ways) -> Iterator[Par
     else:
         yield Linear((("self_attn.q_proj", query),), hidden)
         yield Linear((compressed,), hidden)
-    if text.has("index_n_heads"):  # Sparse attention's indexer, which every rank holds whole.
+    if indexed:  # Sparse attention's indexer, which every rank holds whole.
         index_head = text.size("index_head_dim")
         yield Linear((("self_attn.indexer.wq_b", text.size("index_n_heads") * index_head),), text.size("q_lora_rank"))
         yield Linear((("self_attn.indexer.wk", index_head),), hidden, role="indexer_key")
     yield LatentCache(rank, rope)
     yield Linear((("self_attn.kv_b_proj", heads * (key + value)),), rank)
     yield Absorption("self_attn.kv_b_proj", heads, rank, key, value)
-    yield Linear((("self_attn.o_proj", hidden),), heads * value, field=text.named("num_attention_heads"))
+    field = text.named("num_attention_heads")
+    yield Linear((("self_attn.o_proj", hidden),), heads * value, field=field, ranks=ways.ranks)
 
 
 def _linear_attention(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
@@ -119,22 +134,28 @@ def _linear_attention(text: Section, family: Family, ways: Ways) -> Iterator[Par
         yield Linear((("linear_attn.in_proj_qkvz", 2 * key + 2 * value),), hidden)
     else:
         yield Linear((("linear_attn.in_proj_qkv", 2 * key + value), ("linear_attn.in_proj_z", value)), hidden)
-    yield Linear((("linear_attn.out_proj", hidden),), value, field=text.named("linear_num_value_heads"))
+    field = text.named("linear_num_value_heads")
+    yield Linear((("linear_attn.out_proj", hidden),), value, field=field, ranks=ways.ranks)
 
 
-_ATTENTION = {"grouped": _grouped_attention, "latent": _latent_attention, "linear": _linear_attention}
+_ATTENTION: dict[str, Callable[[Section, Family, Ways], Iterator[Part]]] = {
+    "grouped": _grouped_attention,
+    "latent": _latent_attention,
+    "indexed": partial(_latent_attention, indexed=True),
+    "linear": _linear_attention,
+}
 
 
-def _mlp(text: Section, family: Family, module: str, width: int, field: str) -> Iterator[Part]:
-    hidden, bias = text.size("hidden_size"), text.flag("mlp_bias")
+def _mlp(text: Section, family: Family, module: str, whole: int, field: str, ways: Ways) -> Iterator[Part]:
+    hidden, width, bias = text.size("hidden_size"), ways.share(whole, field), text.flag("mlp_bias")
     gate, up, down = (f"{module}.{name}" for name in family.gate_up_down)
     role: Literal["down", "shared_down"] = "down" if module == family.mlp else "shared_down"
     yield Linear(((gate, width), (up, width)), hidden, bias=bias)
-    yield Linear(((down, hidden),), width, bias=bias, field=field, role=role)
+    yield Linear(((down, hidden),), width, bias=bias, field=field, ranks=ways.ranks, role=role)
 
 
 def _dense_mlp(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
-    return _mlp(text, family, family.mlp, ways.of(text, family.dense_width), text.named(family.dense_width))
+    return _mlp(text, family, family.mlp, text.size(family.dense_width), text.named(family.dense_width), ways)
 
 
 def _mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
@@ -153,6 +174,7 @@ def _mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
         hidden=hidden,
         width=split.each_expert.of(text, family.expert_width),
         field=text.named(family.expert_width),
+        ranks=split.each_expert.ranks,
     )
 
     if family.shared_width:
@@ -166,4 +188,4 @@ def _mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
         return
     yield routed
     if width:
-        yield from _mlp(text, family, f"{family.mlp}.{family.shared}", split.shared.share(width, field), field)
+        yield from _mlp(text, family, f"{family.mlp}.{family.shared}", width, field, split.shared)

@@ -1,6 +1,7 @@
 """The operators that run each part of a layer in its format."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 from tilefit.kernels.core.registry import find
 
 from ..jobs import Job, crossed
-from .formats import BLOCK, NONE, Format, Quantization
+from .checkpoints import Quantization
+from .formats import BLOCK, NONE, Format
 from .parts import Absorption, Experts, LatentCache, Linear, Part, Router
 
 _FUSED_KINDS = ("none", "fp8", "fp8-block")
@@ -46,6 +48,8 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
     """The steps of one forward pass, and how often each runs."""
     if not quantization.rules:
         _logger.warning("the model is not quantized, so its products are listed in bf16; --quant chooses a format")
+    elif all(quantization.of(layer, module) == NONE for layer, module in _modules(layers)):
+        raise ValueError("quantization_config leaves every module out; --quant replaces it")
     steps: Counter[Step] = Counter()
     cut: set[Experts] = set()
     for layer, parts in enumerate(layers):
@@ -58,9 +62,16 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
             f"{part.field} leaves a rank {part.width} columns of each expert, which cuts through a block of {BLOCK}. "
             "Engines may refuse that, and fused_experts is left out; --ep keeps experts whole"
         )
-    if not steps:
-        raise ValueError("quantization_config leaves every module out; --quant replaces it")
     return steps
+
+
+def _modules(layers: list[list[Part]]) -> Iterator[tuple[int, str]]:
+    for layer, parts in enumerate(layers):
+        for part in parts:
+            if isinstance(part, Linear):
+                yield from ((layer, module) for module, _ in part.outputs)
+            elif isinstance(part, Experts):
+                yield layer, part.module
 
 
 def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Step]:
@@ -69,13 +80,13 @@ def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Ste
         case Linear():
             for weights, width in widths_by_format(part, layer, quantization).items():
                 if weights != NONE:
-                    yield from _product(width, part.k, weights, dtype, bias=part.bias, field=part.field)
+                    yield from _product(part, width, weights, quantization)
                 elif part.always_ours or not quantization.rules:
                     yield step("dsv3_fused_a_gemm", n=width, k=part.k)
         case Router():
             yield step("dsv3_router_gemm", n=part.experts, k=part.hidden, out="fp32" if part.fp32 else "bf16")
         case Experts():
-            yield from _experts(part, quantization.of(layer, part.module), dtype)
+            yield from _experts(part, quantization.of(layer, part.module), quantization)
         case LatentCache():
             cache = "fp8" if quantization.fp8_cache else "auto"
             yield step("concat_and_cache_mla", k=part.rank + part.rope, rope=part.rope, cache=cache, dtype=dtype)
@@ -101,8 +112,9 @@ def require_whole_groups(k: int, weights: Format, field: str | None) -> None:
         )
 
 
-def _product(n: int, k: int, weights: Format, dtype: str, *, bias: bool, field: str | None) -> Iterator[Step]:
-    require_whole_groups(k, weights, field)
+def _product(part: Linear, n: int, weights: Format, quantization: Quantization) -> Iterator[Step]:
+    k, bias, dtype = part.k, part.bias, quantization.dtype
+    require_whole_groups(k, weights, part.field)
     if weights.kind in ("fp8", "int8") and weights.static:
         yield step("cutlass_scaled_mm", n=n, k=k, dtype=weights.kind, out=dtype, bias=bias)
     elif weights.kind == "fp8":
@@ -117,10 +129,20 @@ def _product(n: int, k: int, weights: Format, dtype: str, *, bias: bool, field: 
     elif weights.kind == "awq":
         yield step("awq_gemm", n=n, k=k, group=weights.group or k, dtype=dtype)
     elif weights.kind == "gptq":
-        yield step("gptq_gemm", n=n, k=k, bits=weights.bits, group=weights.group or k, act_order=weights.act_order)
+        yield _gptq(part, n, weights, "bf16" if quantization.stated_dtype == "bf16" else "fp16")
     else:
         yield _int8_rows(k, "fp16")
         yield step(f"qserve_w4a8_per_{'group' if weights.group else 'chn'}_gemm", n=n, k=k)
+
+
+def _gptq(part: Linear, n: int, weights: Format, dtype: str) -> Step:
+    k, group = part.k, weights.group or part.k
+    # An act-order shard has rows of all the layer's groups, so they cannot be sorted into whole ones.
+    shuffled = not weights.act_order or (part.ranks == 1 and k % group == 0)
+    if not shuffled:
+        group = math.ceil(k / math.ceil(k * part.ranks / group))  # As the operator derives it from the scales' shape.
+    layout = {"bits": weights.bits, "group": group, "shuffled": shuffled, "act_order": weights.act_order}
+    return step("gptq_gemm", n=n, k=k, dtype=dtype, **layout)
 
 
 def _fp8_groups(k: int, dtype: str, **options: Any) -> Step:
@@ -133,9 +155,9 @@ def _int8_rows(k: int, dtype: str) -> Step:
     return step("sgl_per_token_group_quant_8bit", k=k, group=k, quant="int8", dtype=dtype, version=1)
 
 
-def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
+def _experts(part: Experts, weights: Format, quantization: Quantization) -> Iterator[Step]:
     """Engines run a layer either as one fused call or product by product, so where there are both, both are listed."""
-    ep = part.total // part.local
+    ep, dtype = part.total // part.local, quantization.dtype
     if weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights):
         routing = {"experts": part.local, "topk": part.topk, "ep": ep}
         yield step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
@@ -161,8 +183,9 @@ def _experts(part: Experts, weights: Format, dtype: str) -> Iterator[Step]:
         yield routed("swiglu_quant", k=part.width, dtype=dtype)
         yield routed("npu_grouped_matmul", **down, experts=part.local, dtype="int8")
     elif weights.kind not in _FUSED_KINDS:  # No grouped product takes packed weights.
-        for sizes, field in (up, None), (down, part.field):
-            steps = _product(sizes["n"], sizes["k"], weights, dtype, bias=False, field=field)
+        products = Linear((), part.hidden), Linear((), part.width, field=part.field, ranks=part.ranks)
+        for product, sizes in zip(products, (up, down), strict=True):
+            steps = _product(product, sizes["n"], weights, quantization)
             yield from (each._replace(routed=part, per_expert=True) for each in steps)
 
 

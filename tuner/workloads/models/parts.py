@@ -51,6 +51,8 @@ class Linear(NamedTuple):
     bias: bool = False
     field: str | None = None
     """The config's field behind `k`, if ranks split it."""
+    ranks: int = 1
+    """How many of them share its inputs."""
     always_ours: bool = False
     """Whether engines have a kernel of their own for it even when it is not quantized."""
     role: Literal["down", "shared_down", "indexer_key"] | None = None
@@ -71,6 +73,8 @@ class Experts(NamedTuple):
     hidden: int
     width: int
     field: str
+    ranks: int
+    """How many share each expert's width."""
 
 
 class Absorption(NamedTuple):

@@ -8,8 +8,9 @@ from tilefit.engines import FAMILIES, requested_families
 from tilefit.engines.layers import takes_4bit
 from tilefit.kernels.core.dtypes import DTYPES
 
+from .checkpoints import quantization_of
 from .engine_rules import Rules
-from .formats import NONE, Format, quantization_of
+from .formats import NONE, Format
 from .layout import parts_of
 from .lowering import Step, cuts_a_block, require_whole_groups, step, widths_by_format
 from .parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split
@@ -23,7 +24,8 @@ _logger = logging.getLogger(__name__)
 
 def plugin_steps(engine: type[Rules], config: ModelConfig, split: Split, quant: str | None) -> Counter[Step]:
     """The plugin's launches in one forward pass and at load time, and how often each runs."""
-    rules = engine(config, quantization_of(config, quant), split, requested_families() or tuple(FAMILIES))
+    quantization = quantization_of(config, quant, engine.name.lower())
+    rules = engine(config, quantization, split, requested_families() or tuple(FAMILIES))
     if not rules.quantization.rules:
         raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
     layers = parts_of(config, rules.split())
@@ -41,8 +43,11 @@ def plugin_steps(engine: type[Rules], config: ModelConfig, split: Split, quant: 
 def _lowered(part: Part, layer: int, rules: Rules) -> _Lowered:
     match part:
         case Linear():
-            for weights, n in widths_by_format(part, layer, rules.quantization).items():
-                yield from _linear(part, n, weights, rules)
+            (weights, n), *others = widths_by_format(part, layer, rules.quantization).items()
+            if others:
+                modules = ", ".join(module for module, _ in part.outputs)
+                raise ValueError(f"layer {layer} has {modules} in different formats, but {rules.name} fuses them")
+            yield from _linear(part, rules.width(n, weights), weights, rules)
         case Experts():
             yield from _experts(part, rules.quantization.of(layer, part.module), rules)
         case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
