@@ -183,9 +183,9 @@ def _experts(part: Experts, weights: Format, quantization: Quantization) -> Iter
         yield routed("swiglu_quant", k=part.width, dtype=dtype)
         yield routed("npu_grouped_matmul", **down, experts=part.local, dtype="int8")
     elif weights.kind not in _FUSED_KINDS:  # No grouped product takes packed weights.
-        products = Linear((), part.hidden), Linear((), part.width, field=part.field, ranks=part.ranks)
-        for product, sizes in zip(products, (up, down), strict=True):
-            steps = _product(product, sizes["n"], weights, quantization)
+        linears = Linear((), part.hidden), Linear((), part.width, field=part.field, ranks=part.ranks)
+        for linear, sizes in zip(linears, (up, down), strict=True):
+            steps = _product(linear, sizes["n"], weights, quantization)
             yield from (each._replace(routed=part, per_expert=True) for each in steps)
 
 

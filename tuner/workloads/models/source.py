@@ -56,8 +56,8 @@ def load_config(model: str | Path, *, with_format: bool = True) -> ModelConfig:
         text = text.section(key) if text.has(key) else text
     config = ModelConfig(whole, text)
     for section in (whole, text):
-        if key := next(filter(section.get, _QUANTIZATION_KEYS), None):
-            return config._replace(quantization=section.section(key))
+        if stated := next(filter(section.get, _QUANTIZATION_KEYS), None):
+            return config._replace(quantization=section.section(stated))
     if with_format and find and (sidecar := _sidecar(find)):
         fields["quantization_config"] = sidecar.fields  # `bench --engine` gives the engine this one file.
         return config._replace(quantization=sidecar)
@@ -125,16 +125,15 @@ def _download_if_any(repository: str, revision: str | None, name: str) -> Path |
     """A hub that does not answer is an error, since the model may be quantized."""
     from huggingface_hub import constants, try_to_load_from_cache, utils
 
+    # The cache knows which files the revision lacks, and the hub's client would retry each for long if it is down.
+    if not isinstance(try_to_load_from_cache(repository, name, revision=revision), str | None):
+        return None
     try:
         return _download(repository, revision, name)
     except FileNotFoundError as error:
         unanswered = isinstance(error.__cause__, utils.LocalEntryNotFoundError)
-        if unanswered and constants.HF_HUB_OFFLINE:
-            if name == next(iter(_SIDECARS)):
-                _logger.warning(f"HF_HUB_OFFLINE is set, so a format in a file such as {name} is seen only if cached")
-            return None
-        if unanswered and try_to_load_from_cache(repository, name, revision=revision):  # It remembers absent files.
-            return None
-        if not unanswered and isinstance(error.__cause__, utils.EntryNotFoundError):
-            return None
-        raise FileNotFoundError(f"{error}. --quant gives the format without it") from None
+        if not isinstance(error.__cause__, utils.EntryNotFoundError) or (unanswered and not constants.HF_HUB_OFFLINE):
+            raise FileNotFoundError(f"{error}. --quant gives the format without it") from None
+        if unanswered and name == next(iter(_SIDECARS)):
+            _logger.warning(f"HF_HUB_OFFLINE is set, so a format in a file such as {name} is seen only if cached")
+        return None
