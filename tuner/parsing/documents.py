@@ -15,6 +15,9 @@ _MAX_YAML_VALUES = 200_000
 _TOO_DEEP = f"it is nested more deeply than the limit of {MAX_DEPTH} levels"
 _SafeLoader: Any = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
+Lines = dict[str, int]
+"""The line of each of a value's keys, and its own under the empty one."""
+
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A JSON object, unless it has a key twice."""
@@ -49,17 +52,18 @@ class _YamlLoader(_SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.lines: dict[int, int] = {}
+        self.lines: dict[int, Lines] = {}
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         is_number = isinstance(node, yaml.ScalarNode) and node.tag.endswith((":int", ":float"))
         is_misread = is_number and self._MISREAD_NUMBER.fullmatch(node.value)
         value = node.value if is_misread else super().construct_object(node, deep)
-        self.lines[id(value)] = node.start_mark.line + 1
+        parts = {str(key.value): key for key, _ in node.value} if isinstance(node, yaml.MappingNode) else {}
+        self.lines[id(value)] = {key: part.start_mark.line + 1 for key, part in (parts | {"": node}).items()}
         return value
 
 
-def load_yaml(text: str) -> tuple[list[Any], dict[int, int]]:
+def load_yaml(text: str) -> tuple[list[Any], dict[int, Lines]]:
     """Each document of a stream, and the lines of their mappings and strings by `id`."""
     try:
         _require_modest(text)

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tilefit.kernels.core.registry import KERNELS, OPERATORS, Target, find
 
 from ..parsing.documents import unique_keys
-from ..parsing.values import CUT_NUMBER, as_list, located, parse_words, powers_of_two, shown
+from ..parsing.values import CUT_NUMBER, as_list, parse_words, powers_of_two, shown
 from .jobs import Job, crossed, merged, require_few
 
 _SYNONYMS = {
@@ -33,6 +33,8 @@ class Entry(NamedTuple):
     op: str | None
     """The operator under which the file lists it."""
     written: Any
+    key_places: Mapping[str, str] = {}
+    """Where its keys are, if it has several lines."""
 
 
 def unwrapped(document: Any) -> list[tuple[str | None, Any]]:
@@ -57,16 +59,19 @@ def listed_jobs(entries: Iterable[Entry], default: Target | None) -> list[Job]:
     distinct: dict[str, Entry] = {}
     repeats: Counter[str] = Counter()
     for entry in entries:
-        distinct.setdefault(spelling := repr(entry[1:]), entry)
+        distinct.setdefault(spelling := repr((entry.op, entry.written)), entry)
         repeats[spelling] += 1
         require_few(len(distinct))
 
     jobs: list[Job] = []
     ignored: set[str] = set()
     for spelling, entry in distinct.items():
-        with located(entry.place):
+        try:
             jobs += (replace(job, count=job.count * repeats[spelling]) for job in _jobs_of(entry, default, ignored))
             require_few(len(jobs))
+        except ValueError as error:
+            subject = str(error).partition(" ")[0]  # A message about one key starts with it.
+            raise ValueError(f"{entry.key_places.get(subject, entry.place)}: {error}") from None
     if ignored:
         _logger.warning(f"ignoring {shown(sorted(ignored))} in the workload: no operator has such a key")
     return merged(job for job in jobs if job.count)

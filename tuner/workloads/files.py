@@ -46,7 +46,9 @@ def _entries(text: str, suffix: str) -> Iterator[Entry]:
     if suffix in (".yaml", ".yml"):
         documents, lines = load_yaml(text)
         for document in documents:
-            yield from (Entry(f"line {lines.get(id(each), 1)}", op, each) for op, each in unwrapped(document))
+            for op, each in unwrapped(document):
+                places = {column_of(key): f"line {line}" for key, line in lines.get(id(each), {"": 1}).items()}
+                yield Entry(places[""], op, each, places)
     elif _JSON_LINES.match(text):
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
             with located(place := f"line {number}"):

@@ -61,7 +61,7 @@ def _entries(text: str) -> Iterator[log.Entry]:
                         raise ValueError(
                             f"it is a version {shown(version)} recording, and this tilefit reads version {log.VERSION}"
                         )
-                case {"op": str(op), "problem": {**problem}, "count": calls} if all(
+                case {"op": str(op), "problem": dict(problem), "count": calls} if all(
                     isinstance(value, int | float | str) for value in problem.values()
                 ):
                     calls, missed = whole_number("count", calls), whole_number("missed", row.get("missed", 0))
