@@ -18,11 +18,13 @@ from tilefit.tuner.workloads.models.presets import PRESETS
 
 def test_a_wrapped_model_is_cut_where_its_language_model_is(tmp_path):
     text = PRESETS["qwen3-8b"] | {"vocab_size": 151936, "layer_types": list("ab" * 18), "pad_token_id": 151643}
+    text["indexer_types"] = ["full", "shared"] * 18
     config = {"architectures": ["Wrapper"], "text_config": text, "auto_map": {}, "quantization_config": {"bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = prepare_model(str(tmp_path), 3, None)
     cut = model.config["text_config"]
     assert (model.name, cut["num_hidden_layers"], cut["layer_types"]) == (tmp_path.name, 3, ["a", "b", "a"])
+    assert cut["indexer_types"] == ["full", "shared", "full"]
     assert (cut["vocab_size"], cut["pad_token_id"], "auto_map" in model.config) == (12800, None, False)
     assert model.cache_bytes_per_token == 3 * 2 * 8 * 128 * 2
 

@@ -50,7 +50,7 @@ class Model(NamedTuple):
 
 def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
     try:
-        source = load_config(model)
+        source = load_config(model, with_format=quant is None)
         config = text = copy.deepcopy(dict(source.whole.fields))
         for key in source.text.prefix.split(".")[:-1]:
             text = text[key]
@@ -82,9 +82,8 @@ def _cut(text: dict[str, Any], section: Section, layers: int | None) -> int:
     kept, vocabulary = layers or whole, section.size("vocab_size", _DEFAULT_VOCABULARY)
     if kept < whole:
         vocabulary = -(-vocabulary * kept // (whole * _VOCABULARY_STEP)) * _VOCABULARY_STEP
-    per_layer = [
-        key for key, value in text.items() if "layer" in key and isinstance(value, list) and len(value) == whole
-    ]
+    lists = [key for key, value in text.items() if isinstance(value, list) and len(value) == whole]
+    per_layer = [key for key in lists if "layer" in key or key == "indexer_types"]
     text |= {key: text[key][:kept] for key in per_layer} | {"num_hidden_layers": kept, "vocab_size": vocabulary}
     return kept
 
