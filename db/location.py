@@ -3,24 +3,32 @@
 import contextlib
 import os
 import re
-import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import platformdirs
 
+from . import sqlite_file
 from .errors import DatabaseError, SetupError
-from .settings import switch
+from .settings import LOCK_WAIT_S, switch
 
 SHIPPED = Path(__file__).with_name("shipped.sqlite")
 
-_LOCK_WAIT_S = 20
-_SERVER_DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
-_URL = re.compile(r"(?P<dialect>\w+)(\+\w+)?://(?P<rest>.*)", re.DOTALL)
-_CREDENTIALS = re.compile(r"(?P<user>[^:/]*):(?P<password>.*)@(?P<address>[^@]*)", re.DOTALL)
+_STUCK_AFTER_S = 10
+_SCHEME = re.compile(r"(\w+)(?:\+\w+)?://")
+_NEVER_A_PATH = re.compile(r"://|\b(password|pwd)\s*=", re.IGNORECASE)
+_PLAINLY_A_PATH = re.compile(r"/(?!/)|\.\.?/|~")
+_LIKE_AN_ADDRESS = re.compile(
+    r"""
+    ^(postgres\w*|psql|pg|sqlite3?|mysql|jdbc|file)(\+\w+)?([:;]|//)  # A scheme with a slip after it.
+    | ^(host|server|dbname|database|data\ source|user|service)\s*=    # A connection string.
+    | :.*@                                                            # A user and a password.
+    | [:@=;][^/.]*(/[^/.]*)?$ | @[^/]*/[^/.]*$                        # A port or a host, and no file's suffix.
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,24 @@ class Location:
     def connect(self, *, write: bool) -> Any:
         """A DB-API connection. It never creates the database."""
         if self.path is None:
-            return self._connect_postgres(write)
+            from . import postgres
+
+            connection = postgres.connect(self.name, dict(self.secrets), write=write)
+            self.begin(connection, write=write)
+            return connection
         if self.path.is_dir():
             raise self.error("open", "it is a folder; name a file in it", SetupError)
-        return _connect_sqlite(self.path, write)
+        return sqlite_file.connect(self.path, write=write)
+
+    def begin(self, connection: Any, *, write: bool, brief: bool = False) -> None:
+        """Starts a transaction, if none is open. A server ends a `brief` one whose client stalls, to free its rows."""
+        if self.path is None:
+            connection.execute(f"SET LOCAL lock_timeout = '{LOCK_WAIT_S}s'")
+            if brief:
+                connection.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{_STUCK_AFTER_S}s'")
+        elif not connection.in_transaction:
+            # Left to itself the driver begins only before DML, and a failed migration would keep its tables.
+            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def error(self, action: str, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
@@ -65,24 +87,6 @@ class Location:
                 raise self.error(action, getattr(error, "orig", None) or error) from None
             raise
 
-    @contextlib.contextmanager
-    def needing_driver(self) -> Iterator[None]:
-        try:
-            yield
-        except ImportError:
-            raise self.error("open", "its driver is missing; run `pip install 'psycopg[binary]'`", SetupError) from None
-
-    def _connect_postgres(self, write: bool) -> Any:
-        with self.needing_driver():
-            import psycopg
-        given = psycopg.conninfo.conninfo_to_dict(self.name)
-        settings: dict[str, Any] = {**_SERVER_DEFAULTS, **given, **dict(self.secrets)}
-        connection = psycopg.connect(**settings)
-        connection.execute(f"SET lock_timeout = '{_LOCK_WAIT_S}s'")
-        connection.commit()
-        connection.read_only = not write
-        return connection
-
 
 Where = str | os.PathLike[str] | Location | None
 """A path or a URL. None stands for `TILEFIT_DB`, or else the file in the user's data folder."""
@@ -93,66 +97,42 @@ def locate(where: Where = None) -> Location:
         return where
     text = os.fspath(where or os.environ.get("TILEFIT_DB", "")).strip()
     if not text:
-        return _file(platformdirs.user_data_path("tilefit") / "tilefit.sqlite", is_default=True)
-    url = _URL.fullmatch(text)
-    if url is None:
-        if re.search(r"://|^postgres(ql)?(\+\w+)?:|\bpassword=", text):
-            raise ValueError("the database URL is malformed; it should look like postgresql://USER@HOST/NAME")
+        return _file(str(platformdirs.user_data_path("tilefit") / "tilefit.sqlite"), is_default=True)
+    scheme = _SCHEME.match(text)
+    if scheme is None:
         return _file(text)
-    dialect = url["dialect"].lower()
-    if dialect in ("postgresql", "postgres"):
-        return _server(url["rest"])
-    if dialect != "sqlite":
-        raise ValueError(f"the database must be a path, or an sqlite:/// or postgresql:// URL, but got {dialect}://")
-    if not url["rest"].startswith("/") or url["rest"] == "/":
-        raise ValueError("an SQLite URL names a file: sqlite:///relative/path or sqlite:////absolute/path")
-    return _file(url["rest"][1:].partition("?")[0])
+    if scheme[1].lower() in ("postgresql", "postgres"):
+        from . import postgres
+
+        name, secrets = postgres.parse(text[scheme.end() :])
+        return Location(name, secrets=tuple((key, value) for key, value in secrets.items() if value))
+    if scheme[1].lower() == "sqlite":
+        return _file(_sqlite_path(text))
+    raise ValueError(f"the database must be a path, or an sqlite:/// or postgresql:// URL, but got {scheme[0]}")
 
 
 def uses_shipped() -> bool:
     return switch("TILEFIT_SHIPPED", default=True)
 
 
-def _file(name: str | Path, is_default: bool = False) -> Location:
+def _file(name: str, is_default: bool = False) -> Location:
     if name == ":memory:":
         raise ValueError("a database in memory would keep nothing; name a file")
     path = Path(os.path.expanduser(name)).absolute()
+    is_odd = _NEVER_A_PATH.search(name) or (not _PLAINLY_A_PATH.match(name) and _LIKE_AN_ADDRESS.search(name))
+    if is_odd and not os.path.exists(path):
+        raise ValueError(
+            "the database's name looks like a mistyped URL or a connection string; write postgresql://USER@HOST/NAME, "
+            "or start a file's name with ./"
+        )
     return Location(str(path), path, is_default=is_default)
 
 
-def _server(rest: str) -> Location:
-    secrets = {}
-    if credentials := _CREDENTIALS.fullmatch(rest):
-        if not re.search(r"[?&](ssl)?password=", credentials["password"]):
-            secrets["password"] = unquote(credentials["password"])
-            rest = f"{quote(unquote(credentials['user']))}@{credentials['address']}"
-    address, _, query = rest.partition("?")
-    options = dict(parse_qsl(query))
-    secrets |= {key: options.pop(key) for key in list(options) if "password" in key.lower()}
-    name = f"postgresql://{address}{'?' if options else ''}{urlencode(options, safe='/', quote_via=quote)}"
-    return Location(name, secrets=tuple((key, value) for key, value in secrets.items() if value))
+def _sqlite_path(text: str) -> str:
+    from sqlalchemy import make_url
 
-
-def _connect_sqlite(path: Path, write: bool) -> sqlite3.Connection:
-    try:
-        return _open_sqlite(path, "mode=rw" if write else "mode=ro")
-    except sqlite3.OperationalError as error:
-        # Even a reader of a WAL file must create an index beside it. With no log there, the file alone is complete.
-        is_read_only = error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN"))
-        logs = (Path(f"{path.resolve()}-{suffix}") for suffix in ("wal", "journal"))
-        if write or not is_read_only or any(log.exists() and log.stat().st_size for log in logs):
-            raise
-        return _open_sqlite(path, "immutable=1&mode=ro")
-
-
-def _open_sqlite(path: Path, options: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(f"{path.as_uri()}?{options}", uri=True, timeout=_LOCK_WAIT_S, isolation_level=None)
-    try:
-        connection.text_factory = lambda text: text.decode(errors="replace")
-        connection.execute("PRAGMA foreign_keys = ON")
-        connection.execute("PRAGMA trusted_schema = OFF")
-        connection.execute("PRAGMA schema_version")  # The first read, which fails if the file is unusable.
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+    with contextlib.suppress(ValueError):
+        url = make_url(text)
+        if url.database and not (url.host or url.username or url.port):
+            return url.database
+    raise ValueError("an SQLite URL names a file: sqlite:///relative/path or sqlite:////absolute/path")

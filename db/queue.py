@@ -2,6 +2,7 @@
 
 A problem is `open` until it is `done` or has `failed`. A worker claims open problems and renews its lease while it
 works; when a lease runs out, another may claim them. Leases go by the database's clock, so hosts need not agree.
+Workers pass over rows that another transaction holds, since its client may be stuck.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ MAX_ATTEMPTS = 3
 """A problem that has lost this many workers is probably what kills them."""
 
 _UNIX_EPOCH_JULIAN_DAY = 2440587.5
+# What SKIP LOCKED would leave, without taking locks that would make other workers skip these rows.
+_IS_UNLOCKED = sa.text("NOT EXISTS (SELECT FROM pg_locks WHERE transactionid = queue.xmax)")
 
 
 class Entry(NamedTuple):
@@ -45,7 +48,7 @@ class Queue:
         fresh = {"state": "open", "attempts": 0, "reason": None}
         upsert = self._database.insert(queue).on_conflict_do_update(index_elements=list(queue.primary_key), set_=fresh)
         if values := [{**_key(item), "calls": 0, **fresh} for item in sorted(items)]:
-            with self._database.transaction(write=True) as connection:
+            with self._database.transaction(write=True, brief=True) as connection:
                 connection.execute(upsert, values)
 
     def entries(
@@ -55,20 +58,22 @@ class Queue:
         query = sa.select(queue).where(queue.c.device_id == rows.device_key(device))
         if open_among is not None:
             query = query.where(queue.c.state == "open", self._is_free, queue.c.kernel.in_(list(open_among)))
+            if self._store.location.path is None:
+                query = query.where(_IS_UNLOCKED)
         found = []
         with self._database.transaction(write=False) as connection:
             for row in connection.execute(query.order_by(queue.c.calls.desc()).limit(limit)):
                 with contextlib.suppress(*rows.MALFORMED):
-                    item = Item(device, rows.text(row.kernel), rows.text(row.problem))
+                    item = Item(device, rows.label(row.kernel), rows.text(row.problem))
                     found.append(Entry(item, rows.amount(row.calls), row.state))
         return found
 
     def claim(self, items: Iterable[Item], holder: str, seconds: float) -> list[Item]:
         """Takes a lease on those of the items that are open and free, and returns them."""
         claimed = []
-        with self._database.transaction(write=True) as connection:
+        with self._database.transaction(write=True, brief=True) as connection:
             for item in sorted(items):
-                available = sa.update(queue).where(_is(item), queue.c.state == "open", self._is_free)
+                available = _update_unlocked(_is(item), queue.c.state == "open", self._is_free)
                 lease = available.where(queue.c.attempts < MAX_ATTEMPTS).values(
                     holder=holder, expires=self._now + seconds, attempts=queue.c.attempts + 1
                 )
@@ -90,7 +95,7 @@ class Queue:
     def finish(self, item: Item, holder: str, records: Sequence[Record] = (), failure: str | None = None) -> bool:
         """Stores a problem's results and closes it, both or neither. False if the lease has passed to another."""
         close = sa.update(queue).where(_is(item), queue.c.holder == holder)
-        with self._database.transaction(write=True) as connection:
+        with self._database.transaction(write=True, brief=True) as connection:
             if not connection.execute(close.values(_closed(failure))).rowcount:
                 return False
             self._store.add_within(connection, records)
@@ -98,15 +103,18 @@ class Queue:
 
     def close(self, failures: Mapping[Item, str | None]) -> None:
         """Ends free problems without tuning them: as failed, with the reason, or as done, with None."""
-        with self._database.transaction(write=True) as connection:
+        with self._database.transaction(write=True, brief=True) as connection:
             for item in sorted(failures):
-                connection.execute(sa.update(queue).where(_is(item), self._is_free).values(_closed(failures[item])))
+                connection.execute(_update_unlocked(_is(item), self._is_free).values(_closed(failures[item])))
 
     def _update_held(self, name: str, /, **values: Any) -> None:
-        held = sa.select(*queue.primary_key).where(queue.c.holder == name).order_by(*queue.primary_key)
-        with self._database.transaction(write=True) as connection:
-            connection.execute(held.with_for_update())
-            connection.execute(sa.update(queue).where(queue.c.holder == name).values(values))
+        with self._database.transaction(write=True, brief=True) as connection:
+            connection.execute(_update_unlocked(queue.c.holder == name).values(values))
+
+
+def _update_unlocked(*conditions: sa.ColumnElement[bool]) -> sa.Update:
+    unlocked = sa.select(*queue.primary_key).where(*conditions).with_for_update(skip_locked=True).correlate(None)
+    return sa.update(queue).where(sa.tuple_(*queue.primary_key).in_(unlocked))
 
 
 def _key(item: Item) -> dict[str, str]:

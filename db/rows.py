@@ -34,7 +34,7 @@ def device_key(device: DeviceId) -> str:
 @functools.lru_cache(256)
 def device_from(key: str) -> DeviceId:
     name, arch, sm_count = key.rsplit(":", 2)
-    return DeviceId(_name(name), _count(int(arch)), _count(int(sm_count)))
+    return DeviceId(label(name), _count(int(arch)), _count(int(sm_count)))
 
 
 def fields_from(spelled: str) -> Fields:
@@ -58,10 +58,10 @@ def run_row(run: Run) -> Row:
 
 def run_from(row: Row) -> Run:
     return Run(
-        id=_name(row["id"]),
+        id=label(row["id"]),
         kind=_one_of(row["kind"], ("tune", "bench")),
         device=device_from(row["device_id"]),
-        versions={key: _name(value) for key, value in json.loads(row["versions"]).items()},
+        versions={key: label(value) for key, value in json.loads(row["versions"]).items()},
         ceilings={key: amount(value) for key, value in json.loads(row["ceilings"]).items()},
         created=_moment(row["created"]),
     )
@@ -83,18 +83,18 @@ def race_row(race: Race) -> Row:
 def race_from(row: Row) -> Race:
     evidence = json.loads(row["evidence"])
     finalists = tuple(
-        Finalist(_fields(config), amount(us), amount(spread), _name(fingerprint))
+        Finalist(_fields(config), amount(us), amount(spread), label(fingerprint))
         for config, us, spread, fingerprint in evidence["finalists"]
     )
     if not finalists:
         raise ValueError("a race needs a finalist")
     return Race(
-        id=_name(row["id"]),
-        run_id=_name(row["run_id"]),
-        kernel=_name(row["kernel"]),
+        id=label(row["id"]),
+        run_id=label(row["run_id"]),
+        kernel=label(row["kernel"]),
         problem=fields_from(row["problem"]),
         device=device_from(row["device_id"]),
-        triton=_name(row["triton"]),
+        triton=label(row["triton"]),
         finalists=finalists,
         heuristic_us=None if evidence["heuristic_us"] is None else amount(evidence["heuristic_us"]),
         cost=_cost(*evidence["cost"]),
@@ -108,9 +108,9 @@ def search_row(search: SearchLog) -> Row:
 
 def search_from(row: Row, trials: tuple[Trial, ...] = ()) -> SearchLog:
     return SearchLog(
-        id=_name(row["id"]),
-        run_id=_name(row["run_id"]),
-        kernel=_name(row["kernel"]),
+        id=label(row["id"]),
+        run_id=label(row["run_id"]),
+        kernel=label(row["kernel"]),
         problem=fields_from(row["problem"]),
         trials=trials,
     )
@@ -130,7 +130,7 @@ _shared_fields = functools.lru_cache(8192)(fields_from)  # A few thousand config
 
 
 def trial_key(row: Row) -> tuple[str, int]:
-    return _name(row["search_id"]), _count(row["position"])
+    return label(row["search_id"]), _count(row["position"])
 
 
 def trial_from(row: Row) -> Trial:
@@ -155,13 +155,13 @@ def benchmark_row(benchmark: Benchmark) -> Row:
 
 def benchmark_from(row: Row) -> Benchmark:
     return Benchmark(
-        id=_name(row["id"]),
-        run_id=_name(row["run_id"]),
-        op=_name(row["op"]),
-        kernel=_name(row["kernel"]),
+        id=label(row["id"]),
+        run_id=label(row["run_id"]),
+        op=label(row["op"]),
+        kernel=label(row["kernel"]),
         problem=fields_from(row["problem"]),
         role=_one_of(row["role"], ("tuned", "heuristic", "peer", "recorded")),
-        name=_name(row["name"]),
+        name=label(row["name"]),
         config=None if row["config"] is None else fields_from(row["config"]),
         us=amount(row["us"]),
         spread=amount(row["spread"]),
@@ -179,7 +179,7 @@ def text(value: Any) -> Any:
     return _checked(value, isinstance(value, str), "text")
 
 
-def _name(value: Any) -> Any:
+def label(value: Any) -> Any:
     return _checked(value, isinstance(value, str) and value.isprintable(), "printable text")
 
 
@@ -206,7 +206,7 @@ def _fields(value: Any) -> Any:
 
 
 def _cost(moved: Any, flops: Any, unit: Any) -> Cost:
-    return Cost(_total(moved), _total(flops), _name(unit))
+    return Cost(_total(moved), _total(flops), label(unit))
 
 
 def _moment(spelled: str) -> datetime:

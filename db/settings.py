@@ -7,6 +7,9 @@ import warnings
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
+LOCK_WAIT_S = 20
+"""How long a transaction waits for another's lock."""
+
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|$)\s*")
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from . import jsonl, models, rows
-from .database import replacing
+from .files import replacing
 from .location import Location, Where, locate
 from .store import Store
 from .tables import TableRow, checked
@@ -21,16 +21,18 @@ _SQLITE_MAGIC = b"SQLite format 3\0"
 def merge(sources: Sequence[Where], into: Where) -> dict[str, int]:
     """Adds all that databases or exports hold, in one transaction. Returns how many rows each table gained."""
     others = [location for location in map(locate, sources) if not is_same(location, locate(into))]
-    streams = [_read(location) for location in others]
+    streams = [read(location) for location in others]
     target = Store(into)
     with target.database.transaction(write=True) as connection:
         gained = {table.name: 0 for table in models.RESULTS}
         for location, stream in zip(others, streams, strict=True):
             for table, run in itertools.groupby(stream, key=lambda each: each[0]):
                 while batch := [row for _, row in itertools.islice(run, _BATCH)]:
-                    insert = target.database.insert(table).on_conflict_do_nothing().returning(sa.literal_column("1"))
+                    insert = (
+                        target.database.insert(table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+                    )
                     try:
-                        gained[table.name] += len(connection.execute(insert, batch).all())
+                        gained[table.name] += connection.execute(insert, batch).rowcount
                     except sa.exc.IntegrityError:
                         raise ValueError(
                             f"{location} has {table.name} of a device, run or search that it does not hold before them"
@@ -38,12 +40,12 @@ def merge(sources: Sequence[Where], into: Where) -> dict[str, int]:
     return gained
 
 
-def _read(source: Location) -> Iterator[TableRow]:
+def read(source: Location) -> Iterator[TableRow]:
     """The checked rows of a database or an export. A source that cannot be opened fails here, not when iterated."""
     if source.path is not None:
         if source.is_missing:
             raise FileNotFoundError(f"there is no file {source}")
-        if not _is_sqlite(source.path):
+        if not sqlite_header(source.path):
             return jsonl.read(source.path)
     return _rows_in(Store(source, read_only=True))
 
@@ -60,11 +62,13 @@ def is_same(first: Location, second: Location) -> bool:
     return first.name == second.name
 
 
-def _is_sqlite(path: Path) -> bool:
+def sqlite_header(path: Path) -> bytes:
+    """Empty for any other kind of file."""
     if not path.is_file():
-        return False
+        return b""
     with path.open("rb") as file:
-        return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+        header = file.read(100)
+    return header if header.startswith(_SQLITE_MAGIC) else b""
 
 
 def _rows_in(store: Store) -> Iterator[TableRow]:

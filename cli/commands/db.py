@@ -10,7 +10,6 @@ import typer
 from ..options import AsJson, Database
 from ..output import print_json
 
-_SQLITE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _DAYS = {"h": 1 / 24, "d": 1, "w": 7}
 
 app = typer.Typer(name="db", no_args_is_help=True, help="Upgrade, export, import, merge or prune a database.")
@@ -45,26 +44,17 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the database as diffable JSON Lines, or its winners as a small SQLite file for a container image."""
-    from tilefit.db import jsonl
-    from tilefit.db.distill import distill
-    from tilefit.db.location import locate
+    from tilefit.db.export import export as write
     from tilefit.db.store import Store
-    from tilefit.db.transfer import export_lines, is_same
 
     named = file or out
     if named is None or (file and out):
         raise ValueError("name one file to write, as in `tilefit db export results.jsonl`")
     target = named.expanduser()
-    if target.suffix.lower() not in jsonl.SUFFIXES + _SQLITE_SUFFIXES:
-        raise ValueError(f"{target} must end in .jsonl (every result, as text) or .sqlite (the winners)")
-    store = Store(db, read_only=True)
-    if is_same(store.location, locate(target)):
-        raise ValueError(f"{target} is the database itself; export to another file")
-    if target.suffix.lower() in jsonl.SUFFIXES:
-        count, kind = export_lines(store, target), "rows"
-    else:
-        count, kind = len(distill([store.location], target)), "races"
-    _report(as_json, f"Wrote {count:,} {kind} to {target}.", file=target, **{kind: count})
+    unit, count, backup = write(Store(db, read_only=True), target)
+    summary = f"Wrote {count:,} {unit} to {target}."
+    summary += f" The old file held what this database lacks, and is at {backup}." if backup else ""
+    _report(as_json, summary, file=target, **{unit: count}, **({"backup": backup} if backup else {}))
 
 
 @app.command("import")

@@ -66,6 +66,7 @@ def report(
 
     from tilefit.dashboards.report import Report
     from tilefit.dashboards.results import Results
+    from tilefit.db.files import replacing
     from tilefit.db.location import uses_shipped
 
     from ..report_inputs import loaded_kernels, local_gpu, wanted_problems
@@ -75,8 +76,8 @@ def report(
     flags = (word for name, value in selectors.items() for word in (f"--{name.replace('_', '-')}", str(value)))
     made = Report(results, wanted_problems(results.subjects, selectors), shlex.join(flags))
     text = made.html() if kind == "html" else made.csv(table) if kind == "csv" else made.markdown(table)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(text, encoding="utf-8", errors="replace", newline="")
+    with replacing(target) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
 
     counts = {"winners": len(results.winners), "benchmarks": len(results.benchmarks)}
     if as_json:
