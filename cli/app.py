@@ -5,8 +5,10 @@ import contextlib
 import gc
 import importlib
 import importlib.metadata
+import itertools
 import os
 import pkgutil
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,11 +16,15 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from tilefit.db.records import printable
+
 from . import commands
+from .output import note
 
 _FAILED, _BAD_INPUT = 1, 2
 _ALLOCATIONS_PER_COLLECTION = 200_000
 _HELP_ORDER = ("ops", "tune", "bench", "explain", "shapes", "warmup", "replay", "report", "compare", "serve")
+_PASSWORD = re.compile(r"postgres\S*[:/]\S*:\S*@|\bpassword=", re.IGNORECASE)
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,8 +66,9 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 2 for bad usage or input, with 1 for work that failed."""
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {str(message).removeprefix('tilefit: ')}\n"
+    warnings.formatwarning = _format_warning
     try:
+        _refuse_stray_password(sys.argv[1:] if arguments is None else arguments)
         build_app()(arguments, prog_name="tilefit")
     except (ValueError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
         _fail(error, _BAD_INPUT)
@@ -90,7 +97,20 @@ def run() -> NoReturn:
     os._exit(code)
 
 
+def _refuse_stray_password(arguments: Sequence[str]) -> None:
+    """Anywhere but in a database's place, it would be quoted in an error or become a file's name."""
+    takes_urls = "compare" in arguments[:1] or {"merge", "import"} & set(arguments[1:2])
+    for previous, word in itertools.pairwise(["", *arguments]):
+        is_in_place = previous == "--db" or word.startswith("--db=") or (takes_urls and not word.startswith("-"))
+        if _PASSWORD.search(word) and not is_in_place:
+            raise ValueError("an argument holds a password; a database's URL goes after --db")
+
+
+def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
+    return printable(f"warning: {str(message).removeprefix('tilefit: ')}\n", keep="\n\t")
+
+
 def _fail(error: Exception, code: int) -> NoReturn:
     message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-    print(f"error: {message}", file=sys.stderr)
+    note(f"error: {message}")
     sys.exit(code)
