@@ -1,4 +1,4 @@
-"""How commands print: results on stdout, everything else on stderr."""
+"""How commands print: results on stdout, everything else on stderr. No text may steer the terminal."""
 
 import json
 import sys
@@ -9,6 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from tilefit.db.records import printable
 
 _UNWRAPPED_WIDTH = 10_000
 _GAP = 2
@@ -21,7 +23,7 @@ def print_json(document: Any) -> None:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, numeric: Iterable[str] = ()) -> None:
     """Cells are plain text, None is a dash, and the `numeric` columns are aligned right. Piped rows never wrap."""
     right = set(numeric)
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     least_width = 0
     for header, *column in zip(headers, *cells, strict=True):
@@ -36,7 +38,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, numeri
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message, keep="\n\t"), file=sys.stderr, flush=True)
 
 
 def microseconds(us: float | None) -> str | None:

@@ -88,7 +88,8 @@ def compare(before: list[Timing], after: list[Timing]) -> Comparison:
 
 def _latest(timings: Iterable[Timing], stand_in: Mapping[DeviceId, DeviceId]) -> dict[object, Timing]:
     return {
-        (stand_in.get(each.device, each.device), each.subject.op, each.subject.key, each.twin): each for each in timings
+        (stand_in.get(each.device, each.device), each.subject.op, each.subject.key, each.ordinal): each
+        for each in timings
     }
 
 

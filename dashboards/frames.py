@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from tilefit.db.records import BACK_TO_BACK, Benchmark, Cost, DeviceId, Fields, SearchLog, words
+from tilefit.db.records import BACK_TO_BACK, Benchmark, Cost, DeviceId, Fields, SearchLog, Trial, printable, words
 
 from .configs import Positions, variant_first
 from .gaps import Need
@@ -55,7 +55,7 @@ def trials(results: Results) -> pd.DataFrame:
     owners = [position for position, search in enumerate(searches) for _ in search.trials]
     parts = (
         _frame((_search_row(results, search) for search in searches), _SEARCHES).take(owners),
-        _frame((trial._asdict() for trial in tried), _TRIALS),
+        _frame(map(_trial_row, tried), _TRIALS),
         _frame(map(_config, configs.as_configs()), {"config": "string"}).take(used),
     )
     table = pd.concat([part.reset_index(drop=True) for part in parts], axis="columns")
@@ -106,6 +106,10 @@ def _search_row(results: Results, search: SearchLog) -> Row:
     return {**subject, **_occasion(results, search.run_id, search.id), "search_id": search.id}
 
 
+def _trial_row(trial: Trial) -> Row:
+    return trial._asdict() | {"reason": trial.reason and printable(trial.reason, keep="\r\n\t")}
+
+
 def _benchmark_row(results: Results, each: Benchmark, contest: list[Benchmark]) -> Row:
     device = results.runs[each.run_id].device
     subject = results.subjects.of(each.kernel, each.problem, each.op)
@@ -126,13 +130,20 @@ def _benchmark_row(results: Results, each: Benchmark, contest: list[Benchmark]) 
 
 
 def _subject(results: Results, device: DeviceId, subject: Subject) -> Row:
-    fields = {f"problem.{name}": value for name, value in subject.fields.items()}
+    fields = _columns("problem", subject.fields)
     name = results.device_name(device)
     return {"device": name, "op": subject.op, "kernel": subject.kernel, "problem": subject.label, **fields}
 
 
 def _config(config: Fields) -> Row:
-    return {"config": words(variant_first(config)), **{f"knob.{name}": value for name, value in config.items()}}
+    return {"config": words(variant_first(config)), **_columns("knob", config)}
+
+
+def _columns(prefix: str, fields: Fields) -> Row:
+    return {
+        printable(f"{prefix}.{name}"): printable(value) if isinstance(value, str) else value
+        for name, value in fields.items()
+    }
 
 
 def _rates(results: Results, device: DeviceId, cost: Cost, us: float) -> Row:

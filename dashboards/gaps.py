@@ -20,9 +20,8 @@ class Need(NamedTuple):
     detail: str | None = None
 
     def command(self, batches: Sequence[object] = ()) -> str | None:
-        if self.status == "tuned":
-            return None
-        return self.subject.tune_command(batches) + (" --stale" if self.status == "stale" else "")
+        command = None if self.status == "tuned" else self.subject.tune_command(batches)
+        return command and command + (" --stale" if self.status == "stale" else "")
 
 
 def needs(results: Results, wanted: Sequence[Subject], *, alone: bool = False) -> list[Need]:
@@ -64,7 +63,8 @@ def _of_winner(winner: Winner, subject: Subject) -> Need:
 
 def _without_race(results: Results, catalog: Catalog, device: DeviceId, subject: Subject) -> Need:
     kernel = results.kernels.get(subject.kernel)
-    if kernel is None or not {kernel.facts.batch, *kernel.facts.sizes} <= {None, *subject.fields}:
+    numbers = {name for name, value in subject.fields.items() if isinstance(value, int)}
+    if kernel is None or not {kernel.facts.batch, *kernel.facts.sizes} <= {None, *numbers}:
         return Need(device, subject, "untuned")
     match = next(catalog.matches(kernel.facts, subject.fields, device), None)
     if match is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from tilefit.db import location as locations
 from tilefit.db.location import Where, locate
 from tilefit.db.preference import Match, holds_under, preferred
-from tilefit.db.records import Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version
+from tilefit.db.records import Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version, recency
 from tilefit.db.store import Store
 
 from .subjects import KernelInfo, Subject, Subjects
@@ -28,7 +28,7 @@ class Winner(NamedTuple):
 
 
 class Results:
-    """`kernels` adds what the database does not hold: operators' names, defaults and today's fingerprints.
+    """`kernels` adds what the database does not hold: operators' names, defaults and current fingerprints.
 
     `here` is a device that counts even if it has no results yet.
     """
@@ -58,7 +58,7 @@ class Results:
         # Runs are read last, so that a tuner which is writing cannot leave a record without its run.
         self.all_races = self._read(Store.races)
         self.all_benchmarks = self._read(Store.benchmarks)
-        self.runs = {run.id: run for run in sorted(self._read(Store.runs), key=lambda run: run.created)}
+        self.runs = {run.id: run for run in sorted(self._read(Store.runs), key=lambda run: recency(run.created))}
         known = {record.device for record in self.runs.values()} | {race.device for race in self.all_races}
         self._known_devices = sorted(known | ({here} if here else set()))
         self.devices = self._devices_named(device)
@@ -109,7 +109,7 @@ class Results:
         """Of every race and benchmark, oldest first."""
         found = [of_race(race, self.runs[race.run_id], self.subject_of(race)) for race in self.races]
         found += of_benchmarks(self.benchmarks, self.runs, self.subjects)
-        return sorted((timing for timing in found if timing.us), key=lambda timing: timing.created)
+        return sorted((timing for timing in found if timing.us), key=lambda timing: recency(timing.created))
 
     @cached_property
     def ceilings(self) -> dict[DeviceId, dict[str, float]]:

@@ -11,7 +11,7 @@ _USUAL_ORDER = ("m", "n", "k")
 
 
 class KernelInfo(NamedTuple):
-    """A kernel as it is today."""
+    """An installed kernel."""
 
     facts: KernelFacts
     operators: Mapping[str, Fields]
@@ -46,8 +46,10 @@ class Subject:
         values = (*self.shape.values(), *self.batch.values())
         return self.op, [(each, "") if isinstance(each, int) else (0, str(each)) for each in values]
 
-    def tune_command(self, batches: Iterable[object] = ()) -> str:
-        """For this problem, or for its shape at other batch sizes."""
+    def tune_command(self, batches: Iterable[object] = ()) -> str | None:
+        """For this problem, or for its shape at other batch sizes. None if it has a key that no kernel can have."""
+        if not all(name.isidentifier() for name in self.fields):
+            return None
         listed = ",".join(map(str, batches))
         fields = {**{name: listed or size for name, size in self.batch.items()}, **self.shape}
         return shlex.join(["tilefit", "tune", self.op, *(words({name: value}) for name, value in fields.items())])

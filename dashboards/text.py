@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tilefit.db.records import CLOCK_SKEW, now
+
 FORMAT = 1
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
@@ -43,6 +45,7 @@ _HEADINGS = {
 }
 _RATIOS = ("speedup", "least", "geometric mean", "most")
 _FORMATS = {"share_of_limit": "{:.0%}", "created": "{:%Y-%m-%d %H:%M}"}
+_LONG_AGO = pd.Timestamp(0, tz="UTC")
 _RIVALS = {"peer": "best peer, same run", "recorded": "best peer, recorded"}
 _EMPTY = "There are no results yet. Run `tilefit tune --model MODEL` or `tilefit bench OP`, then report again."
 
@@ -77,6 +80,8 @@ def _speed_ups(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     ratios = [tables["winners"].assign(over="heuristic")] if "winners" in tables else []
     if "benchmarks" in tables:
         timed = tables["benchmarks"]
+        # A date far in the future is wrong, and counts as older than all others.
+        timed = timed.assign(created=timed["created"].where(timed["created"] <= now() + CLOCK_SKEW, _LONG_AGO))
         latest = timed[timed["created"] == timed.groupby(["op", "problem"])["created"].transform("max")]
         rivals = latest.assign(over=latest["role"].map(_RIVALS))
         ratios.append(rivals.groupby(["op", "problem", "over"], as_index=False)["speedup"].min())

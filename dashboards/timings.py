@@ -32,7 +32,7 @@ class Timing:
     cost: Cost
     peers: tuple[Benchmark, ...] = ()
     """Fastest first."""
-    twin: int = 0
+    ordinal: int = 0
     """Numbers a run's problems that are stored alike, by their cost."""
 
     @property
@@ -93,6 +93,6 @@ def of_benchmarks(benchmarks: Iterable[Benchmark], runs: Mapping[str, Run], subj
             heuristic_us=heuristic.us if heuristic and ours.name != "heuristic" else None,
             cost=ours.cost,
             peers=tuple(each for each in contest if each.role in ("peer", "recorded") and each.us),
-            twin=seen[run.id, subject],
+            ordinal=seen[run.id, subject],
         )
         seen[run.id, subject] += 1

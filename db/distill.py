@@ -7,7 +7,7 @@ from typing import Any
 
 from .location import Where
 from .preference import source_changed
-from .records import Benchmark, KernelFacts, Race, Run, canonical, minor_version
+from .records import Benchmark, KernelFacts, Race, Run, canonical, minor_version, recency
 from .store import Store
 
 
@@ -23,7 +23,7 @@ def distill(
     """Writes the races that a lookup could prefer, with their runs, and returns them. `target` may be a source.
 
     Each Triton release keeps its own race. So does each version of a kernel's source, unless `kernels` says which is
-    today's. Of the benchmarks, each problem keeps those of its latest run on each device.
+    current. Of the benchmarks, each problem keeps those of its latest run on each device.
     """
     stores = [Store(source, read_only=True) for source in sources]
     races = _winning([race for store in stores for race in store.races() if keep(race)], kernels or {})
@@ -45,7 +45,7 @@ def _winning(races: Iterable[Race], kernels: Mapping[str, KernelFacts]) -> list[
         return kernel is None or not source_changed(race, kernel)
 
     best: dict[tuple[Any, ...], Race] = {}
-    for race in sorted(races, key=lambda race: (is_current(race), race.created, race.id)):
+    for race in sorted(races, key=lambda race: (is_current(race), recency(race.created), race.id)):
         source = "" if race.kernel in kernels else race.finalists[0].fingerprint
         best[race.kernel, race.device, canonical(race.problem), minor_version(race.triton), source] = race
     return [best[key] for key in sorted(best)]
@@ -55,6 +55,6 @@ def _latest(benchmarks: Sequence[Benchmark], runs: Mapping[str, Run]) -> list[Be
     def subject(benchmark: Benchmark) -> tuple[Any, ...]:
         return benchmark.op, canonical(benchmark.problem), runs[benchmark.run_id].device
 
-    oldest_first = sorted(benchmarks, key=lambda each: (runs[each.run_id].created, each.run_id))
+    oldest_first = sorted(benchmarks, key=lambda each: (recency(runs[each.run_id].created), each.run_id))
     latest = {subject(each): each.run_id for each in oldest_first}
     return [each for each in oldest_first if latest[subject(each)] == each.run_id]

@@ -1,4 +1,4 @@
-"""Today's tables. Results are immutable and have the same keys in every database, so a merge is a set union."""
+"""The current tables. Results are immutable and have the same keys in every database, so a merge is a set union."""
 
 from typing import Any
 

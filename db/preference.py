@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from .records import TESTED_TRITONS, KernelFacts, Race, canonical, minor_version
+from .records import TESTED_TRITONS, KernelFacts, Race, canonical, minor_version, recency
 
 
 class Match(NamedTuple):
@@ -30,7 +30,7 @@ def is_stale(race: Race, kernel: KernelFacts, *, shipped: bool = False) -> bool:
 
 def preference(match: Match) -> tuple[Any, ...]:
     """The greatest is preferred: fresh before stale, then the user's before the shipped, then the newest."""
-    return not match.stale, match.source == "user", match.race.created, match.race.id
+    return not match.stale, match.source == "user", recency(match.race.created), match.race.id
 
 
 def preferred(user: Iterable[Race], shipped: Iterable[Race], kernels: Mapping[str, KernelFacts]) -> list[Match]:

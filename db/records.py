@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
 Fields = Mapping[str, Any]
@@ -20,6 +20,9 @@ TESTED_TRITONS = ("3.6", "3.8", "3.9")
 BACK_TO_BACK, SEPARATED = "back-to-back", "separated"
 """How calls were timed: one straight after another, or with another kernel between them, as in a model."""
 
+CLOCK_SKEW = timedelta(days=1)
+"""How far another host's clock may be ahead of this one, a wrong time zone included."""
+
 
 def canonical(value: object) -> str:
     """The one spelling under which a problem, a config or any other JSON is stored and compared."""
@@ -27,10 +30,16 @@ def canonical(value: object) -> str:
 
 
 def words(fields: Fields) -> str:
-    """A problem or config as the `key=value` words that the command line reads."""
-    return " ".join(
-        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in fields.items()
-    )
+    """A problem or config as the `key=value` words that the command line reads, on one printable line."""
+    pairs = (f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in fields.items())
+    return printable(" ".join(pairs))
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With backslash escapes for the characters that a terminal would act on or hide, apart from those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in keep else repr(each)[1:-1] for each in text)
 
 
 def minor_version(version: str) -> str:
@@ -43,6 +52,11 @@ def new_id() -> str:
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def recency(created: datetime) -> tuple[bool, datetime]:
+    """Sorts the newest last. A date far in the future is wrong, and counts as older than all others."""
+    return created <= now() + CLOCK_SKEW, created
 
 
 class DeviceId(NamedTuple):
@@ -141,7 +155,7 @@ class Benchmark:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelFacts:
-    """What the database's readers must know of a kernel as it is today."""
+    """What the database's readers must know of the installed kernel."""
 
     name: str
     batch: str | None

@@ -34,7 +34,10 @@ def device_key(device: DeviceId) -> str:
 @functools.lru_cache(256)
 def device_from(key: str) -> DeviceId:
     name, arch, sm_count = key.rsplit(":", 2)
-    return DeviceId(label(name), _count(int(arch)), _count(int(sm_count)))
+    device = DeviceId(label(name), int(arch), int(sm_count))
+    is_real = bool(name.strip()) and 0 <= device.arch < 2**12 and 0 < device.sm_count < 2**16
+    _checked(key, is_real and key == device_key(device), "a device as NAME:ARCHITECTURE:SMS, with at least one SM")
+    return device
 
 
 def fields_from(spelled: str) -> Fields:
@@ -62,7 +65,7 @@ def run_from(row: Row) -> Run:
         kind=_one_of(row["kind"], ("tune", "bench")),
         device=device_from(row["device_id"]),
         versions={key: label(value) for key, value in json.loads(row["versions"]).items()},
-        ceilings={key: amount(value) for key, value in json.loads(row["ceilings"]).items()},
+        ceilings={key: _measure(value) for key, value in json.loads(row["ceilings"]).items()},
         created=_moment(row["created"]),
     )
 
@@ -83,7 +86,7 @@ def race_row(race: Race) -> Row:
 def race_from(row: Row) -> Race:
     evidence = json.loads(row["evidence"])
     finalists = tuple(
-        Finalist(_fields(config), amount(us), amount(spread), label(fingerprint))
+        Finalist(_fields(config), _measure(us), amount(spread), label(fingerprint))
         for config, us, spread, fingerprint in evidence["finalists"]
     )
     if not finalists:
@@ -91,12 +94,12 @@ def race_from(row: Row) -> Race:
     return Race(
         id=label(row["id"]),
         run_id=label(row["run_id"]),
-        kernel=label(row["kernel"]),
-        problem=fields_from(row["problem"]),
+        kernel=_operator(row["kernel"]),
+        problem=_problem(row["problem"]),
         device=device_from(row["device_id"]),
         triton=label(row["triton"]),
         finalists=finalists,
-        heuristic_us=None if evidence["heuristic_us"] is None else amount(evidence["heuristic_us"]),
+        heuristic_us=None if evidence["heuristic_us"] is None else _measure(evidence["heuristic_us"]),
         cost=_cost(*evidence["cost"]),
         created=_moment(row["created"]),
     )
@@ -110,8 +113,8 @@ def search_from(row: Row, trials: tuple[Trial, ...] = ()) -> SearchLog:
     return SearchLog(
         id=label(row["id"]),
         run_id=label(row["run_id"]),
-        kernel=label(row["kernel"]),
-        problem=fields_from(row["problem"]),
+        kernel=_operator(row["kernel"]),
+        problem=_problem(row["problem"]),
         trials=trials,
     )
 
@@ -139,7 +142,7 @@ def trial_from(row: Row) -> Trial:
         _count(row["number"]),
         dict(_shared_fields(row["config"])),
         _one_of(row["status"], _STATUSES),
-        None if us is None else amount(us),
+        None if us is None else _measure(us),
         None if reason is None else text(reason),
     )
 
@@ -157,13 +160,13 @@ def benchmark_from(row: Row) -> Benchmark:
     return Benchmark(
         id=label(row["id"]),
         run_id=label(row["run_id"]),
-        op=label(row["op"]),
-        kernel=label(row["kernel"]),
-        problem=fields_from(row["problem"]),
+        op=_operator(row["op"]),
+        kernel=_operator(row["kernel"]),
+        problem=_problem(row["problem"]),
         role=_one_of(row["role"], ("tuned", "heuristic", "peer", "recorded")),
         name=label(row["name"]),
         config=None if row["config"] is None else fields_from(row["config"]),
-        us=amount(row["us"]),
+        us=_measure(row["us"]),
         spread=amount(row["spread"]),
         cost=_cost(row["bytes"], row["flops"], row["unit"]),
     )
@@ -183,6 +186,11 @@ def label(value: Any) -> Any:
     return _checked(value, isinstance(value, str) and value.isprintable(), "printable text")
 
 
+def _operator(value: Any) -> Any:
+    """An operator's or a kernel's name goes into advised commands, where it must not pass for an option."""
+    return _checked(value, label(value).strip()[:1] not in ("", "-"), "the name of an operator or a kernel")
+
+
 def _one_of(value: Any, known: tuple[str, ...]) -> Any:
     return value if value in known else _checked(value, False, " or ".join(known))
 
@@ -196,6 +204,11 @@ def amount(value: Any) -> Any:
     return _checked(value, is_number and math.isfinite(value) and value >= 0, "a finite number, at least 0")
 
 
+def _measure(value: Any) -> Any:
+    """A time or a rate. Reports divide them by each other, which must not overflow."""
+    return _checked(value, amount(value) == 0 or 1e-9 < value < 1e21, "a time or a rate that could be measured")
+
+
 def _total(value: Any) -> Any:
     return int(_checked(value, amount(value) < 2**63, "a number below 2^63"))
 
@@ -203,6 +216,14 @@ def _total(value: Any) -> Any:
 def _fields(value: Any) -> Any:
     is_flat = isinstance(value, dict) and not any(isinstance(each, dict | list) for each in value.values())
     return _checked(value, is_flat, "names with plain values")
+
+
+def _problem(spelled: str) -> Fields:
+    problem = fields_from(spelled)
+    for value in problem.values():
+        is_plain = isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**64)
+        _checked(value, is_plain, "text, a boolean or a 64-bit integer in a problem")
+    return problem
 
 
 def _cost(moved: Any, flops: Any, unit: Any) -> Cost:

@@ -1,9 +1,11 @@
 """Writes and reads results."""
 
 import collections
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
 from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
@@ -11,10 +13,15 @@ import sqlalchemy as sa
 from . import models, rows
 from .database import Database
 from .location import Where, locate
-from .records import Benchmark, DeviceId, Race, Run, SearchLog
+from .records import CLOCK_SKEW, Benchmark, DeviceId, Race, Run, SearchLog, canonical, now
 from .tables import Record, checked, rows_of
 
 _Record = TypeVar("_Record")
+
+_LATEST_AHEAD = sa.select(sa.func.max(models.races.c.created)).where(
+    *(models.races.c[name] == sa.bindparam(name) for name in ("kernel", "device_id", "problem")),
+    models.races.c.created.between(sa.bindparam("now"), sa.bindparam("limit")),
+)
 
 
 class Store:
@@ -48,7 +55,7 @@ class Store:
     def add_within(self, connection: sa.Connection, records: Iterable[Record]) -> None:
         pending: dict[sa.Table, list[rows.Row]] = collections.defaultdict(list)
         for record in records:
-            for table, row in rows_of(record):
+            for table, row in rows_of(_dated_last(connection, record) if isinstance(record, Race) else record):
                 pending[table].append(checked(table, row))
         for table in models.RESULTS:
             if pending[table]:
@@ -102,6 +109,18 @@ class Store:
         if malformed:
             warnings.warn(f"tilefit: passing over {malformed} malformed rows of {self.location}", stacklevel=3)
         return records
+
+
+def _dated_last(connection: sa.Connection, race: Race) -> Race:
+    """The newest race decides, so a new one is dated after those of its problem from a host whose clock is ahead."""
+    moment = now()
+    subject = {"kernel": race.kernel, "device_id": rows.device_key(race.device), "problem": canonical(race.problem)}
+    span = {"now": rows.timestamp(max(moment, race.created)), "limit": rows.timestamp(moment + CLOCK_SKEW)}
+    ahead = connection.scalar(_LATEST_AHEAD, subject | span)
+    with contextlib.suppress(*rows.MALFORMED):
+        if ahead:
+            return dataclasses.replace(race, created=datetime.fromisoformat(ahead) + timedelta(microseconds=1))
+    return race
 
 
 def _narrowed(query: sa.Select[Any], table: sa.Table, **wanted: str | None) -> sa.Select[Any]:

@@ -38,4 +38,6 @@ def checked(table: sa.Table, row: rows.Row) -> rows.Row:
         case models.runs:
             return rows.run_row(rows.run_from(row))
         case _:
-            return rows.device_row(rows.device_from(row["id"]))
+            if row != (expected := rows.device_row(rows.device_from(row["id"]))):
+                raise ValueError(f"the device's name, architecture and SM count are not those of its id {row['id']!r}")
+            return expected

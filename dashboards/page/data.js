@@ -17,7 +17,7 @@ DATA.searches.forEach((search, index) => {
 });
 
 const raceKey = (row) => `${row.device.name} ${row.subject.key}`;
-const problemKey = (timing) => `${timing.subject.op} ${timing.subject.key} ${timing.twin}`;
+const problemKey = (timing) => `${timing.subject.op} ${timing.subject.key} ${timing.ordinal}`;
 const DECIDING = new Map(
   DATA.searches
     .filter(({ state }) => state === "in use" || state === "stale")

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilefit.db.records import DeviceId, Race, Run, Trial, minor_version, words
+from tilefit.db.records import DeviceId, Fields, Race, Run, Trial, minor_version, words
 
 from ..configs import Positions
 from ..gaps import Need, by_shape
@@ -38,7 +38,7 @@ class PageData:
             # These come last, since the above fill them.
             "runs": [self._run(self._results.runs[run_id]) for run_id in self._runs],
             "subjects": [self._subject(subject) for subject in self._subjects],
-            "configs": self._configs.as_configs(),
+            "configs": _finite(self._configs.as_configs()),
             "devices": [self._device(device) for device in self._devices],
         }
 
@@ -49,7 +49,7 @@ class PageData:
         return {
             **self._placed(timing.device, timing.subject),
             "run": self._runs[timing.run_id],
-            "twin": timing.twin,
+            "ordinal": timing.ordinal,
             "won": timing.id in self._winners,
             "config": self._configs.of_config(timing.config),
             "us": _rounded(timing.us),
@@ -140,8 +140,13 @@ def _packed(searches: Sequence[Sequence[Trial]]) -> str:
         ]
         for trials in searches
     ]
-    text = json.dumps({"searches": rows, "configs": configs.as_configs()}, separators=(",", ":"))
+    text = json.dumps({"searches": rows, "configs": _finite(configs.as_configs())}, separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
+
+
+def _finite(configs: Sequence[Fields]) -> list[Fields]:
+    """A knob may be infinite, which a browser's JSON has no number for."""
+    return json.loads(json.dumps(configs), parse_constant=str)
 
 
 def _rounded(us: float | None) -> float | None:

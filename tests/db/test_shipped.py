@@ -1,4 +1,4 @@
-"""The shipped database belongs to today's kernels, and covers what it promises."""
+"""The shipped database belongs to the current kernels, and covers what it promises."""
 
 import runpy
 from pathlib import Path
@@ -23,7 +23,7 @@ def test_it_is_small():
     assert SHIPPED.stat().st_size < 5_000_000
 
 
-def test_every_row_is_valid_for_todays_kernels(races):
+def test_every_row_is_valid_for_the_current_kernels(races):
     assert races
     assert [race for race in races if not SHIP["is_current"](race)] == []
 

@@ -2,14 +2,17 @@ import json
 import math
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
-from results import H100, RUN, TRIALS, benchmark, contents, filled, problem, race, with_trials
+from results import FACTS, H100, RUN, TRIALS, benchmark, contents, filled, problem, race, with_trials
 
-from tilefit.db import models
+from tilefit.db import models, records
+from tilefit.db.distill import distill
 from tilefit.db.errors import DatabaseError
-from tilefit.db.records import SearchLog, Trial
+from tilefit.db.lookup import Catalog
+from tilefit.db.records import SearchLog, Trial, now
 from tilefit.db.store import Store
 
 
@@ -31,6 +34,16 @@ def test_writing_again_changes_nothing(where):
     before = contents(where)
     filled(where, won)
     assert contents(where) == before
+
+
+@pytest.mark.parametrize("hours", [0.1, 14, 90_000])
+def test_a_race_dated_in_the_future_yields_to_a_new_winner(where, tmp_path, monkeypatch, hours):
+    filled(where, race(), race(created=now() + timedelta(hours=hours)))
+    filled(where, race(id="new", created=now()))
+    for later in (now(), now() + timedelta(days=7)):
+        monkeypatch.setattr(records, "now", lambda later=later: later)
+        assert next(Catalog(where, strict=True).matches(FACTS, problem(), H100)).race.id == "new"
+    assert [each.id for each in distill([where], tmp_path / "winners.sqlite")] == ["new"]
 
 
 def test_a_reason_may_hold_any_bytes(where):

@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from results import FACTS, H100, RUN, benchmark, contents, filled, problem, race, with_trials
@@ -76,6 +77,11 @@ DAMAGE = {
     "finite number": lambda text: text.replace('"us": 2.5', '"us": NaN'),
     "lacks 'role'": lambda text: text.replace('"role"', '"part"'),
     "does not hold": lambda text: text.replace('"run_id": "run", "op"', '"run_id": "gone", "id": "new", "op"'),
+    "at least one SM": lambda text: text.replace("h100:90:132", "h100:90:0"),
+    "not those of its id": lambda text: text.replace('"sm_count": 132', '"sm_count": 4'),
+    "could be measured": lambda text: text.replace('"us": 2.5', '"us": 1e-320'),
+    "64-bit integer": lambda text: text.replace('"n": 4096', '"n": NaN'),
+    "name of an operator": lambda text: text.replace('"Zed"', '"--import=marker.py"'),
     "version 2": lambda text: text.replace('"version": 1', '"version": 2'),
     "neither": lambda text: "m,n,k\n1,2,3\n",
 }
@@ -132,7 +138,7 @@ def test_a_winners_file_keeps_what_any_lookup_could_prefer(where, tmp_path, db):
     assert list(target.parent.iterdir()) == [target]
 
 
-def test_the_shipped_file_keeps_todays_winners_and_the_latest_benchmarks(database):
+def test_the_shipped_file_keeps_the_current_winners_and_the_latest_benchmarks(database):
     kept, later = [race(day=1), race(32, day=2)], Run(kind="bench", device=H100, versions={})
     latest = benchmark(run_id=later.id)
     filled(database, race(day=5, fingerprint="old"), race(kernel="gone"), *kept).add([later, benchmark(), latest])
@@ -149,6 +155,54 @@ def test_an_export_never_replaces_a_working_database(database, exported, db):
     assert db("export", database, "--db", exported.with_suffix(".sqlite"))[0] == 2
     assert db("export", database)[0] == db("export", database.with_suffix(".csv"))[0] == db("export")[0] == 2
     assert contents(database) == before
+
+
+def test_an_export_that_was_tuned_into_is_replaced_only_once_merged(database, tmp_path, db):
+    filled(database, race(1))
+    target = tmp_path / "winners.sqlite"
+    assert db("export", target)[0] == 0
+    filled(target, race(2), race(3))
+    before = contents(target)
+    code, output = db("export", target)
+    assert (code, contents(target)) == (2, before) and "2 of its results would be lost" in output
+    assert db("merge", target)[0] == db("export", target)[0] == 0
+    assert contents(target)[2] == before[2]
+
+
+@pytest.mark.parametrize("name", ["winners.sqlite", "results.jsonl"])
+def test_an_export_keeps_an_old_file_that_holds_more(database, tmp_path, db, name):
+    target = tmp_path / name
+    for day in (0, 1):
+        filled(database, race(day=day))
+        assert "backup" not in json.loads(db("export", target, "--json")[1])
+    for old in (target.read_bytes(), b'{"format": "tilefit-traffic", "version": 1}'):
+        target.write_bytes(old)
+        code, output = db("export", target, "--json", "--db", filled(tmp_path / "other.sqlite", race(2)).location)
+        assert code == 0 and Path(json.loads(output)["backup"]).read_bytes() == old != target.read_bytes()
+
+
+def test_an_export_leaves_another_programs_database_alone(database, tmp_path, db):
+    filled(database, race())
+    sqlite3.connect(tmp_path / "notes.db").execute("CREATE TABLE notes (text)").connection.close()
+    code, output = db("export", tmp_path / "notes.db")
+    assert code == 2 and "not a tilefit database" in output
+
+
+def test_moving_results_needs_no_recent_sqlite(exported, database, tmp_path, db, monkeypatch):
+    connect, statements = sqlite3.connect, []
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(statements.append)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    assert "Added 3 races, 6 trials, 2 benchmarks" in db("import", exported)[1]
+    assert "Wrote 3 races" in db("export", tmp_path / "winners.sqlite")[1]
+    ours = "\n".join(each for each in statements if "alembic_version" not in each)  # Alembic asks for the version.
+    assert "INSERT INTO races" in ours and "RETURNING" not in ours and "VACUUM INTO" not in ours
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 22, 0))
+    assert "needs SQLite 3.24" in db("import", exported)[1]
 
 
 def test_pruning_drops_only_old_trials(where, db):

@@ -19,6 +19,19 @@ import pytest
 
 PASSWORD = "s3cret-Pw"
 
+_POOL = """
+[databases]
+* = host=127.0.0.1 port={server}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = plain
+auth_file = users
+pool_mode = transaction
+default_pool_size = 1
+"""
+
 
 def unavailable(reason):
     """CI must run every test; a developer need not install servers."""
@@ -68,16 +81,16 @@ class Server:
     def connect(self, database="postgres"):
         return self._driver.connect(self.url(database).replace("+psycopg", ""), autocommit=True)
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"test_{uuid.uuid4().hex}"
         with self.connect() as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
     def start(self):
         command = [self._programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as)
-        eventually(self._answers)
+        eventually(lambda: self._answers(self._process, self.url("postgres")))
 
     def stop(self):
         self._process.send_signal(signal.SIGINT)
@@ -100,9 +113,24 @@ class Server:
         finally:
             server.resume()
 
-    def _answers(self):
-        assert self._process.poll() is None, "PostgreSQL did not start"
-        with contextlib.suppress(self._driver.OperationalError), self.connect():
+    @contextlib.contextmanager
+    def pooled(self, url):
+        """The URL through a PgBouncer that gives every transaction the same one connection to the server."""
+        program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer") or unavailable("no PgBouncer")
+        port = free_port()
+        (self._folder / "users").write_text(f'"owner" "{PASSWORD}"')
+        (self._folder / "pool.ini").write_text(_POOL.format(server=self.port, port=port))
+        with subprocess.Popen([program, "pool.ini"], stderr=subprocess.DEVNULL, **self._as) as process:
+            try:
+                pooled = url.replace(f":{self.port}/", f":{port}/")
+                eventually(lambda: self._answers(process, pooled))
+                yield pooled
+            finally:
+                process.kill()
+
+    def _answers(self, process, url):
+        assert process.poll() is None, f"{process.args[0]} did not start"
+        with contextlib.suppress(self._driver.OperationalError), self._driver.connect(url.replace("+psycopg", "")):
             return True
 
     def _remove(self):

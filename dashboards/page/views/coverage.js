@@ -6,7 +6,7 @@ const STATUSES = new Map([
   ["untuned", { colour: COLOURS.vermilion, tone: "bad", meaning: "left to the heuristic" }],
   ["nearest", { colour: COLOURS.orange, meaning: "borrowing a neighbour's config" }],
   ["stale", { colour: COLOURS.sky, meaning: "in use, but due a recheck" }],
-  ["tuned", { colour: COLOURS.blue, tone: "good", meaning: "raced with today's code" }],
+  ["tuned", { colour: COLOURS.blue, tone: "good", meaning: "raced with the installed code" }],
 ]);
 
 const problemsIn = (needs) => sum(needs.map((need) => Math.max(need.batches.length, 1)));
@@ -47,7 +47,7 @@ function coverageView(scope) {
             textColumn("Status", (row) => row.status, { tone: (row) => STATUSES.get(row.status).tone }),
             wideColumn("Detail", detailOf),
             numberColumn("Problems", (row) => problemsIn([row]), whole),
-            wideColumn("Command", (row) => row.command, { node: (row) => command(row.command) }),
+            wideColumn("Command", (row) => row.command, { node: (row) => row.command && command(row.command) }),
           ],
           open,
         ),
