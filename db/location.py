@@ -71,6 +71,8 @@ class Location:
 
     def error(self, action: str, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        if getattr(cause, "sqlite_errorname", None) in ("SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_WRITE"):
+            reason += "; the disk may be full"
         for _, secret in self.secrets:
             # As a word, so that a short password does not give itself away by the holes that it leaves.
             reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", reason)

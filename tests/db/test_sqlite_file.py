@@ -100,7 +100,7 @@ def test_a_database_on_a_full_disk_is_read_whole(database, is_in_log):
     with full_disk():
         assert len(Store(database, read_only=True).races()) == 2
         assert Catalog().devices() == [H100]
-        with pytest.raises(DatabaseError, match="cannot write"):
+        with pytest.raises(DatabaseError, match="disk may be full"):
             store.add([race(3)])
     store.add([race(3)])
     assert len(store.races()) == 3
