@@ -2,6 +2,8 @@
 
 import gc
 import json
+import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -59,6 +61,26 @@ def test_a_regression_past_the_threshold_exits_1(tilefit, results):
         assert "0 faster, 1 slower" in tilefit(f"compare previous latest --threshold {threshold}").out
     (change,) = json.loads(tilefit("compare previous latest --threshold 19% --json", code=1).out)
     assert (change["before"]["us"], change["after"]["us"], change["regression"]) == (10, 12, True)
+
+
+def test_the_manuals_ci_recipe_benchmarks_the_baselines_winners(tilefit, results, database):
+    manual = (Path(__file__).parents[2] / "docs/reports.md").read_text()
+    prepare, bench, compare = re.findall(r"^tilefit (.* --db ci\.sqlite)$", manual, re.MULTILINE)
+    tilefit("db export baseline.jsonl")
+    tilefit(prepare)
+    job = Store(bench.split()[-1])
+    assert job.races() == Store(database).races()
+    timed = run("job", "bench", day=3)
+    job.add([timed, *benched(timed, 16, 20.0, op="fp8_scaled_mm", kernel="scaled_mm", problem=PROBLEM)])
+    assert "1 of 1 got slower" in tilefit(compare, code=1).err
+
+
+def test_a_report_keeps_the_link_and_the_mode_of_the_file_that_it_replaces(tilefit, results):
+    Path("real.csv").touch(0o600)
+    Path("link.csv").symlink_to("real.csv")
+    tilefit("report --out link.csv")
+    assert Path("link.csv").is_symlink() and Path("real.csv").stat().st_mode & 0o777 == 0o600
+    assert len(pd.read_csv("real.csv")) == 3
 
 
 @pytest.mark.parametrize(
