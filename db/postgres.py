@@ -38,7 +38,8 @@ def parse(after_scheme: str) -> tuple[str, dict[str, str]]:
 
 def connect(url: str, secrets: Mapping[str, str], *, write: bool) -> psycopg.Connection[Any]:
     settings: dict[str, Any] = {**_DEFAULTS, **psycopg.conninfo.conninfo_to_dict(url), **secrets}
-    connection = psycopg.connect(**settings | {"client_encoding": "UTF8"}, prepare_threshold=None)
+    settings["client_encoding"] = "UTF8"  # From an SQL_ASCII database, text would otherwise come as bytes.
+    connection = psycopg.connect(**settings, prepare_threshold=None)
     connection.read_only = not write
     # Whatever the server's default: at a stricter level, two writers of one row would fail instead of taking turns.
     levels = psycopg.IsolationLevel
