@@ -45,9 +45,8 @@ def export(source: Store, target: Path) -> Exported:
 def _needs_backup(target: Path, source: Store) -> bool:
     """Refuses a database that is in use, since whoever uses it would not look for a backup."""
     header = sqlite_header(target)
-    if (
-        header[18:19] == b"\2"
-    ):  # The mark of a write-ahead log, which the databases that we create have and exports lack.
+    # The mark of a write-ahead log, which the databases that we create have and exports lack.
+    if header[18:19] == b"\2":
         raise ValueError(f"{target} is a working database, whose results would be lost; write to another file")
     try:
         held = {(table, row.get("id")) for table, row in read(locate(target.absolute()))}

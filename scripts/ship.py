@@ -62,7 +62,7 @@ def measure(working: Path, trials: int, engine: str | None) -> list[str]:
 
 
 def is_current(record: Race | Benchmark) -> bool:
-    """Whether today's kernels take every finalist as it is stored."""
+    """Whether the present kernels take every finalist as it is stored."""
     kernel = KERNELS.get(record.kernel)
     if kernel is None or isinstance(record, Benchmark):
         return kernel is not None
