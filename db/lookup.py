@@ -104,7 +104,7 @@ class Catalog:
         key = kernel.name, kernel.batch, kernel.sizes, tuple(kernel.defaults.items()), device
         if key not in self._neighbourhoods:
             problems = (snapshot.problems.get((kernel.name, device), "") for snapshot in self._read().values())
-            self._neighbourhoods[key] = Neighbourhood(kernel, "\n".join(problems))
+            self._neighbourhoods[key] = Neighbourhood(kernel, "\n".join(problems).split("\n"))
         return self._neighbourhoods[key]
 
     def _read(self) -> _Snapshots:

@@ -2,117 +2,115 @@
 
 import bisect
 import collections
-import contextlib
 import functools
+import itertools
+import json
 import math
 import operator
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from . import rows
-from .records import Fields, KernelFacts, canonical
+from .records import Fields, KernelFacts
 
-_BATCH_REACH = 2
+BATCH_REACH = 2
+"""The ratio within which two batch sizes are neighbours."""
+
+_LEAST_PREFILL = 512
 
 _Sizes = tuple[int, ...]
+_Shape = tuple[tuple[int, str], ...]
+"""Problems that differ only in their batch size: that size and the problem's JSON, in ascending order."""
 
-
-class _Shape:
-    """Problems that differ only in their batch size."""
-
-    def __init__(self, kernel: KernelFacts) -> None:
-        self._kernel = kernel
-        self.problems: list[str] = []
-
-    @functools.cached_property
-    def by_batch(self) -> dict[int, set[str]]:
-        """A problem has a second spelling if it was also stored before one of its fields existed."""
-        grouped = collections.defaultdict(set)
-        for problem in self.problems:
-            with contextlib.suppress(*rows.MALFORMED):
-                grouped[_split(self._kernel, rows.fields_from(problem))[2]].add(problem)
-        return dict(grouped)
-
-    @functools.cached_property
-    def batches(self) -> list[int]:
-        return sorted(self.by_batch)
-
-    @property
-    def largest(self) -> int:
-        return max(self.batches[-1:], default=0)
-
-    def near(self, batch: int) -> list[int]:
-        """Tuned batch sizes within reach. Those at or above come first, since their tiles fit."""
-        low = bisect.bisect_left(self.batches, batch / _BATCH_REACH)
-        middle = bisect.bisect_left(self.batches, batch)
-        high = bisect.bisect_right(self.batches, batch * _BATCH_REACH)
-        return self.batches[middle:high] + self.batches[low:middle][::-1]
+_batch_of = operator.itemgetter(0)
 
 
 class _Family:
     """The shapes that agree in every exact field."""
 
-    def __init__(self, kernel: KernelFacts) -> None:
-        self.shapes: dict[_Sizes, _Shape] = collections.defaultdict(lambda: _Shape(kernel))
+    def __init__(self, shapes: dict[_Sizes, _Shape]) -> None:
+        self.shapes = shapes
+        self.largest = max(map(_largest, shapes.values()))
         self.by_distance = functools.lru_cache(64)(self._by_distance)
+        self._points = [(_logs(sizes), sizes) for sizes in sorted(shapes, reverse=True)]
 
-    def capped(self, batch: int) -> int:
-        """The batch size, or the largest tuned of any shape if that is smaller."""
-        is_reached = any(shape.largest >= batch for shape in self.shapes.values())
-        return batch if is_reached else max(shape.largest for shape in self.shapes.values())
-
-    @functools.cached_property
-    def _points(self) -> list[tuple[tuple[float, ...], _Sizes]]:
-        return [(_logs(sizes), sizes) for sizes in sorted(self.shapes, reverse=True)]
-
-    def _by_distance(self, wanted: _Sizes) -> list[_Shape]:
+    def _by_distance(self, wanted: _Sizes) -> tuple[_Shape, ...]:
         """The other shapes, by the log ratios of their sizes. The larger wins a tie."""
         here = _logs(wanted)
         ordered = sorted(self._points, key=lambda point: int(math.dist(point[0], here) * 1e9 + 0.5))
-        return [self.shapes[sizes] for _, sizes in ordered if sizes != wanted]
+        return tuple(self.shapes[sizes] for _, sizes in ordered if sizes != wanted)
 
 
 class Neighbourhood:
-    def __init__(self, kernel: KernelFacts, problems: str) -> None:
-        """`problems` has the canonical JSON of one on each line."""
+    def __init__(self, kernel: KernelFacts, problems: Iterable[str]) -> None:
+        """`problems` are JSON, as stored. Malformed ones are passed over."""
         self._kernel = kernel
-        self._families: dict[frozenset[Any], _Family] = collections.defaultdict(lambda: _Family(kernel))
-        # With the batch sizes blanked in the text, each shape's JSON is parsed only once.
-        field = f"{canonical(kernel.batch)}:"
-        shapes = re.sub(re.escape(field) + r"\d+", field.replace("\\", "\\\\") + "0", problems)
-        grouped = collections.defaultdict(list)
-        for shape, problem in zip(shapes.split("\n"), problems.split("\n"), strict=True):
-            grouped[shape].append(problem)
-        for shape, members in grouped.items():
+        families: dict[frozenset[Any], dict[_Sizes, _Shape]] = collections.defaultdict(dict)
+        for fields, members in _by_shape(kernel, problems).items():
             try:
-                exact, sizes, _ = _split(kernel, rows.fields_from(shape))
+                exact, sizes = _split(kernel, dict(fields))
             except rows.MALFORMED:
                 continue
-            self._families[exact].shapes[sizes].problems += members
+            families[exact][sizes] = tuple(sorted({*families[exact].get(sizes, ()), *members}))
+        self._families = {exact: _Family(shapes) for exact, shapes in families.items()}
 
-    def around(self, problem: Fields) -> Iterator[tuple[bool, set[str]]]:
-        """The tuned problems within reach, nearest first: whether each is this very one, and its spellings."""
-        exact, sizes, batch = _split(self._kernel, problem)
+    def around(self, problem: Fields) -> Iterator[tuple[bool, list[str]]]:
+        """The tuned problems within reach, nearest first: whether each is this very one, and its spellings.
+
+        A problem has a second spelling if it was also stored before one of its fields existed.
+        """
+        exact, sizes = _split(self._kernel, problem)
+        batch = {**self._kernel.defaults, **problem}[self._kernel.batch] if self._kernel.batch else 0
         family = self._families.get(exact)
         if family is None:
             return
         if shape := family.shapes.get(sizes):
-            for tuned in shape.near(min(batch, shape.largest)):
-                yield tuned == batch, shape.by_batch[tuned]
-        # Not each shape's own largest, or one that was tuned for decoding alone would answer for a prefill.
-        capped = family.capped(batch)
+            for tuned, spellings in _near(shape, _capped(batch, _largest(shape))):
+                yield tuned == batch, spellings
+        # Capped by the family's largest, so that shapes which were tuned further up are preferred.
         for shape in family.by_distance(sizes):
-            for tuned in shape.near(capped):
-                yield False, shape.by_batch[tuned]
+            for _, spellings in _near(shape, _capped(batch, family.largest)):
+                yield False, spellings
 
 
-def _split(kernel: KernelFacts, problem: Fields) -> tuple[frozenset[Any], _Sizes, int]:
-    """Its exact fields, sizes and batch size."""
+def _by_shape(kernel: KernelFacts, problems: Iterable[str]) -> dict[tuple[Any, ...], list[tuple[int, str]]]:
+    """Groups problems by all their fields but the batch size. A first launch waits for this loop, so it does little."""
+    grouped = collections.defaultdict(list)
+    absent = kernel.defaults.get(kernel.batch) if kernel.batch else 0
+    for problem in problems:
+        try:
+            fields = json.loads(problem)
+            batch = operator.index(fields.pop(kernel.batch, absent))
+            grouped[tuple(fields.items())].append((batch, problem))
+        except rows.MALFORMED:
+            continue
+    return grouped
+
+
+def _capped(batch: int, largest: int) -> int:
+    """The largest tuned batch size stands for those above it, but a decode's never stands for a prefill's."""
+    return batch if largest < _LEAST_PREFILL <= batch else min(batch, largest)
+
+
+def _near(shape: _Shape, batch: int) -> Iterator[tuple[int, list[str]]]:
+    """Tuned batch sizes within reach, with their problems. Those at or above come first, since their tiles fit."""
+    low = bisect.bisect_left(shape, batch / BATCH_REACH, key=_batch_of)
+    middle = bisect.bisect_left(shape, batch, key=_batch_of)
+    high = bisect.bisect_right(shape, batch * BATCH_REACH, key=_batch_of)
+    for tuned, members in itertools.groupby(shape[middle:high] + shape[low:middle][::-1], _batch_of):
+        yield tuned, [problem for _, problem in members]
+
+
+def _largest(shape: _Shape) -> int:
+    return _batch_of(shape[-1])
+
+
+def _split(kernel: KernelFacts, problem: Fields) -> tuple[frozenset[Any], _Sizes]:
+    """Its exact fields and its sizes."""
     fields = {**kernel.defaults, **problem}
-    batch = operator.index(fields.pop(kernel.batch)) if kernel.batch else 0
+    fields.pop(kernel.batch or "", None)
     sizes = tuple(map(operator.index, map(fields.pop, kernel.sizes)))
-    return frozenset(fields.items()), sizes, batch
+    return frozenset(fields.items()), sizes
 
 
 def _logs(sizes: _Sizes) -> tuple[float, ...]:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tilefit.db.lookup import Catalog
+from tilefit.db.neighbours import BATCH_REACH
 from tilefit.db.records import Race, words
 from tilefit.db.settings import switch
 
@@ -71,7 +72,7 @@ def ranked(kernel: Kernel, problem: Problem, device: Device, catalog: Catalog) -
 def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) -> bool:
     """Whether the race's best finalist that can run this problem also fits it: its tiles may spill into one more wave.
 
-    A race of the same sizes is trusted over the estimates, unless its config fits clearly worse here than there.
+    A race of a like problem is trusted over the estimates, unless its config fits clearly worse here than there.
     """
     config = next(filter(None, (kernel.validated(problem, each.config, device) for each in race.finalists)), None)
     if config is None or device.interprets:
@@ -80,7 +81,7 @@ def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) 
     tuned = problem._replace(**{key: value for key, value in race.problem.items() if key in sizes})
     variant = kernel.variant(config["variant"])
     searched, misfit = variant.searches(problem, config, device), variant.misfit(problem, config, device)
-    if any(getattr(tuned, size) != getattr(problem, size) for size in kernel.sizes):
+    if not _are_alike(kernel, tuned, problem, device):
         return (
             searched
             and misfit <= _TOLERATED_MISFIT
@@ -89,6 +90,15 @@ def _carries_over(kernel: Kernel, race: Race, problem: Problem, device: Device) 
     if not searched and variant.searches(tuned, config, device):
         return False
     return misfit <= _TOLERATED_MISFIT * max(variant.misfit(tuned, config, device), 1)
+
+
+def _are_alike(kernel: Kernel, tuned: Problem, problem: Problem, device: Device) -> bool:
+    """Whether they have the same sizes, and batch sizes that are neighbours or that the heuristic treats the same."""
+    if any(getattr(tuned, size) != getattr(problem, size) for size in kernel.sizes):
+        return False
+    if kernel.batch is None or getattr(problem, kernel.batch) <= BATCH_REACH * getattr(tuned, kernel.batch):
+        return True
+    return kernel.heuristics(tuned, device)[0] == kernel.heuristics(problem, device)[0]
 
 
 class Chooser:

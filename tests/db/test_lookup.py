@@ -84,6 +84,13 @@ def test_another_shapes_decode_winner_does_not_serve_a_prefill():
     assert found([decode, prefill], problem(8192)) == [prefill]
 
 
+@pytest.mark.parametrize("fields", [{}, {"n": 4000}])
+def test_a_decode_race_serves_larger_decodes_but_no_prefill(fields):
+    decode = race(16, fields=fields)
+    assert [found([decode], problem(m)) for m in (256, 512, 65536)] == [[decode], [], []]
+    assert found([race(8192, fields=fields)], problem(16)) == []
+
+
 def test_an_absent_field_means_its_default():
     old = race(problem={"n": 4096, "k": 4096, "dtype": "fp8"})
     facts = dataclasses.replace(FACTS, defaults={"bias": False, "m": 16})
@@ -108,7 +115,7 @@ def test_the_first_match_is_what_a_plain_scan_finds(tuned, m):
     races = found([race(each, fields={"n": n}) for each, n in tuned], problem(m, n=128))
     same = sorted(each for each, n in tuned if n == 128)
     reachable = [each for each in same if m <= each <= 2 * m] + [each for each in same[::-1] if m / 2 <= each < m]
-    reachable += [each for each in same[-1:] if each < m]
+    reachable += [each for each in same[-1:] if each < m < 512]
     assert [each.problem["m"] for each in races if each.problem["n"] == 128][:1] == reachable[:1]
     assert len({each.id for each in races}) == len(races)
 

@@ -205,6 +205,25 @@ def test_a_decode_race_does_not_serve_a_prefill_above_it():
     assert first_choice(races, tuned._replace(m=8192), FUSED_EXPERTS).config["BLOCK_M"] == 128
 
 
+@pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.batch and kernel.usual])
+def test_races_of_one_phase_never_serve_the_other(name):
+    kernel = KERNELS[name]
+    decode, prefill = (kernel.usual[0]._replace(**{kernel.batch: m}) for m in (16, 65536))
+    for tuned, wanted in ((decode, prefill), (prefill, decode)):
+        races = [race(H100, *kernel.heuristics(tuned, H100), problem=tuned, kernel=kernel)]
+        assert first_choice(races, wanted, kernel)[:2] == (kernel.heuristics(wanted, H100)[0], "heuristic")
+
+
+@pytest.mark.parametrize("m", [16, 512])
+def test_few_rows_for_each_expert_do_not_serve_many(m):
+    kernel = KERNELS["grouped_fp8_blockwise_mm"]
+    tuned = kernel.problem(m, 7168, 128, 256)
+    unsearched = kernel.heuristics(tuned, H100)[0] | {"num_stages": 5}
+    races = [race(H100, unsearched, problem=tuned, kernel=kernel)]
+    assert first_choice(races, tuned._replace(m=2 * m), kernel).config == unsearched
+    assert first_choice(races, tuned._replace(m=65536), kernel).config["variant"] == "gluon"
+
+
 def test_an_unusual_winner_serves_its_own_weights_but_not_others():
     tuned = ScaledProblem(512, 4096, 4096, "int8")
     usual, unusual = SCALED_MM.heuristics(tuned, H100)
