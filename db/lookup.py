@@ -1,23 +1,24 @@
 """What launches know of the databases."""
 
 import contextlib
-import threading
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from . import location as locations
 from .errors import DatabaseError
-from .impatient import ImpatientSnapshot
+from .forking import fork_safe_lock
 from .location import Where, locate, uses_shipped
 from .neighbours import Neighbourhood
 from .preference import Match, is_stale, preference
 from .records import DeviceId, Fields, KernelFacts, Race, minor_version
+from .serving_snapshot import ServingSnapshot
 from .snapshot import Snapshot, read_snapshot
 
 _Snapshots = dict[Literal["shipped", "user"], Snapshot]
 
-_first_reading = threading.Lock()
+_first_reading = fork_safe_lock()
 
 
 class Catalog:
@@ -79,7 +80,7 @@ class Catalog:
             )
         return self._raced[key]
 
-    def _ranked(self, kernel: KernelFacts, device: DeviceId, spellings: set[str]) -> list[Match]:
+    def _ranked(self, kernel: KernelFacts, device: DeviceId, spellings: list[str]) -> list[Match]:
         matches = (
             Match(race, origin, is_stale(race, kernel, shipped=origin == "shipped"))
             for origin, snapshot in self._read().items()
@@ -103,8 +104,8 @@ class Catalog:
     def _neighbourhood(self, kernel: KernelFacts, device: DeviceId) -> Neighbourhood:
         key = kernel.name, kernel.batch, kernel.sizes, tuple(kernel.defaults.items()), device
         if key not in self._neighbourhoods:
-            problems = (snapshot.problems.get((kernel.name, device), "") for snapshot in self._read().values())
-            self._neighbourhoods[key] = Neighbourhood(kernel, "\n".join(problems).split("\n"))
+            problems = (snapshot.problems.get((kernel.name, device), ()) for snapshot in self._read().values())
+            self._neighbourhoods[key] = Neighbourhood(kernel, itertools.chain(*problems))
         return self._neighbourhoods[key]
 
     def _read(self) -> _Snapshots:
@@ -112,7 +113,7 @@ class Catalog:
             with _first_reading:
                 self._snapshots = self._snapshots or {
                     "shipped": self._or_nothing(self._read_shipped),
-                    "user": self._or_nothing(lambda: ImpatientSnapshot(locate(self.location), self._troubles.append)),
+                    "user": self._or_nothing(lambda: ServingSnapshot(locate(self.location), self._troubles.append)),
                 }
         # Only now, since a process may have made warnings raise, and must not read again because of that.
         with contextlib.suppress(IndexError):

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from tilefit.db.forking import fork_safe_lock
 from tilefit.db.lookup import Catalog
 from tilefit.db.neighbours import BATCH_REACH
 from tilefit.db.records import Race, words
@@ -162,7 +162,7 @@ def override(op: str, config: Mapping[str, Any] | None = None, /, **knobs: Any) 
 
 
 _chooser: Chooser | None = None
-_chooser_lock = threading.Lock()
+_chooser_lock = fork_safe_lock()
 
 
 def current_chooser() -> Chooser:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tilefit.db.forking import fork_safe_lock
+
 from .arguments import map_tensors
 from .binaries import Binary, triton_descriptor
 from .counters import counters_of
@@ -16,7 +18,7 @@ from .launcher import Step
 from .plan import MAX_COUNTERS, Descriptor, Hook, Plan, byte_offset, stand_in
 from .spec import Args, Config, Kernel, Problem
 
-_interpreter_lock = threading.Lock()  # Triton's interpreter keeps the running program's id in a global.
+_interpreter_lock = fork_safe_lock()  # Triton's interpreter keeps the running program's id in a global.
 _this_thread = threading.local()
 
 # On the current device. This is what Inductor's code calls, and it takes half the time of `torch.empty`.

@@ -9,7 +9,6 @@ import functools
 import json
 import os
 import shutil
-import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,11 +19,13 @@ import triton
 from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.runtime.cache import CacheManager, FileCacheManager
 
+from tilefit.db.forking import fork_safe_lock
+
 VARIABLE = "TILEFIT_CACHE"
 
 _MANIFEST = "tilefit-cache.json"
 _FORMAT = 1
-_attaching = threading.Lock()
+_attaching = fork_safe_lock()
 _PTXAS = "TRITON_PTXAS_PATH"
 _DIRECTORY_AT_IMPORT, _PTXAS_AT_IMPORT = triton.knobs.cache.dir, os.environ.get(_PTXAS)
 

@@ -1,8 +1,8 @@
 """Work that a serving process repeats in the background, where no launch waits for it."""
 
 import abc
-import atexit
 import logging
+import multiprocessing.util
 import os
 import threading
 from collections.abc import Sequence
@@ -25,11 +25,12 @@ class PeriodicTask(abc.ABC):
         self._interval = interval
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
-        atexit.register(self.stop)
 
     def __call__(self, launched: Sequence[Launched]) -> None:
         if self._unstarted.acquire(blocking=False):
             self._thread.start()
+            # Unlike `atexit`, this also runs when a forked `multiprocessing` child returns.
+            multiprocessing.util.Finalize(None, self.stop, exitpriority=0)
 
     @abc.abstractmethod
     def step(self) -> None: ...

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tilefit.db.demand import Item, report
+from tilefit.db.forking import delaying_forks
 from tilefit.db.location import locate
 from tilefit.db.records import canonical
 
@@ -43,7 +44,8 @@ class Reporter(PeriodicTask):
         for each, count in taken.items():
             problem = canonical(each.kernel.stored(each.problem))
             calls[Item(identify(each.device).id, each.kernel.name, problem)] += count
-        report(locate(), calls)
+        with delaying_forks():
+            report(locate(), calls)
         for each, count in taken.items():
             with self._counting:
                 if left := self._pending.pop(each) - count:

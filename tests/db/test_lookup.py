@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from postgres import eventually
 from results import FACTS, H100, filled, problem, race
 
-from tilefit.db import impatient, location
+from tilefit.db import location, serving_snapshot
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import preferred
 from tilefit.db.records import INTERPRETER_NAME, DeviceId
@@ -153,16 +153,16 @@ def test_a_lookup_needs_no_sqlalchemy(where, python):
     assert "sqlalchemy" not in output
 
 
-@pytest.mark.parametrize("head_start", [0, 3600])
-def test_a_large_database_answers_alike_while_it_loads_and_after(where, monkeypatch, head_start):
-    monkeypatch.setattr(impatient, "_MAX_READ_AT_ONCE", 2)
-    monkeypatch.setattr(impatient, "PATIENCE_S", 60)
-    monkeypatch.setattr(impatient, "_HEAD_START_S", head_start)
+@pytest.mark.parametrize("delay", [0, 3600])
+def test_a_large_database_answers_alike_while_it_loads_and_after(where, monkeypatch, delay):
+    monkeypatch.setattr(serving_snapshot, "_MAX_READ_AT_ONCE", 2)
+    monkeypatch.setattr(serving_snapshot, "TIMEOUT_S", 60)
+    monkeypatch.setattr(serving_snapshot, "_LOAD_DELAY_S", delay)
     races = [race(day=1), race(variants=("portable", "gluon")), race(32), race(fields={"n": 8})]
     filled(where, *races)
     catalog = Catalog(where)
     assert catalog.devices() == [H100]
-    if not head_start:
+    if not delay:
         eventually(lambda: not catalog._read()["user"]._is_loading)
         monkeypatch.delattr(location.Location, "connect")
     assert [match.race for match in catalog.matches(FACTS, problem(), H100)] == races

@@ -17,7 +17,7 @@ import torch
 from results import RUN, filled, race
 from served import double
 
-from tilefit.db import impatient
+from tilefit.db import serving_snapshot
 from tilefit.db.demand import Item
 from tilefit.db.distill import distill
 from tilefit.db.errors import DatabaseError
@@ -99,7 +99,7 @@ def test_an_outage_costs_one_wait_and_one_warning(request, database, monkeypatch
     assert postgres.PASSWORD not in message
 
     callers[0].join()
-    monkeypatch.setattr(impatient, "PATIENCE_S", 60)  # A busy machine must not pass for another outage.
+    monkeypatch.setattr(serving_snapshot, "TIMEOUT_S", 60)  # A busy machine must not pass for another outage.
     reload()
     assert launch() == "user"
     with outage(where):

@@ -13,7 +13,7 @@ from tilefit.db.location import Where
 from tilefit.db.lookup import Catalog
 from tilefit.db.queue import Queue
 from tilefit.db.records import new_id
-from tilefit.db.snapshot import count_races
+from tilefit.db.snapshot import digest_of_races
 
 from .work_units import Finished
 
@@ -27,7 +27,7 @@ class QueueClient:
     def __init__(self, where: Where) -> None:
         self.store = FallbackStore(where)
         self._lock = threading.Lock()
-        self._catalog: tuple[int, Catalog] | None = None
+        self._catalog: tuple[str | None, Catalog] | None = None
 
     def queue(self) -> Queue:
         """Raises DatabaseError while the database is away."""
@@ -37,7 +37,7 @@ class QueueClient:
     def catalog(self) -> Catalog:
         """Read anew if there are new races. Raises DatabaseError while the database is away."""
         with self._lock:
-            races = count_races(self.store.location)
+            races = digest_of_races(self.store.location)
             if self._catalog is None or self._catalog[0] != races:
                 self._catalog = races, Catalog(self.store.location, strict=True)
             return self._catalog[1]
