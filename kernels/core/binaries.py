@@ -1,6 +1,8 @@
 """From a planned launch to a compiled binary. Compiling needs no GPU."""
 
+import contextlib
 import functools
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import warm_cache
 from .arguments import Address, map_tensors
 from .fingerprint import helpers_first
+from .integrity import is_whole_elf
 from .plan import Descriptor, Launch, misalignment
 
 _MAX_LOADED = 4096
@@ -56,10 +59,14 @@ class Binary:
         source: Any = ASTSource
         if self.function.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
+        request = source(self.function, signature, constants, attributes), _target(self.arch), parsed.__dict__
         with warm_cache.as_when_warmed():
-            return triton.compile(
-                source(self.function, signature, constants, attributes), _target(self.arch), parsed.__dict__
-            )
+            with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
+                if is_whole_elf((compiled := triton.compile(*request)).kernel):
+                    return compiled
+            with triton.knobs.compilation.scope():  # Triton trusts a damaged file in its own cache. This replaces it.
+                triton.knobs.compilation.always_compile = True
+                return triton.compile(*request)
 
 
 @functools.lru_cache(_MAX_LOADED)

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import json
 import os
-import shutil
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,11 +20,14 @@ from triton.runtime.cache import CacheManager, FileCacheManager
 
 from tilefit.db.forking import fork_safe_lock
 
+from .integrity import checksum_file, is_intact
+
 VARIABLE = "TILEFIT_CACHE"
 
 _MANIFEST = "tilefit-cache.json"
 _FORMAT = 1
 _attaching = fork_safe_lock()
+_damaged: set[Path] = set()
 _PTXAS = "TRITON_PTXAS_PATH"
 _DIRECTORY_AT_IMPORT, _PTXAS_AT_IMPORT = triton.knobs.cache.dir, os.environ.get(_PTXAS)
 
@@ -81,8 +83,7 @@ def create(root: Path) -> None:
     if not exists and root.exists() and any(root.iterdir()):
         raise ValueError(f"{root} holds other files; give a new or empty folder, or one that `tilefit warmup` wrote")
     releases = sorted({*(_releases(root) if exists else ()), triton.__version__})
-    with _publishing(root / _MANIFEST) as draft:
-        draft.write_text(json.dumps({"format": _FORMAT, "triton": releases}) + "\n")
+    _publish(root / _MANIFEST, json.dumps({"format": _FORMAT, "triton": releases}).encode() + b"\n")
 
 
 @contextlib.contextmanager
@@ -130,12 +131,21 @@ class _Layer(CacheManager):
 
 class _Reading(_Layer):
     def get_file(self, filename: str) -> str | None:
-        path = self.folder / filename
-        return str(path) if os.access(path, os.R_OK) else self.below.get_file(filename)
+        return str(self.folder / filename) if self._has(filename) else self.below.get_file(filename)
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         paths = {name: str(self.folder / name) for name in _needed(filename)}
-        return paths if all(os.access(path, os.R_OK) for path in paths.values()) else self.below.get_group(filename)
+        return paths if all(map(self._has, paths)) else self.below.get_group(filename)
+
+    def _has(self, filename: str) -> bool:
+        path = self.folder / filename
+        if not os.access(path, os.R_OK):
+            return False
+        intact = is_intact(path)
+        if not intact and self.root not in _damaged:
+            _damaged.add(self.root)
+            warnings.warn(f"tilefit: {path} is damaged, so it is built anew; run `tilefit warmup` again", stacklevel=2)
+        return intact
 
 
 class _Collecting(_Layer):
@@ -167,8 +177,9 @@ class _Collecting(_Layer):
         return path
 
     def _keep(self, path: str, name: str) -> None:
-        with _publishing(self.folder / name) as draft:
-            shutil.copyfile(path, draft)
+        content = Path(path).read_bytes()
+        _publish(checksum_file(self.folder / name, content), b"")
+        _publish(self.folder / name, content)
 
 
 def _needed(metadata: str) -> tuple[str, str]:
@@ -176,15 +187,14 @@ def _needed(metadata: str) -> tuple[str, str]:
     return metadata.removesuffix(".json") + ".cubin", metadata
 
 
-@contextlib.contextmanager
-def _publishing(path: Path) -> Iterator[Path]:
-    """Gives a draft that then takes the place of `path` at once, readable by whichever user will serve."""
+def _publish(path: Path, content: bytes) -> None:
+    """Writes a file that appears whole, readable by whichever user will serve."""
     with contextlib.suppress(FileExistsError):
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o755)
     draft = path.with_name(f".{uuid.uuid4().hex}")
     try:
-        yield draft
+        draft.write_bytes(content)
         draft.chmod(0o644)
         draft.replace(path)
     finally:

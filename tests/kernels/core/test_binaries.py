@@ -1,4 +1,12 @@
+import contextlib
+import json
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
+import triton
+
+from tilefit.kernels.core import binaries
 
 pytestmark = pytest.mark.kernel
 
@@ -48,3 +56,18 @@ def test_a_warmed_binary_is_found_after_an_engine_has_moved_the_cache_and_ptxas(
     moved = f"TRITON_CACHE_DIR={tmp_path / 'engine'}", f"TRITON_PTXAS_PATH={ptxas}"
     assert python("-c", COMPILE, **variables) == "True [False] True\n"
     assert python("-c", COMPILE, *moved, **variables) == "True [True] True\n"
+
+
+@pytest.mark.parametrize("metadata", ["{}", '{"na'])
+def test_a_binary_that_is_cut_short_in_tritons_cache_is_compiled_again(monkeypatch, metadata):
+    def compile_or_read(source, target, options):
+        if triton.knobs.compilation.always_compile:
+            return "compiled"
+        return SimpleNamespace(metadata=json.loads(metadata), kernel=b"")
+
+    monkeypatch.setattr(triton, "compile", compile_or_read)
+    monkeypatch.setattr(binaries, "ASTSource", mock.Mock())
+    monkeypatch.setattr(binaries.warm_cache, "as_when_warmed", contextlib.nullcontext)
+    function = SimpleNamespace(is_gluon=lambda: False, _pack_args=lambda *_: (SimpleNamespace(), {}, {}, {}))
+    assert binaries.Binary(function, 90, (), (), {}).compile() == "compiled"
+    assert not triton.knobs.compilation.always_compile

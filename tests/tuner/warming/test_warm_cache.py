@@ -1,4 +1,5 @@
 import os
+import struct
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from triton.runtime.cache import FileCacheManager, get_cache_manager
 from tilefit.kernels.core import warm_cache
 
 KEY, OTHER_KEY = "ab" * 32, "cd" * 32
+ELF = struct.pack("<4s28xQQ6xHHHH", b"\x7fELF", 0, 100, 0, 0, 64, 1).ljust(164, b"c")
+FILES = {"k.ptx": b"text", "k.cubin": ELF, "k.json": b'{"shared": 1024}'}
 
 
 @pytest.fixture
@@ -21,8 +24,8 @@ def root(tmp_path, monkeypatch):
 def build():
     """Stores what Triton does for a binary and its launcher."""
     cache = get_cache_manager(KEY)
-    cache.put_group("k.json", {name: cache.put(name, name) for name in ("k.ptx", "k.cubin", "k.json")})
-    cache.put(b"code", "launcher.so")
+    cache.put_group("k.json", {name: cache.put(content, name) for name, content in FILES.items()})
+    cache.put(ELF, "launcher.so")
 
 
 @pytest.mark.parametrize("built_before", [False, True])
@@ -37,15 +40,60 @@ def test_it_keeps_what_launches_need_and_is_read_without_writing(root, tmp_path,
                 build()
     finally:
         os.umask(umask)
-    assert sorted(path.name for path in root.glob("*/*")) == ["k.cubin", "k.json", "launcher.so"]
+    kept = sorted(path.name for path in root.glob("*/*") if path.suffix != ".sha256")
+    assert kept == ["k.cubin", "k.json", "launcher.so"]
     assert all(path.stat().st_mode & 0o004 for path in [root, *root.rglob("*")])
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "engine"))
     warm_cache.attach()
     cache = get_cache_manager(KEY)
-    assert Path(cache.get_group("k.json")["k.cubin"]).read_text() == "k.cubin"
-    assert Path(cache.get_file("launcher.so")).read_bytes() == b"code"
+    assert Path(cache.get_group("k.json")["k.cubin"]).read_bytes() == ELF
+    assert Path(cache.get_file("launcher.so")).read_bytes() == ELF
     assert not (tmp_path / "engine").exists()
+
+
+def warm(root, checksums=True):
+    """Without checksums, the cache is as the first release wrote it."""
+    warm_cache.create(root)
+    with warm_cache.collecting(root):
+        build()
+    for path in () if checksums else list(root.glob("*/*.sha256")):
+        path.unlink()
+
+
+def served_from(root):
+    cache = get_cache_manager(KEY)
+    paths = {**cache.get_group("k.json"), "launcher.so": cache.get_file("launcher.so")}
+    return {name for name, path in paths.items() if Path(path).is_relative_to(root)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_without_checksums_is_read(root):
+    warm(root, checksums=False)
+    warm_cache.attach()
+    assert served_from(root) == {"k.cubin", "k.json", "launcher.so"}
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut": lambda content: content[:-1],
+    "zeroed": lambda content: bytes(len(content)),
+    "altered": lambda content: content[:-2] + b"5" + content[-1:],
+}
+
+
+@pytest.mark.parametrize("name", ["k.cubin", "k.json", "launcher.so"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_passed_over_until_warm_up_replaces_it(root, name, damage):
+    warm(root, checksums=damage == "altered")
+    (path,) = root.glob(f"*/{name}")
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    warm_cache.attach()
+    with pytest.warns(UserWarning, match=f"{name} is damaged") as warned:
+        assert name not in served_from(root) | served_from(root)
+    assert len(warned) == 1
+    warm(root)
+    assert name in served_from(root)
 
 
 def test_a_miss_goes_to_the_engines_own_manager(root, tmp_path):
