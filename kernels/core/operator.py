@@ -6,28 +6,33 @@ traced once for each layout of the arguments; later calls with that layout only 
 
 import contextvars
 import inspect
+import logging
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy
 import torch
 
+from tilefit.db.forking import delaying_forks
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import words
 
-from .aliasing import Aliasing, Pair
+from .aliasing import Aliasing
 from .arguments import map_tensors
 from .binaries import Binary, load
 from .choice import Choice, Chooser, current_chooser, overrides, replace_chooser
 from .device import INTERPRETING, identify
+from .layouts import Key, Launched, Layouts, Prepared, described, rebuilt
 from .plan import ALIGNMENT, Plan, Unsupported, stand_in
 from .program import Program
 from .spec import Args, Config, Kernel, Problem
 
-_MAX_LAYOUTS = 8192
+_MAX_REPLANNED = 256
 _LIBRARY = torch.library.Library("tilefit", "FRAGMENT")
 _active_modes = torch._C._len_torch_dispatch_stack
+_log = logging.getLogger("tilefit")
+_unreadable: set[tuple[str, str, str]] = set()
 
 
 class Binding(Protocol):
@@ -40,15 +45,6 @@ class Binding(Protocol):
         """An output or an intermediate. `bind` returns None, one such tensor or a tuple of them, not views."""
 
     def run(self, kernel: Kernel, problem: Problem, args: Args) -> None: ...
-
-
-class Launched(NamedTuple):
-    kernel: Kernel
-    problem: Problem
-    source: str
-    """That of the chosen config, or `reference` for CPU tensors."""
-    device: torch.device
-    op: str
 
 
 observers: list[Callable[[Sequence[Launched]], None]] = []
@@ -92,7 +88,9 @@ class _Tracing:
         tried: Config = {}
         device = self.plan.device
         for choice in self.chooser.choices(kernel.for_call(problem, args, device), problem, device):
-            if failure is not None and not isinstance(failure, Unsupported):
+            if isinstance(failure, Unsupported):
+                self._note_unreadable(kernel, problem, tried, failure)
+            elif failure is not None:
                 reason = str(failure).strip().rpartition("\n")[2]
                 warnings.warn(f"tilefit: passing over {kernel.name} {words(tried)}: {reason}", stacklevel=2)
             mark, tried = self.plan.mark(), choice.config
@@ -105,6 +103,13 @@ class _Tracing:
             raise ValueError(f"{kernel.name} cannot run {words(tried)} on these arguments: {failure}")
         raise failure
 
+    def _note_unreadable(self, kernel: Kernel, problem: Problem, config: Config, reason: Unsupported) -> None:
+        """Logged, since a process may make warnings raise, and the call is valid."""
+        if (subject := (self.op, kernel.name, config["variant"])) not in _unreadable:
+            _unreadable.add(subject)
+            call = f"{self.op} {words(problem._asdict())}"
+            _log.warning("tilefit: %s may run slower, without variant=%s: %s", call, config["variant"], reason)
+
     def _add(self, kernel: Kernel, problem: Problem, args: Args, choice: Choice) -> None:
         first = len(self.plan.launches)
         kernel.variant(choice.config["variant"]).plan(self.plan, problem, args, choice.config)
@@ -112,16 +117,6 @@ class _Tracing:
             for launch in self.plan.launches[first:]:
                 load(Binary.of(launch, self.plan.device.arch), self.device.index)
         self.launched.append(Launched(kernel, problem, choice.source, self.device, self.op))
-
-
-class _Prepared(NamedTuple):
-    program: Program
-    returned: int | tuple[int | None, ...] | None
-    """Positions among the call's tensors and allocations."""
-    launched: tuple[Launched, ...]
-    pairs: tuple[Pair, ...]
-    stand_ins: tuple[Any, ...]
-    device: torch.device
 
 
 class Operator:
@@ -134,7 +129,7 @@ class Operator:
         self.name = name
         self._bind = bind
         self._parameters = list(inspect.signature(bind).parameters)[1:]
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        self._use(Layouts())
         _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         # Compiled models call through the dispatcher, whose lists cannot key a layout.
         implementation = self._with_tuples if "[" in schema else self._dispatched
@@ -206,24 +201,31 @@ class Operator:
             observer(binding.launched)
         return result
 
-    def _remember(self, key: tuple[Any, ...], args: tuple[Any, ...], device: torch.device) -> _Prepared:
-        remembered = self._prepared  # A reload meanwhile replaces it, and so drops what the old database chose.
-        stand_ins = tuple(stand_in(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
-        prepared = self._prepare(stand_ins, device, current_chooser())
-        if len(remembered) >= _MAX_LAYOUTS:
-            for oldest in list(remembered)[: _MAX_LAYOUTS // 4]:
-                remembered.pop(oldest, None)
-        remembered[key] = prepared
+    def _use(self, layouts: Layouts) -> None:
+        self._layouts, self._prepared = layouts, layouts.prepared
+
+    def _remember(self, key: Key, args: tuple[Any, ...], device: torch.device) -> Prepared:
+        layouts = self._layouts  # A reload meanwhile replaces it, and so drops what the old database chose.
+        prepared = self._prepare(args, device, current_chooser())
+        layouts.add(key, prepared)
         return prepared
 
-    def _prepare(self, stand_ins: tuple[Any, ...], device: torch.device, chooser: Chooser) -> _Prepared:
+    def _replanned(self, chooser: Chooser) -> Layouts:
+        layouts = Layouts()
+        for key, old in self._layouts.by_priority()[:_MAX_REPLANNED]:
+            layouts.add(key, self._prepare(tuple(map(rebuilt, old.arguments)), old.device, chooser))
+        return layouts
+
+    @delaying_forks()
+    def _prepare(self, args: tuple[Any, ...], device: torch.device, chooser: Chooser) -> Prepared:
+        stand_ins = [stand_in(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
         tracing = _Tracing(self.name, device, chooser)
         result = self._bind(tracing, *stand_ins)
         inputs = [arg for arg in stand_ins if isinstance(arg, torch.Tensor)]
         positions = {id(tensor): position for position, tensor in enumerate([*inputs, *tracing.plan.allocations])}
         returned = map_tensors(lambda tensor: positions[id(tensor)], result)
-        program, pairs = Program(tracing.plan, inputs, device), self._aliasing.pairs(stand_ins)
-        return _Prepared(program, returned, tuple(tracing.launched), pairs, stand_ins, device)
+        program, pairs = Program(tracing.plan, inputs, device), tuple(map(tuple, self._aliasing.pairs(stand_ins)))
+        return Prepared(program, returned, tuple(tracing.launched), pairs, tuple(map(described, stand_ins)), device)
 
     def _device(self, args: Sequence[Any]) -> torch.device:
         named = zip(self._parameters, args, strict=False)
@@ -261,20 +263,16 @@ def forget() -> None:
     """Drops every choice, as in a new process."""
     replace_chooser(None)
     for operator in _operators:
-        operator._prepared = {}
+        operator._use(Layouts())
 
 
 def switch_to(chooser: Chooser) -> None:
-    """Compiles what `chooser` picks for the layouts in use, then switches, so that no call waits for the compiler."""
+    """Compiles what `chooser` picks for the layouts in use, then switches, so that calls do not wait for the compiler.
+
+    Planning thousands would hold the GIL for seconds, so of that many most are left to their next call.
+    """
     without_overrides = contextvars.Context()
-    ready = [
-        {
-            key: without_overrides.run(operator._prepare, old.stand_ins, old.device, chooser)
-            for key, old in operator._prepared.copy().items()
-            if not key[0]
-        }
-        for operator in _operators
-    ]
+    ready = [without_overrides.run(operator._replanned, chooser) for operator in _operators]
     replace_chooser(chooser)
-    for operator, prepared in zip(_operators, ready, strict=False):
-        operator._prepared = prepared
+    for operator, layouts in zip(_operators, ready, strict=False):
+        operator._use(layouts)

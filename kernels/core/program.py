@@ -9,13 +9,13 @@ import torch
 
 from tilefit.db.forking import fork_safe_lock
 
-from .arguments import map_tensors
+from .arguments import map_tensors, tensors_in
 from .binaries import Binary, triton_descriptor
 from .counters import counters_of
 from .device import Device, identify
 from .draw import Draw
-from .launcher import Step
-from .plan import MAX_COUNTERS, Descriptor, Hook, Plan, byte_offset, stand_in
+from .launcher import Locate, Step
+from .plan import MAX_COUNTERS, Descriptor, Hook, Launch, Plan, byte_offset, stand_in
 from .spec import Args, Config, Kernel, Problem
 
 _interpreter_lock = fork_safe_lock()  # Triton's interpreter keeps the running program's id in a global.
@@ -27,31 +27,94 @@ _allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) or (
 )
 
 
+class _Buffers:
+    """The tensors that a plan's arguments may be views of."""
+
+    def __init__(self, planned: Sequence[torch.Tensor]) -> None:
+        self._planned = planned
+        self._numbers = {tensor.untyped_storage()._cdata: number for number, tensor in enumerate(planned)}
+
+    def locate(self, view: torch.Tensor) -> tuple[int, int]:
+        buffer = self._numbers.get(view.untyped_storage()._cdata)
+        if buffer is None:
+            raise RuntimeError(
+                f"a launch was given a {view.dtype} {tuple(view.shape)} tensor that is a copy or a result: "
+                "a plan may only take views of its arguments and its workspace"
+            )
+        return buffer, byte_offset(view) - byte_offset(self._planned[buffer])
+
+
+class _HostStep:
+    """A hook or an interpreted launch. Both take tensors, where a binary takes addresses."""
+
+    def __init__(self, step: Launch | Hook, locate: Locate) -> None:
+        self._function = step.function
+        self._grid = step.grid if isinstance(step, Launch) else None
+        self._arguments = dict(step.arguments)
+        self._views: dict[str, tuple[Any, ...]] = {}
+        for name, value in step.arguments.items():
+            tensor, *tiles = value if isinstance(value, Descriptor) else [value]
+            if isinstance(tensor, torch.Tensor):
+                self._arguments[name], self._views[name] = None, (_place(tensor, locate), *tiles)
+        self._locate = locate if tensors_in(self._arguments) else None  # For tensors inside other arguments.
+
+    def __call__(self, buffers: list[torch.Tensor]) -> None:
+        arguments = self._arguments.copy()
+        if locate := self._locate:
+            arguments = map_tensors(lambda tensor: _view(buffers, *_place(tensor, locate)), arguments)
+        for name, (place, *tiles) in self._views.items():
+            view = _view(buffers, *place)
+            arguments[name] = triton_descriptor(Descriptor(view, *tiles), view) if tiles else view
+        if self._grid is None:
+            self._function(arguments)
+            return
+        # By position, since Triton keeps the keywords `grid` and `warmup` for itself.
+        bound = inspect.signature(self._function.fn).bind(**arguments)
+        with _interpreter_lock:
+            self._function[self._grid](*bound.args, **bound.kwargs)
+        if buffers[-1].any():
+            raise RuntimeError(f"{self._function.fn.__name__} did not reset its counters")
+
+
+def _place(tensor: torch.Tensor, locate: Locate) -> tuple[Any, ...]:
+    return *locate(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride()
+
+
+def _view(buffers: list[torch.Tensor], buffer: int, offset: int, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
+    home = buffers[buffer]
+    empty = torch.empty(0, dtype=dtype, device=home.device)
+    return empty.set_(home.untyped_storage(), (byte_offset(home) + offset) // dtype.itemsize, *geometry)
+
+
 class Program:
-    """Runs a plan for any tensors that have the layouts of `inputs`, the stand-ins that it was planned on."""
+    """Runs a plan for any tensors that have the layouts of `inputs`, the stand-ins that it was planned on.
+
+    A server keeps thousands, so it lets go of the plan and its tensors, which the garbage collector would visit.
+    """
 
     def __init__(self, plan: Plan, inputs: Sequence[torch.Tensor], device: torch.device) -> None:
         self._device = device
         self._index = device.index
-        self._allocations = [(tuple(each.shape), each.stride(), each.dtype) for each in plan.allocations]
+        self._allocations = tuple((tuple(each.shape), each.stride(), each.dtype) for each in plan.allocations)
         counters = [] if plan.counter_block is None else [plan.counter_block]
-        self._planned = [*inputs, *plan.allocations, *counters]
-        self._buffers = {tensor.untyped_storage()._cdata: number for number, tensor in enumerate(self._planned)}
-        self._launches = plan.steps
+        locate = _Buffers([*inputs, *plan.allocations, *counters]).locate
         self._interprets = plan.device.interprets
-        if not self._interprets:
-            self._counters = counters_of(self._index) if counters else None
-            self._steps = [
-                step if isinstance(step, Hook) else Step(step, plan.device.arch, self._index, self._locate)
-                for step in plan.steps
-            ]
+        self._counters = counters_of(self._index) if counters and not self._interprets else None
+        self._steps: list[Any] = [
+            _HostStep(step, locate)
+            if self._interprets or isinstance(step, Hook)
+            else Step(step, plan.device.arch, self._index, locate)
+            for step in plan.steps
+        ]
 
     def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> None:
         """Launches on the current stream. What it allocates is appended to `tensors`."""
         if self._interprets:
             for shape, strides, dtype in self._allocations:
                 tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
-            self._interpret(tensors)
+            buffers = [*tensors, torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=self._device)]
+            for step in self._steps:
+                step(buffers)
         elif torch._C._cuda_getDevice() == self._index == getattr(_this_thread, "context", None):
             self._launch(tensors, addresses)
         else:
@@ -69,49 +132,10 @@ class Program:
         if self._counters is not None:
             addresses.append(self._counters.address(stream))
         for step in self._steps:
-            if isinstance(step, Hook):
-                step.function(self._real(tensors, step.arguments))
-            else:
+            if type(step) is Step:
                 step(addresses, stream)
-
-    def _locate(self, view: torch.Tensor) -> tuple[int, int]:
-        buffer = self._buffers.get(view.untyped_storage()._cdata)
-        if buffer is None:
-            raise RuntimeError(
-                f"a launch was given a {view.dtype} {tuple(view.shape)} tensor that is a copy or a result: "
-                "a plan may only take views of its arguments and its workspace"
-            )
-        return buffer, byte_offset(view) - byte_offset(self._planned[buffer])
-
-    def _real(self, buffers: list[torch.Tensor], arguments: dict[str, Any]) -> dict[str, Any]:
-        """Planned arguments, moved onto a call's memory."""
-
-        def view(tensor: torch.Tensor) -> torch.Tensor:
-            buffer, offset = self._locate(tensor)
-            start = (byte_offset(buffers[buffer]) + offset) // tensor.element_size()
-            empty = torch.empty(0, dtype=tensor.dtype, device=self._device)
-            return empty.set_(buffers[buffer].untyped_storage(), start, tensor.shape, tensor.stride())
-
-        return {
-            name: triton_descriptor(value, view(value.tensor))
-            if isinstance(value, Descriptor)
-            else map_tensors(view, value)
-            for name, value in arguments.items()
-        }
-
-    def _interpret(self, tensors: list[torch.Tensor]) -> None:
-        counters = torch.zeros(MAX_COUNTERS, dtype=torch.int32, device=self._device)
-        for step in self._launches:
-            arguments = self._real([*tensors, counters], step.arguments)
-            if isinstance(step, Hook):
-                step.function(arguments)
-                continue
-            # By position, since Triton keeps the keywords `grid` and `warmup` for itself.
-            bound = inspect.signature(step.function.fn).bind(**arguments)
-            with _interpreter_lock:
-                step.function[step.grid](*bound.args, **bound.kwargs)
-            if counters.any():
-                raise RuntimeError(f"{step.function.fn.__name__} did not reset its counters")
+            else:
+                step(tensors)
 
 
 def _tensors(args: Args) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Sequence
 
-from ..core.operator import Launched
+from ..core.layouts import Launched
 
 _EXIT_WAIT_S = 2
 

@@ -10,7 +10,7 @@ from tilefit.db.location import locate
 from tilefit.db.records import canonical
 
 from ..core.device import identify
-from ..core.operator import Launched
+from ..core.layouts import Launched
 from .periodic import PeriodicTask
 
 MAX_PENDING = 4096

@@ -3,8 +3,8 @@
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import torch
 import triton
@@ -129,7 +129,7 @@ def launched_addresses(kernel, problem, chosen, card):
         seen.extend([rows.block_shape, rows.padding, args.returned_0.abs().sum().item()])
 
     def load(binary, index):
-        return SimpleNamespace(run=run, function=0, packed_metadata=(), metadata=binary.compile().metadata)
+        return Mock(spec=[], run=run, function=0, packed_metadata=(), metadata=binary.compile().metadata)
 
     launcher.load, program.identify, torch._C._cuda_getCurrentRawStream = load, lambda device: card, lambda index: 0
     args = kernel.make_args(problem, Draw("cpu"))

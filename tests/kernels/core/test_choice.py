@@ -49,9 +49,10 @@ def first_choice(races, problem=PROBLEM, kernel=SCALED_MM):
 def launch(device, monkeypatch):
     """Calls the operator, checks the result, and gives the pipeline depth that ran and where it came from."""
     monkeypatch.setenv("TILEFIT_SHIPPED", "0")
-    run = Program.run
-    seen = []
-    monkeypatch.setattr(Program, "run", lambda self, *args: (seen.append(self._launches[0]), run(self, *args)))
+    build, run = Program.__init__, Program.run
+    plans, seen = {}, []
+    monkeypatch.setattr(Program, "__init__", lambda self, *args: plans.update({self: args[0]}) or build(self, *args))
+    monkeypatch.setattr(Program, "run", lambda self, *args: (seen.append(plans[self].launches[0]), run(self, *args)))
     monkeypatch.setattr(operator, "observers", [lambda launched: seen.append(launched[0].source)])
     a, b = (torch.ones(rows, 256, dtype=torch.int8, device=device) for rows in (16, 64))
 
