@@ -1,7 +1,7 @@
 """The file that recordings go to: JSON Lines, a header and then counts that add up.
 
 Ranks append under a lock, so a killed one loses only what it had not yet written. Whichever rank doubles the file's
-size sums its lines, which keeps a long recording about as large as its distinct problems.
+size then compacts it, which keeps a long recording about as large as its distinct problems.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -20,6 +21,7 @@ VERSION = 1
 
 _HEADER = json.dumps({"format": FORMAT, "version": VERSION}).encode() + b"\n"
 _LEAST_TO_COMPACT = 1 << 20
+_LINES_PER_PAUSE = 32
 
 
 class Entry(NamedTuple):
@@ -51,7 +53,8 @@ def parsed(lines: Iterable[str | bytes]) -> Iterator[Entry]:
             continue
 
 
-def append(path: Path, entries: Iterable[Entry]) -> None:
+def append(path: Path, entries: Iterable[Entry]) -> bool:
+    """Returns whether the caller should now `compact` the file."""
     with _locked(path) as file:
         before = file.seek(0, os.SEEK_END)
         if before == 0:
@@ -62,8 +65,7 @@ def append(path: Path, entries: Iterable[Entry]) -> None:
             lead = b"" if os.pread(file.fileno(), 1, before - 1) == b"\n" else b"\n"
         after = before + file.write(lead + _lines(entries))
         file.flush()
-        if after >= _LEAST_TO_COMPACT and after.bit_length() > before.bit_length():
-            _compact(path, file)
+    return after >= _LEAST_TO_COMPACT and after.bit_length() > before.bit_length()
 
 
 def _lines(entries: Iterable[Entry]) -> bytes:
@@ -71,16 +73,31 @@ def _lines(entries: Iterable[Entry]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def _compact(path: Path, file: BinaryIO) -> None:
-    file.seek(0)
+def compact(path: Path) -> None:
+    """Sums the file's lines. That takes seconds, so it holds the lock only to add what was appended meanwhile."""
     scratch = path.with_name(f".{path.name}.compacting")
-    try:
-        scratch.write_bytes(_HEADER + _lines(summed(parsed(file))))
-        shutil.copymode(path, scratch)
-        scratch.replace(path)
-    except OSError:  # The folder may be read-only or full. The file is right as it is, only longer.
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+    # The folder may be read-only or full. The file is right as it is, only longer.
+    with contextlib.suppress(OSError), path.open("rb") as old:
+        compacted = _HEADER + _lines(summed(parsed(_finished_lines(old))))
+        with _locked(path) as current:
+            if os.path.sameopenfile(old.fileno(), current.fileno()):  # Or another rank has compacted it first.
+                try:
+                    scratch.write_bytes(compacted + old.read())
+                    shutil.copymode(path, scratch)
+                    scratch.replace(path)
+                finally:
+                    scratch.unlink(missing_ok=True)
+
+
+def _finished_lines(file: BinaryIO) -> Iterator[bytes]:
+    """Leaves the file at the start of a line that another rank is still writing."""
+    for number, line in enumerate(file):
+        if not line.endswith(b"\n"):
+            file.seek(-len(line), os.SEEK_CUR)
+            return
+        if number % _LINES_PER_PAUSE == 0:
+            time.sleep(0)  # Or a launching thread would wait 5 ms each time that it needs the GIL back.
+        yield line
 
 
 @contextlib.contextmanager

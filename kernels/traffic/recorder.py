@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.operator import Launched, observers
+from ..core.layouts import Launched
+from ..core.operator import observers
 from . import log
 
 _WRITE_DELAY_S = 1.0
@@ -61,9 +62,7 @@ class Recording:
 
     def _write_soon(self) -> None:
         self._timer = threading.Timer(_WRITE_DELAY_S, self._write)
-        self._timer.daemon = True
-        with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
-            self._timer.start()
+        _start(self._timer)
         # Unlike `atexit`, this also runs when a forked `multiprocessing` child returns.
         self._at_exit = self._at_exit or multiprocessing.util.Finalize(None, self._write, exitpriority=0)
 
@@ -80,7 +79,8 @@ class Recording:
                     self._timer = None
             try:
                 if self._unwritten:
-                    log.append(self._path, _entries(self._unwritten))
+                    if log.append(self._path, _entries(self._unwritten)):
+                        _start(threading.Thread(target=log.compact, args=(self._path,), name="tilefit-compact"))
                     self._unwritten.clear()
             except (OSError, ValueError) as error:
                 if not self._warned:
@@ -91,6 +91,12 @@ class Recording:
         self._write()
         if self._at_exit is not None:
             self._at_exit.cancel()
+
+
+def _start(thread: threading.Thread) -> None:
+    thread.daemon = True
+    with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+        thread.start()
 
 
 def _entries(counts: Mapping[Launched, int]) -> list[log.Entry]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from postgres import eventually
 
 from tilefit import kernels
 from tilefit.db.records import Finalist, Race, Run
@@ -175,7 +176,8 @@ def test_concurrent_writers_lose_nothing_while_the_file_is_kept_small(tmp_path, 
 
     def write():
         for _ in range(100):
-            log.append(path, [entry(1), entry(2, 3)])
+            if log.append(path, [entry(1), entry(2, 3)]):
+                log.compact(path)
 
     writers = [threading.Thread(target=write) for _ in range(4)]
     for writer in writers:
@@ -183,8 +185,40 @@ def test_concurrent_writers_lose_nothing_while_the_file_is_kept_small(tmp_path, 
     for writer in writers:
         writer.join()
     assert counts(path) == {1: (400, 0), 2: (1200, 0)}
-    assert path.stat().st_size < 2048
+    assert len(path.read_text().splitlines()) < 800
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_launches_are_recorded_while_another_thread_compacts(device, tmp_path, monkeypatch):
+    path, parsed = tmp_path / "traffic.jsonl", log.parsed
+    log.append(path, [entry(1)] * 100)
+    log.append(path, [entry(1)] * ((16383 - path.stat().st_size) // len(log._lines([entry(1)]))))
+    before, was_read, resumed = counts(path)[1], threading.Event(), threading.Event()
+
+    def slowly(lines):
+        yield from parsed(lines)
+        was_read.set()
+        assert resumed.wait(60)
+
+    with monkeypatch.context() as patch, kernels.record(path):
+        patch.setattr(log, "_LEAST_TO_COMPACT", 16384)
+        patch.setattr(log, "parsed", slowly)
+        route(device, 2)
+        assert was_read.wait(60)
+        route(device, 3)
+        resumed.set()
+    eventually(lambda: path.stat().st_size < 1024)
+    assert counts(path) == {1: before, 2: (1, 1), 3: (1, 1)}
+
+
+def test_compacting_keeps_a_line_that_is_still_being_written(tmp_path):
+    path = tmp_path / "traffic.jsonl"
+    log.append(path, [entry(1), entry(1), entry(2)])
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-20])
+    log.compact(path)
+    path.write_bytes(path.read_bytes() + whole[-20:])
+    assert counts(path) == {1: (2, 0), 2: (1, 0)}
 
 
 def test_a_newer_recording_is_refused(tmp_path):
