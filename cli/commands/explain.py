@@ -68,6 +68,8 @@ def _print(found: dict[str, Any]) -> None:
             for each in race["finalists"]
         )
         print_table((*numeric, "finalist"), rows, numeric=numeric)
+    if other := found["other_layouts"]:
+        print(f"With another layout a slower config may run, since {other['reason']}: {words(other['config'])}")
     for line in found["notes"]:
         print(line)
 

@@ -47,6 +47,18 @@ def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(til
     assert "not 3.0. To recheck it: tilefit tune --stale" in printed
 
 
+def test_explain_says_what_runs_when_a_variant_cannot_read_a_layout(tilefit, database):
+    winner, *_, portable = store_race(database, triton.__version__)
+    command = f"explain {OP} m=1024 n=4096 k=7168 --device h900"
+    found = json.loads(tilefit(f"{command} --json").out)
+    assert (found["config"], found["other_layouts"]["config"]) == (winner, portable)
+    assert "since the operands must have aligned, contiguous rows: variant=triton" in tilefit(command).out
+
+    ragged = json.loads(tilefit("explain grouped_mm m=8192 n=1004 k=1024 --device h900 --json").out)
+    assert (ragged["config"]["variant"], ragged["other_layouts"]) == ("triton", None)
+    assert "comes first, but cannot run this problem: the result must have aligned" in ragged["notes"][0]
+
+
 def test_the_advised_command_imports_what_explain_did(tilefit, tmp_path):
     (tmp_path / "no kernels.py").touch()
     problem = f"{OP} m=3 n=384 k=128 --import 'no kernels.py'"

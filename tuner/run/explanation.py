@@ -4,11 +4,17 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import source_changed
 from tilefit.db.records import Race, minor_version, words
+from tilefit.kernels.core.arguments import map_tensors
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import Device
+from tilefit.kernels.core.draw import Draw
+from tilefit.kernels.core.plan import Unsupported, span
+from tilefit.kernels.core.program import plan_config
 
 from ..results import label
 from ..workloads import Job
@@ -17,7 +23,12 @@ from ..workloads import Job
 def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[str]) -> dict[str, Any]:
     """The commands that it advises repeat `imports`, the modules that hold the user's kernels."""
     choices = list(ranked(job.kernel, job.problem, device, catalog))
-    chosen = next(choice for choice in choices if not choice.locked)
+    unlocked = [choice for choice in choices if not choice.locked]
+    chosen, refusal = _first_that_plans(job, device, unlocked, offset=0)
+    notes = _notes(job, device, chosen, choices[0], imports)
+    if refusal:
+        notes.insert(0, f"{words(unlocked[0].config)} comes first, but cannot run this problem: {refusal}.")
+    fallback, reason = _first_that_plans(job, device, unlocked[unlocked.index(chosen) :], offset=1)
     return {
         "op": job.op,
         "problem": job.problem._asdict(),
@@ -26,8 +37,31 @@ def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[st
         "source": chosen.source,
         "stale": chosen.stale,
         "race": chosen.race and _evidence(chosen.race),
-        "notes": _notes(job, device, chosen, choices[0], imports),
+        "other_layouts": reason and {"config": fallback.config, "reason": reason},
+        "notes": notes,
     }
+
+
+def _first_that_plans(job: Job, device: Device, choices: Sequence[Choice], offset: int) -> tuple[Choice, str | None]:
+    """What a launch takes if its tensors start `offset` elements past alignment, and why not the first choice."""
+
+    def shifted(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty(offset + span(tensor)).as_strided(tensor.shape, tensor.stride(), offset)
+
+    if len(job.kernel.variants) == 1:  # It takes every layout.
+        return choices[0], None
+    reason = None
+    for choice in choices:
+        try:
+            args = map_tensors(shifted, job.kernel.make_args(job.problem, Draw("meta")))
+            plan_config(job.kernel, job.problem, args, choice.config, device)
+        except Unsupported as error:
+            reason = reason or str(error)
+            continue
+        except Exception:  # Only layouts are in question here, and a launch reports any other failure itself.
+            pass
+        return choice, reason
+    return choices[0], None
 
 
 def _evidence(race: Race) -> dict[str, Any]:
