@@ -12,6 +12,7 @@ from tilefit.db import location, serving_snapshot
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import preferred
 from tilefit.db.records import INTERPRETER_NAME, DeviceId
+from tilefit.db.snapshot import digest_of_races
 
 H200, H20, A100 = DeviceId("h200", 90, 132), DeviceId("h20", 90, 78), DeviceId("a100", 80, 108)
 
@@ -168,3 +169,22 @@ def test_a_large_database_answers_alike_while_it_loads_and_after(where, monkeypa
     assert [match.race for match in catalog.matches(FACTS, problem(), H100)] == races
     assert catalog.has_raced(FACTS, "gluon", H100)
     assert not catalog.has_raced(dataclasses.replace(FACTS, triton="3.9.0"), "gluon", H100)
+
+
+def test_prompt_answers_do_not_use_up_the_timeout(database, monkeypatch):
+    monkeypatch.setattr(serving_snapshot, "_MAX_READ_AT_ONCE", 2)
+    monkeypatch.setattr(serving_snapshot, "_LOAD_DELAY_S", 3600)
+    monkeypatch.setattr(serving_snapshot, "_SLOW_ANSWER_S", 30)
+    monkeypatch.setattr(serving_snapshot, "TIMEOUT_S", 60)
+    filled(database, *map(race, range(1, 20)))
+    catalog = Catalog()
+    assert {next(catalog.matches(FACTS, problem(m), H100)).source for m in range(1, 20)} == {"user"}
+    assert catalog._read()["user"]._seconds_left == 60
+
+
+def test_the_digest_tells_as_many_other_races_apart(where, tmp_path):
+    old, new, shared = race(1, day=2), race(1, day=1), race(2, day=3)
+    digest = digest_of_races(filled(where, old).location)
+    assert digest == digest_of_races(filled(where).location) != digest_of_races(filled(where, new).location)
+    files = [filled(tmp_path / name, *races) for name, races in {"a": (old, shared), "b": (new, shared)}.items()]
+    assert len({digest_of_races(each.location) for each in files}) == 2

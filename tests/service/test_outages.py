@@ -1,6 +1,7 @@
 """Operators keep answering whatever state the database is in."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 import postgres
 import pytest
 import torch
+from forks import in_forked_child
 from results import RUN, filled, race
 from served import double
 
@@ -109,6 +111,7 @@ def test_an_outage_costs_one_wait_and_one_warning(request, database, monkeypatch
 
 AS_ANOTHER_USER = """
 import json, os, sys
+from forks import in_forked_child
 from results import RUN, race
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.lookup import Catalog
@@ -176,6 +179,25 @@ def test_misses_wait_in_bounded_memory_for_the_database(database, device, launch
     postgres.eventually(lambda: not task._pending)
     expected = [(Item(here, "double", '{"k":8,"m":2}'), 3), (Item(here, "double", '{"k":8,"m":1}'), 1)]
     assert [(entry.item, entry.calls) for entry in queue.entries(here)] == expected
+
+
+def test_a_forked_child_reports_its_own_last_counts(device):
+    kernel, queue, task = KERNELS["double"], Queue(Store()), reporter.Reporter(interval=3600)
+    miss = [operator.Launched(kernel, kernel.problem(m=1, k=8), "heuristic", device, "double")]
+    here = identify(device).id
+    task(miss)
+    in_forked_child(lambda: [task(miss) for _ in range(5)])
+    assert [entry.calls for entry in queue.entries(here)] == [5]
+    task.stop()
+
+
+def test_a_refresh_notices_an_export_that_replaces_one_of_as_many_races(database, tmp_path, winner, launch):
+    refresher, other = Refresher(3600), dataclasses.replace(winner, id="other", problem={"m": 2, "k": 8})
+    for number, (races, source) in enumerate([([winner], "user"), ([other], "nearest"), ([], "heuristic")]):
+        distill([filled(tmp_path / f"{number}.sqlite", *races).location], tmp_path / f"export{number}.sqlite")
+        (tmp_path / f"export{number}.sqlite").replace(database)
+        refresher.step()
+        assert launch() == source
 
 
 def test_a_refresh_prepares_before_it_switches_and_a_failed_one_changes_nothing(database, winner, launch, monkeypatch):
