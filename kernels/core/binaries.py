@@ -80,7 +80,7 @@ def load(binary: Binary, device_index: int) -> Any:
         _uncompilable[binary] = str(error)  # Or every new batch size would wait for the same failure.
         raise
     with torch.cuda.device(device_index):
-        compiled[1, 1, 1]  # Indexing loads it, and raises if the device lacks the registers or shared memory.
+        compiled[1, 1, 1]  # Indexing puts it on the device, and raises if that lacks the registers or shared memory.
     compiled.asm.clear()  # Half a megabyte of intermediate code, which a loaded binary never reads.
     # Later Tritons unload a collected kernel, which a captured CUDA graph may still launch.
     _resident.setdefault((compiled.hash, device_index), compiled)

@@ -48,7 +48,7 @@ class _HostStep:
     """A hook or an interpreted launch. Both take tensors, where a binary takes addresses."""
 
     def __init__(self, step: Launch | Hook, locate: Locate) -> None:
-        self._function = step.function
+        self._function: Any = step.function
         self._grid = step.grid if isinstance(step, Launch) else None
         self._arguments = dict(step.arguments)
         self._views: dict[str, tuple[Any, ...]] = {}
