@@ -22,25 +22,30 @@ class Pair(NamedTuple):
 
 
 class Aliasing:
-    """The rules for one operator, whose schema marks its outputs. `in_place` names inputs that an output may be."""
+    """The rules for one operator, whose schema marks its outputs.
 
-    def __init__(self, schema: torch.FunctionSchema, in_place: Sequence[str]) -> None:
+    `in_place` names inputs that an output may be. None leaves every overlap to the kernel, which may rely on it.
+    """
+
+    def __init__(self, schema: torch.FunctionSchema, in_place: Sequence[str] | None) -> None:
         self._names = [each.name for each in schema.arguments]
         self._outputs = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
         self._in_place = in_place
 
     def check_outputs(self, args: Sequence[Any]) -> None:
         for name, tensor in self._tensors(args):
-            if name in self._outputs and _repeats_elements(tensor):
+            if name in self._outputs and self._in_place is not None and _repeats_elements(tensor):
                 raise ValueError(f"{name} must not repeat its elements in memory, got strides {tensor.stride()}")
             if name in self._outputs and tensor.is_neg():
                 raise ValueError(f"{name} must not be a negative view, whose memory holds the opposite sign")
 
     def pairs(self, args: Sequence[Any]) -> tuple[Pair, ...]:
         """What calls with this layout must watch. Comparing addresses with these is all that most calls pay."""
+        if self._in_place is None:
+            return ()
         tensors = [(position, *each) for position, each in enumerate(self._tensors(args)) if each[1].numel()]
         return tuple(
-            Pair(first, second, range(1 - _bytes(other), _bytes(output)), self._may_be(name, other, output))
+            Pair(first, second, _touching(output, other), name in self._in_place and _alike(other, output))
             for first, output_name, output in tensors
             if output_name in self._outputs
             for second, name, other in tensors
@@ -63,12 +68,13 @@ class Aliasing:
     def _tensors(self, args: Sequence[Any]) -> list[tuple[str, torch.Tensor]]:
         return [(name, arg) for name, arg in zip(self._names, args, strict=False) if isinstance(arg, torch.Tensor)]
 
-    def _may_be(self, name: str, tensor: torch.Tensor, output: torch.Tensor) -> bool:
-        return name in self._in_place and (tensor.shape, tensor.stride()) == (output.shape, output.stride())
+
+def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (first.shape, first.stride()) == (second.shape, second.stride())
 
 
-def _bytes(tensor: torch.Tensor) -> int:
-    return span(tensor) * tensor.element_size()
+def _touching(output: torch.Tensor, other: torch.Tensor) -> range:
+    return range(1 - span(other) * other.element_size(), span(output) * output.element_size())
 
 
 def _footprint(tensor: torch.Tensor) -> numpy.ndarray:

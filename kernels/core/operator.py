@@ -122,10 +122,10 @@ class _Tracing:
 class Operator:
     """A callable of positional arguments, registered as `torch.ops.tilefit.<name>` under `schema`.
 
-    An input that overlaps an output is copied first, unless it is that very tensor and `in_place` names it.
+    An input that overlaps an output is copied first; `in_place` makes exceptions, as `Aliasing` describes.
     """
 
-    def __init__(self, name: str, schema: str, bind: Callable[..., Any], in_place: Sequence[str] = ()) -> None:
+    def __init__(self, name: str, schema: str, bind: Callable[..., Any], in_place: Sequence[str] | None = ()) -> None:
         self.name = name
         self._bind = bind
         self._parameters = list(inspect.signature(bind).parameters)[1:]

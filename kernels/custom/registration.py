@@ -120,7 +120,7 @@ def _operator(user: UserKernel) -> Callable[..., Any]:
     except (NameError, ValueError):
         # PyTorch has no type for some of what Triton takes, such as a jitted function. A graph breaks at such a call.
         schema, compiles = _schema(user, dict.fromkeys(user.parameters, torch.Tensor)), False
-    operator = Operator(name, schema, bind)
+    operator = Operator(name, schema, bind, in_place=None)
     operator.name = declaration.name
     return operator if compiles else torch.compiler.disable(operator.op.undispatched)
 

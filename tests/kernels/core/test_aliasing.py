@@ -61,3 +61,9 @@ def test_two_outputs_in_the_same_memory_are_refused(device):
     with pytest.raises(ValueError, match="output_q and output_s must not share memory"):
         kernels.sgl_per_token_quant_fp8(torch.ones(4, 64, device=device), memory.view(FP8).view(4, 64), memory[:4])
     assert not memory.any()
+
+
+def test_a_users_kernel_gets_overlapping_arguments_as_they_are():
+    aliasing, args = Aliasing(SCHEMA, None), (MEMORY[1:9], 0, MEMORY[:1].expand(8))
+    aliasing.check_outputs(args)
+    assert aliasing.separated(args) is args and aliasing.separated(shifted := (args[0], 0, MEMORY[:8])) is shifted
