@@ -25,7 +25,8 @@ def _group(name: str, scale: torch.Tensor, axis: int, length: int) -> int:
     if count == length or (count == 1 and length == 0):
         return 1
     if 0 < count < length and length % count == 0:
-        if count > 1 and count == blocks(length) and length % BLOCK:
+        # Symbolic sizes are left to the real call, since a test of them would split the compiled graph.
+        if isinstance(count * length, int) and count > 1 and count == blocks(length) and length % BLOCK:
             warnings.warn(
                 f"tilefit: cutlass_scaled_mm reads {name}'s {count} scales for {length} values as groups of "
                 f"{length // count}; for blocks of {BLOCK} with a short last one, call fp8_blockwise_scaled_mm",

@@ -25,7 +25,7 @@ from tilefit.kernels.core.dtypes import FLOATS
 from tilefit.kernels.core.registry import OPERATORS
 from tilefit.kernels.core.tolerance import bits, exact
 
-pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:tilefit. cutlass_scaled_mm reads")]
+pytestmark = pytest.mark.kernel
 every_call = pytest.mark.parametrize("call", all_calls(), ids=lambda call: f"{call.op}-{call.label}")
 
 LAYOUTS = {

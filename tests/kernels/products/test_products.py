@@ -58,7 +58,6 @@ def test_an_int8_sum_that_could_wrap_is_refused(op):
         product(131_072)
 
 
-@pytest.mark.filterwarnings("ignore:tilefit. cutlass_scaled_mm reads")
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])
 @pytest.mark.parametrize(
     ("m", "n", "k", "groups_a", "groups_b"),

@@ -56,12 +56,12 @@ def test_programs_run_in_pairs_only_if_they_are_even_and_the_card_has_clusters(m
 
 @pytest.mark.parametrize(
     ("packed", "wanted"),
-    [((4, 1, 1024), ((3, 1, 1), (4, 2, 1024))), ((4, 1, 1024, 1), ((6, 1, 1), (4, 1, 1024, 1)))],
+    [((4, 1, 1024), (2, (4, 2, 1024))), ((4, 1, 1024, 1), (1, (4, 1, 1024, 1)))],
     ids=["known", "unknown"],
 )
 def test_pairing_keeps_the_programs_and_leaves_unknown_metadata_alone(packed, wanted):
     metadata = SimpleNamespace(num_warps=4, shared=1024, global_scratch_size=0, profile_scratch_size=0)
-    assert launcher._in_pairs(SimpleNamespace(metadata=metadata, packed_metadata=packed), (6, 1, 1)) == wanted
+    assert launcher._in_pairs(SimpleNamespace(metadata=metadata, packed_metadata=packed)) == wanted
 
 
 @pytest.mark.gpu
