@@ -142,3 +142,8 @@ def moe_stays_with_sglang(**option):
     return stays_with_sglang(
         outplace_fused_experts, tokens(3), *checkpoints.stacked(experts, "weight"), *routing, **options
     )
+
+
+@pytest.mark.parametrize("make", [checkpoints.w4a16, checkpoints.w4a16_with_zeros])
+def test_a_repacked_layer_is_marked_so_that_mla_does_not_dequantize_it(make):
+    assert engine.linear(make(), None).wna16_repacked is True
