@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...parsing.values import located
 from ...workloads.models.formats import named_format
 from ...workloads.models.presets import blockwise_fp8
 from ...workloads.models.section import Section
@@ -49,7 +50,7 @@ class Model(NamedTuple):
 
 
 def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
-    try:
+    with located(model):
         source = load_config(model, with_format=quant is None)
         config = text = copy.deepcopy(dict(source.whole.fields))
         for key in source.text.prefix.split(".")[:-1]:
@@ -60,8 +61,6 @@ def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
         _set_format(config, text, quant)
         _complete(config, text)
         cache_bytes = kept * _cache_bytes(source.text)
-    except ValueError as error:
-        raise ValueError(f"{model}: {error}") from None
     return Model(_name(model, quant), config, kept, text["vocab_size"], cache_bytes)
 
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tilefit.kernels.formats.fp8 import BLOCK
+
 from ...parsing.values import dtype_name
-from .formats import BLOCK, FP8_BLOCK, NONE, Format, named_format
+from .formats import FP8_BLOCK, NONE, Format, named_format
 from .modules import Match, Modules, experts_of, names_of
 from .section import Section
 from .source import ModelConfig

@@ -7,10 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
+from tilefit.kernels.formats.fp8 import BLOCK
+
 from ...parsing.values import shown
 from .checkpoints import Quantization
 from .families import family_of, model_type_of
-from .formats import BLOCK, Format
+from .formats import Format
 from .lowering import Step, step
 from .parts import Experts, Linear, Split, Ways
 from .source import ModelConfig

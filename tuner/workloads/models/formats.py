@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from ...parsing.values import shown
+from tilefit.kernels.formats.fp8 import BLOCK
 
-BLOCK = 128
+from ...parsing.values import shown
 
 
 class Format(NamedTuple):

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tilefit.kernels.core.registry import find
+from tilefit.kernels.formats.fp8 import BLOCK
+from tilefit.kernels.formats.gptq import group_size
 
 from ..jobs import Job, crossed
 from .checkpoints import Quantization
-from .formats import BLOCK, NONE, Format
+from .formats import NONE, Format
 from .parts import Absorption, Experts, LatentCache, Linear, Part, Router
 
 _FUSED_KINDS = ("none", "fp8", "fp8-block")
@@ -140,7 +142,7 @@ def _gptq(part: Linear, n: int, weights: Format, dtype: str) -> Step:
     # An act-order shard has rows of all the layer's groups, so they cannot be sorted into whole ones.
     shuffled = not weights.act_order or (part.ranks == 1 and k % group == 0)
     if not shuffled:
-        group = math.ceil(k / math.ceil(k * part.ranks / group))  # As the operator derives it from the scales' shape.
+        group = group_size("scales", math.ceil(k * part.ranks / group), k, equal=False)
     layout = {"bits": weights.bits, "group": group, "shuffled": shuffled, "act_order": weights.act_order}
     return step("gptq_gemm", n=n, k=k, dtype=dtype, **layout)
 
