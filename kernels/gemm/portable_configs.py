@@ -2,9 +2,10 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from ..core.device import Device
-from ..core.spec import Config
+from ..core.spec import Config, Problem
 from .estimate import Tiling, ranked_tilings
 from .operands import Shape
 from .portable import shared_bytes
@@ -80,8 +81,13 @@ def _with_tiling(shape: Shape, tiling: Tiling, device: Device) -> Config:
     return next(each for depth in depths if valid(shape, each := config | {"num_stages": depth}, device))
 
 
-def batch_invariant(shape: Shape, device: Device) -> Config:
+def batch_invariant(shape_of: Callable[[Problem], Shape]) -> Callable[[Problem, Device], Config]:
     """Tiles that all use the same instruction, each over the whole of K in steps that the weights alone decide."""
-    tiles = [(16, 64), (32, 64), (64, 64), (64, 128), (128, 128)]
-    tiling = next(each for each in ranked_tilings(shape, tiles, device, math.inf) if each.split_k == 1)
-    return {"variant": "triton", **_with_tiling(shape, tiling, device), "BLOCK_K": step_of(shape)}
+
+    def config(problem: Problem, device: Device) -> Config:
+        shape = shape_of(problem)
+        tiles = [(16, 64), (32, 64), (64, 64), (64, 128), (128, 128)]
+        tiling = next(each for each in ranked_tilings(shape, tiles, device, math.inf) if each.split_k == 1)
+        return {"variant": "triton", **_with_tiling(shape, tiling, device), "BLOCK_K": step_of(shape)}
+
+    return config

@@ -74,7 +74,7 @@ SCALED_MM = declare(
         choices={"dtype": ("fp8", "int8"), "out": ("bf16", "fp16")},
         min_arch=lambda problem: 89 if problem.dtype == "fp8" else 80,
         variants=(FOLDED.by_shape(_shape), HOPPER.by_shape(_shape), PORTABLE.by_shape(_shape)),
-        batch_invariant=lambda problem, device: batch_invariant(_shape(problem), device),
+        batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,
         outputs=lambda problem: {"out": SHORT_ACCUMULATOR if problem.dtype == "fp8" else ROUNDED_ONCE},

@@ -69,7 +69,7 @@ BF16_MM = declare(
         incidental=("out",),
         choices={"out": ("bf16", "fp32")},
         variants=(ROWWISE.by_shape(_shape), FOLDED.by_shape(_shape), _hopper(), PORTABLE.by_shape(_shape)),
-        batch_invariant=lambda problem, device: batch_invariant(_shape(problem), device),
+        batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,
         outputs=lambda problem: {"out": UNROUNDED if problem.out == "fp32" else ROUNDED_ONCE},
