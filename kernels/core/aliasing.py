@@ -34,9 +34,11 @@ class Aliasing:
 
     def check_outputs(self, args: Sequence[Any]) -> None:
         for name, tensor in self._tensors(args):
-            if name in self._outputs and self._in_place is not None and _repeats_elements(tensor):
+            if name not in self._outputs:
+                continue
+            if self._in_place is not None and _repeats_elements(tensor):
                 raise ValueError(f"{name} must not repeat its elements in memory, got strides {tensor.stride()}")
-            if name in self._outputs and tensor.is_neg():
+            if tensor.is_neg():
                 raise ValueError(f"{name} must not be a negative view, whose memory holds the opposite sign")
 
     def pairs(self, args: Sequence[Any]) -> tuple[Pair, ...]:

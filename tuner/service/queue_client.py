@@ -37,9 +37,9 @@ class QueueClient:
     def catalog(self) -> Catalog:
         """Read anew if there are new races. Raises DatabaseError while the database is away."""
         with self._lock:
-            races = digest_of_races(self.store.location)
-            if self._catalog is None or self._catalog[0] != races:
-                self._catalog = races, Catalog(self.store.location, strict=True)
+            digest = digest_of_races(self.store.location)
+            if self._catalog is None or self._catalog[0] != digest:
+                self._catalog = digest, Catalog(self.store.location, strict=True)
             return self._catalog[1]
 
     def catalog_if_any(self) -> Catalog:

@@ -64,7 +64,8 @@ class QueueTuner:
                 away, idle, tried = True, True, []
             if idle:
                 if once:
-                    return self._note_what_is_left()
+                    self._note_what_is_left()
+                    return
                 time.sleep(_POLL_S)
 
     def _work_unit(self, entries: Iterable[Entry]) -> Iterator[Tuned]:
