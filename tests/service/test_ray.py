@@ -10,8 +10,10 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
-from postgres import unavailable
+from cluster import is_alive
+from postgres import eventually, unavailable
 
 from tilefit.db.queue import Queue
 from tilefit.db.store import Store
@@ -58,9 +60,18 @@ def test_a_local_cluster_keeps_to_itself_and_outlasts_the_database(database, tmp
     outcome, log = isolated("local", tmp_path)
     assert set(outcome["listening"]) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert outcome["is_quiet"] and outcome["worker_home"] == str(Path.home())
+    assert outcome["left"] == []
     assert outcome["code"] == 1 and "tilefit db merge" in log
     (kept,) = tmp_path.glob("tilefit/*.sqlite")
     assert sorted(race.problem["m"] for race in Store(kept).races()) == [1, 2]
+
+
+def test_what_a_killed_raylet_had_started_ends_with_the_cluster():
+    raylet = psutil.Popen(["sh", "-c", "sleep 300 & echo $!; wait"], stdout=subprocess.PIPE)
+    agent = psutil.Process(int(raylet.stdout.readline()))
+    cluster._shut_down(SimpleNamespace(shutdown=raylet.kill), [raylet])
+    raylet.wait()
+    assert eventually(lambda: not is_alive(agent))
 
 
 @pytest.mark.parametrize("address", ["auto", "", "head", ":6379", "head:port"])

@@ -67,8 +67,10 @@ def local(folder):
     }
     gate.unlink()
     results = json.loads(tuner.communicate()[0])
-    eventually(lambda: not any(is_alive(each) for each in started), 60)
-    return {**facts, "results": results, "code": tuner.returncode}
+    with contextlib.suppress(AssertionError):  # The test names those that stay.
+        eventually(lambda: not any(map(is_alive, started)), 30)
+    left = [" ".join(each.cmdline())[:200] for each in started if is_alive(each)]
+    return {**facts, "left": left, "results": results, "code": tuner.returncode}
 
 
 def is_alive(process):

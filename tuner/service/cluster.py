@@ -7,10 +7,12 @@ import site
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import psutil
 
 _CONNECT_WAIT_S = 5
 _LOCAL_STORE_BYTES = 256 << 20  # Ray would reserve 30% of the memory for objects, and ours are small.
@@ -30,13 +32,29 @@ def connected(address: str) -> Iterator[Any]:
                 import ray
             except ImportError:
                 raise RuntimeError("--ray needs Ray; run `pip install ray`") from None
-            stack.callback(ray.shutdown)
+            earlier = set(psutil.Process().children())
+            started: set[psutil.Process] = set()
+            stack.callback(_shut_down, ray, started)
             own = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES} if address == "local" else {}
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
             except Exception as error:  # Ray has no one type for a refused token, another version or a failed start.
                 raise RuntimeError(f"cannot use the Ray cluster {address}: {error}") from None
+            if address == "local":
+                started |= set(psutil.Process().children()) - earlier
         yield ray
+
+
+def _shut_down(ray: Any, started: Collection[psutil.Process]) -> None:
+    """Ray kills each process that it `started` after a second. On a busy machine, that orphans the raylet's agents."""
+    descendants = []
+    for process in started:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendants += process.children(recursive=True)
+    ray.shutdown()
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _require_listener(address: str) -> None:
