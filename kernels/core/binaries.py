@@ -45,7 +45,7 @@ class Binary:
     @classmethod
     def of(cls, launch: Launch, arch: int) -> "Binary":
         if launch.function.hash is None:
-            _settle_cache_keys(launch.function)
+            settle_cache_keys(launch.function)
         arguments = {name: _specializable(value) for name, value in launch.arguments.items()}
         bound, specialization, _ = _binder(launch.function, arch)(**arguments)
         return cls(launch.function, arch, tuple(specialization), tuple(sorted(launch.options.items())), bound)
@@ -91,7 +91,7 @@ _uncompilable: dict[Binary, str] = {}
 _resident: dict[tuple[str, int], Any] = {}
 
 
-def _settle_cache_keys(function: Any) -> None:
+def settle_cache_keys(function: Any) -> None:
     """Triton 3.6's key for a function depends on which of its helpers were hashed before it.
 
     Processes with different histories would then miss each other's binaries in the cache on disk.

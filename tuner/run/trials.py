@@ -68,10 +68,11 @@ class Trials:
     def outcome(self, config: Config) -> Trial | None:
         return self._ended.get(canonical(config))
 
+    def candidate(self, config: Config) -> Candidate:
+        return PlannedConfig(config)
+
     def build(self, config: Config) -> Build:
-        return self._machine.builds.start(
-            self._ref, self.job.kernel, self.job.problem, self._layout, PlannedConfig(config)
-        )
+        return self._compile(self.candidate(config))
 
     def start(self, configs: Iterable[Config]) -> None:
         for config in configs:
@@ -89,7 +90,7 @@ class Trials:
                     self._end(key, None, fault)
                 else:
                     best = min((trial.us for trial in self._ended.values() if trial.us), default=math.inf)
-                    candidate = PlannedConfig(each.config)
+                    candidate = self.candidate(each.config)
                     each.measurement = self._measurer.call(Measurer.trial, self._ref, candidate, best, self._seconds)
             elif each.measurement is not None and each.measurement.done:
                 _require_inputs(each.measurement.fault)
@@ -102,7 +103,7 @@ class Trials:
         """A fault names its culprit: a config by its position, or a peer."""
         yield from self._prepared.awaited()
         _require_inputs(self._prepared.fault)
-        candidates = [PlannedConfig(config) for config in configs]
+        candidates = [self.candidate(config) for config in configs]
         race = self._measurer.call(Measurer.race, self._ref, candidates, peers, one_by_one, self._seconds)
         yield from race.awaited()
         if race.fault and race.fault.culprit is None:
@@ -125,6 +126,9 @@ class Trials:
         yield from released.awaited()
         for activity, seconds in (released.value or {}).items():
             self._machine.seconds[activity] += seconds
+
+    def _compile(self, candidate: Candidate) -> Build:
+        return self._machine.builds.start(self._ref, self.job.kernel, self.job.problem, self._layout, candidate)
 
     def _end(self, key: str, us: float | None, fault: Fault | None) -> None:
         trial = Trial(len(self._ended), self._open.pop(key).config, "ok", us)

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import io
 import linecache
 import pickle
 import sys
@@ -120,6 +121,13 @@ def _config_again(kind: type, attributes: dict[str, Any]) -> Any:
     config: Any = object.__new__(kind)
     vars(config).update(attributes)
     return config
+
+
+def pickled(value: Any) -> bytes:
+    """With jitted functions by value, so that loading it does not import their modules."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
 
 
 def _pack(kernel: Kernel) -> IO[bytes]:

@@ -37,8 +37,8 @@ class Pool:
             worker.start()
 
     @classmethod
-    def for_tuning(cls, *, interpret_without_gpu: bool = True) -> Self:
-        return cls(dedicated=[_MEASURER], shared=_COMPILER, interpret_without_gpu=interpret_without_gpu)
+    def for_tuning(cls, *, measurer: str | None = None, interpret_without_gpu: bool = True) -> Self:
+        return cls(dedicated=[measurer or _MEASURER], shared=_COMPILER, interpret_without_gpu=interpret_without_gpu)
 
     @classmethod
     def for_warmup(cls) -> Self:
