@@ -23,7 +23,7 @@ from .output import note
 
 _FAILED, _BAD_INPUT = 1, 2
 _ALLOCATIONS_PER_COLLECTION = 200_000
-_HELP_ORDER = ("ops", "tune", "bench", "explain", "shapes", "warmup", "replay", "report", "compare", "serve")
+_HELP_ORDER = ("run", "ops", "tune", "bench", "explain", "shapes", "warmup", "replay", "report", "compare", "serve")
 _PASSWORD = re.compile(r"postgres\S*[:/]\S*:\S*@|\bpassword=", re.IGNORECASE)
 
 
@@ -60,7 +60,7 @@ def build_app() -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command)
         else:
-            app.command()(command)
+            app.command(context_settings=getattr(command, "context_settings", None))(command)
     return app
 
 
@@ -99,6 +99,8 @@ def run() -> NoReturn:
 
 def _refuse_stray_password(arguments: Sequence[str]) -> None:
     """Anywhere but in a database's place, it would be quoted in an error or become a file's name."""
+    if "run" in arguments[:1]:
+        arguments = list(itertools.takewhile("--".__ne__, arguments))  # The rest is another program's.
     takes_urls = "compare" in arguments[:1] or {"merge", "import"} & set(arguments[1:2])
     for previous, word in itertools.pairwise(["", *arguments]):
         is_in_place = previous == "--db" or word.startswith("--db=") or (takes_urls and not word.startswith("-"))

@@ -122,6 +122,8 @@ class Race:
     """Best first. An incumbent keeps first place in a tie, so the times need not ascend."""
     heuristic_us: float | None
     cost: Cost
+    offered: tuple[str, ...] = ()
+    """For a kernel under `triton.autotune`, a digest of each config that there was to choose from."""
     id: str = field(default_factory=new_id)
     created: datetime = field(default_factory=now)
 

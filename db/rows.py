@@ -71,6 +71,7 @@ def run_from(row: Row) -> Run:
 
 
 def race_row(race: Race) -> Row:
+    evidence = {"finalists": race.finalists, "heuristic_us": race.heuristic_us, "cost": race.cost}
     return {
         "id": race.id,
         "run_id": race.run_id,
@@ -78,7 +79,7 @@ def race_row(race: Race) -> Row:
         "problem": canonical(race.problem),
         "device_id": device_key(race.device),
         "triton": race.triton,
-        "evidence": canonical({"finalists": race.finalists, "heuristic_us": race.heuristic_us, "cost": race.cost}),
+        "evidence": canonical({**evidence, "offered": " ".join(race.offered)} if race.offered else evidence),
         "created": timestamp(race.created),
     }
 
@@ -101,6 +102,7 @@ def race_from(row: Row) -> Race:
         finalists=finalists,
         heuristic_us=None if evidence["heuristic_us"] is None else _measure(evidence["heuristic_us"]),
         cost=_cost(*evidence["cost"]),
+        offered=tuple(label(evidence.get("offered", "")).split()),
         created=_moment(row["created"]),
     )
 

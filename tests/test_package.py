@@ -32,7 +32,7 @@ PUBLIC = {
         sgl_per_token_group_quant_8bit sgl_per_token_group_quant_fp8 sgl_per_token_group_quant_int8
         sgl_per_token_quant_fp8 shuffle_rows swiglu_quant
     """,
-    "tuner": "bench tune warmup",
+    "tuner": "bench patch_triton tune warmup",
     "dashboards": "benchmarks coverage trials winners",
 }
 
@@ -100,7 +100,7 @@ def test_an_installed_copy_tunes_and_finds_its_winner(source, python, tmp_path, 
         python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, checkout)
         (requirement,) = tmp_path.glob("*.whl")
         names = zipfile.ZipFile(requirement).namelist()
-        assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"tilefit"}
+        assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"tilefit", "tilefit.pth"}
         assert "tilefit/db/shipped.sqlite" in names
         assert {f"tilefit/{package}/py.typed" for package in (*MAY_IMPORT, "engines")} <= set(names)
     else:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import copy
 import functools
 import hashlib
 import inspect
@@ -15,11 +16,12 @@ import triton.language as tl
 _CONSTANTS = int | float | str | tl.dtype
 
 
-def fingerprint(jitted: Iterable[Any]) -> str:
+def fingerprint(jitted: Iterable[Any], *, decorators: bool = True) -> str:
     """Covers the given jitted functions, the jitted helpers they call and the constants they read."""
     pieces: set[str] = set()
     for function in helpers_first(jitted):
-        pieces.add(_spell(_parse(function.fn)))
+        tree = _parse(function.fn)
+        pieces.add(_spell(tree if decorators else _undecorated(tree)))
         pieces.update(f"{name}={value}" for name, value in _constants(function.fn))
     return hashlib.sha256("\n".join(sorted(pieces)).encode()).hexdigest()[:16]
 
@@ -89,6 +91,12 @@ def _is_tritons(module: str) -> bool:
 @functools.cache
 def _parse(function: FunctionType) -> ast.AST:
     return ast.parse(textwrap.dedent(inspect.getsource(function)))
+
+
+def _undecorated(tree: Any) -> ast.AST:
+    definition = copy.copy(tree.body[0])
+    definition.decorator_list = []
+    return definition
 
 
 def _spell(node: Any) -> str:

@@ -1,5 +1,6 @@
 """What a wrapper gets as `kernel`. Its `kernel[grid](...)` notes a launch, and starts nothing."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -71,20 +72,27 @@ class PlanningLauncher(Launcher):
 
     def _add_hook(self, hook: Callable[[dict[str, Any]], object], arguments: dict[str, Any]) -> None:
         self.steps.append(Hook(hook, _snapshot(arguments)))
-        if _has_descriptor(list(arguments.values())):
+        if has_descriptor(list(arguments.values())):
             # The hook may set a descriptor's block shape, and the binary depends on that.
             with self._watching.allowing_work():
                 hook(arguments)
 
     def _add_launch(self, grid: Any, arguments: dict[str, Any]) -> None:
-        function, bound = self._tunable.function, self._tunable.defaults | arguments
-        if missing := [name for name in function.arg_names if name not in bound]:
-            raise TypeError(f"{function.fn.__name__} was launched without {', '.join(missing)}")
-        x, y, z = (*(grid(dict(bound)) if callable(grid) else grid), 1, 1)[:3]
-        self._watching.check_known(bound)
-        parameters = _snapshot({name: bound.pop(name) for name in function.arg_names})
-        if x and y and z:
-            self.steps.append(Launch(function, (x, y, z), parameters, _options(function, bound), paired=False))
+        launch = bound_launch(self._tunable.function, grid, arguments)
+        self._watching.check_known(launch.arguments)
+        if all(launch.grid):
+            self.steps.append(launch)
+
+
+def bound_launch(function: Any, grid: Any, arguments: Mapping[str, Any]) -> Launch:
+    """What `function[grid](**arguments)` launches."""
+    parameters = inspect.signature(function.fn).parameters.values()
+    bound = {**{each.name: each.default for each in parameters if each.default is not each.empty}, **arguments}
+    if missing := [name for name in function.arg_names if name not in bound]:
+        raise TypeError(f"{function.fn.__name__} was launched without {', '.join(missing)}")
+    x, y, z = (*(grid(dict(bound)) if callable(grid) else grid), 1, 1)[:3]
+    passed = _snapshot({name: bound.pop(name) for name in function.arg_names})
+    return Launch(function, (x, y, z), passed, _options(function, bound), paired=False)
 
 
 def _options(function: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -100,5 +108,5 @@ def _snapshot(arguments: dict[str, Any]) -> dict[str, Any]:
     return map_tensors(lambda tensor: tensor, arguments)
 
 
-def _has_descriptor(values: Sequence[Any]) -> bool:
-    return any(_has_descriptor(each) if isinstance(each, tuple) else is_triton_descriptor(each) for each in values)
+def has_descriptor(values: Sequence[Any]) -> bool:
+    return any(has_descriptor(each) if isinstance(each, tuple) else is_triton_descriptor(each) for each in values)

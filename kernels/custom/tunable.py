@@ -38,7 +38,6 @@ class Tunable:
         parameters = inspect.signature(function.fn).parameters
         if any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
             raise TypeError(f"{function.fn.__name__} must take a tuple in place of its *args")
-        self.defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
 
         offered = autotuner.configs if autotuner and knobs is None else knobs
         if not offered:

@@ -80,6 +80,13 @@ class Trials:
             if key not in self._open and key not in self._ended:
                 self._open[key] = _OpenTrial(config, self.build(config))
 
+    def finish(self, configs: Iterable[Config]) -> Task[None]:
+        """Starts these too, and waits until no trial is open."""
+        self.start(configs)
+        while self.advance() or self.open:
+            if self.open:
+                yield
+
     def advance(self) -> bool:
         """Moves each trial on as far as it can go, and says whether any ended."""
         _require_inputs(self._prepared.fault)

@@ -67,10 +67,7 @@ class Tuning:
         kernel, problem = self._job.kernel, self._job.problem
         finalists = [kernel.validated(problem, each.config, self._trials.device) for each in old.finalists]
         self._always_raced += filter(None, finalists)
-        self._trials.start(self._always_raced)
-        while self._trials.advance() or self._trials.open:
-            if self._trials.open:
-                yield
+        yield from self._trials.finish(self._always_raced)
         ranked = yield from self._final_race()
         return [] if finals.lost_ground(old, finalists[0], ranked) else ranked
 
@@ -82,39 +79,13 @@ class Tuning:
             space = job.kernel.space(job.problem, self._trials.device)
         starts = self._priors.starts(job)
         search = Search(space, trials=settings.trials, starts=starts, sampler=settings.sampler, seed=settings.seed)
-        asked: list[Config] = []
-        while time.monotonic() < self._deadline:
-            progressed = trials.advance()
-            for config in list(asked):
-                if trial := trials.outcome(config):
-                    search.tell(config, trial.us)
-                    asked.remove(config)
-                    progressed = True
-            if search.done and not trials.open:
-                return True
-            fresh = search.ask(max(self._width() - trials.open, 0))
-            trials.start(fresh)
-            asked += fresh
-            if not fresh and not progressed:
-                yield
+        if (yield from follow_search(trials, search, self._deadline)):
+            return True
         passed = any(trial.us for trial in trials.ended)
         return passed and len(trials.ended) >= search.trials * _LEAST_SHARE_OF_TRIALS
 
-    def _width(self) -> int:
-        if self._trials.device.interprets:
-            return 1
-        if self._settings.sampler == "exhaustive":
-            return _OPEN_EXHAUSTIVE
-        return min(_OPEN_TRIALS + self._trials.compiling, _OPEN_WHILE_COMPILING)
-
     def _final_race(self) -> Task[list[TimedConfig]]:
-        while configs := finals.entrants(self._trials.ended, self._always_raced):
-            outcome = yield from self._trials.race(configs, {})
-            if not isinstance(outcome, Fault):
-                return finals.ranking(map(TimedConfig, configs, outcome.candidates), self._incumbent)
-            assert isinstance(outcome.culprit, int)
-            self._trials.disqualify(configs[outcome.culprit], outcome)
-        return []
+        return final_race(self._trials, self._always_raced, self._incumbent)
 
     def _win(self, status: str, ranked: Sequence[TimedConfig]) -> Tuned:
         def us_of(config: Config) -> float | None:
@@ -154,3 +125,40 @@ class Tuning:
         ended = self._trials.ended
         failures = dict(Counter(trial.status for trial in ended if trial.status != "ok"))
         return Tuned.of(self._job, self._trials.device.name, trials=len(ended), failures=failures, **fields)
+
+
+def follow_search(trials: Trials, search: Search, deadline: float) -> Task[bool]:
+    """Tries what the search asks for, and says whether it ended before the deadline."""
+    asked: list[Config] = []
+    while time.monotonic() < deadline:
+        progressed = trials.advance()
+        for config in list(asked):
+            if trial := trials.outcome(config):
+                search.tell(config, trial.us)
+                asked.remove(config)
+                progressed = True
+        if search.done and not trials.open:
+            return True
+        fresh = search.ask(max(_width(trials, search) - trials.open, 0))
+        trials.start(fresh)
+        asked += fresh
+        if not fresh and not progressed:
+            yield
+    return False
+
+
+def _width(trials: Trials, search: Search) -> int:
+    if trials.device.interprets:
+        return 1
+    return _OPEN_EXHAUSTIVE if search.is_exhaustive else min(_OPEN_TRIALS + trials.compiling, _OPEN_WHILE_COMPILING)
+
+
+def final_race(trials: Trials, always_raced: Sequence[Config], incumbent: Config | None) -> Task[list[TimedConfig]]:
+    """The ranking, best first. It is empty if every config has failed."""
+    while configs := finals.entrants(trials.ended, always_raced):
+        outcome = yield from trials.race(configs, {})
+        if not isinstance(outcome, Fault):
+            return finals.ranking(map(TimedConfig, configs, outcome.candidates), incumbent)
+        assert isinstance(outcome.culprit, int)
+        trials.disqualify(configs[outcome.culprit], outcome)
+    return []

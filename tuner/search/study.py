@@ -46,7 +46,8 @@ class Search:
         check_search(trials, sampler, seed)
         self._space = Space(space)
         size = len(self._space)
-        self.trials = size if sampler == "exhaustive" else min(trials, size)
+        self.is_exhaustive = sampler == "exhaustive"
+        self.trials = size if self.is_exhaustive else min(trials, size)
         """How many configs it will ask for."""
         first = list(dict.fromkeys(map(self._space.nearest, starts))) if size else []
         with _quietly():

@@ -58,7 +58,7 @@ class PickledKernels:
             file.close()
 
 
-class _Pickler(cloudpickle.Pickler):
+class KernelPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, KernelInterface | ConstexprFunction) and isinstance(
             getattr(value, "fn", None), FunctionType
@@ -126,7 +126,7 @@ def _config_again(kind: type, attributes: dict[str, Any]) -> Any:
 def pickled(value: Any) -> bytes:
     """With jitted functions by value, so that loading it does not import their modules."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    KernelPickler(file).dump(value)
     return file.getvalue()
 
 
@@ -134,7 +134,7 @@ def _pack(kernel: Kernel) -> IO[bytes]:
     file = tempfile.NamedTemporaryFile(prefix="tilefit-kernel-")  # noqa: SIM115
     try:
         pickle.dump(sys.path, file)
-        _Pickler(file).dump(kernel)
+        KernelPickler(file).dump(kernel)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         file.close()
         raise ValueError(

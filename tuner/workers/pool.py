@@ -25,10 +25,15 @@ class Pool:
     """
 
     def __init__(
-        self, *, dedicated: Sequence[str] = (), shared: str | None = None, interpret_without_gpu: bool = True
+        self,
+        *,
+        dedicated: Sequence[str] = (),
+        shared: str | None = None,
+        interpret_without_gpu: bool = True,
+        gpu: str | None = None,
     ) -> None:
         self.started = time.monotonic()
-        self._spawner = Spawner(interpret_without_gpu=interpret_without_gpu)
+        self._spawner = Spawner(interpret_without_gpu=interpret_without_gpu, gpu=gpu)
         self.dedicated = [Worker(self._spawner, handler) for handler in dedicated]
         count = min(max(len(os.sched_getaffinity(0)) - len(dedicated), 1), _MAX_SHARED)
         self.shared = [Worker(self._spawner, shared) for _ in range(count)] if shared else []
@@ -37,8 +42,11 @@ class Pool:
             worker.start()
 
     @classmethod
-    def for_tuning(cls, *, measurer: str | None = None, interpret_without_gpu: bool = True) -> Self:
-        return cls(dedicated=[measurer or _MEASURER], shared=_COMPILER, interpret_without_gpu=interpret_without_gpu)
+    def for_tuning(
+        cls, *, measurer: str | None = None, interpret_without_gpu: bool = True, gpu: str | None = None
+    ) -> Self:
+        dedicated = [measurer or _MEASURER]
+        return cls(dedicated=dedicated, shared=_COMPILER, interpret_without_gpu=interpret_without_gpu, gpu=gpu)
 
     @classmethod
     def for_warmup(cls) -> Self:

@@ -16,7 +16,7 @@ _BOOT = (
     "from tilefit.tuner.workers.server import serve; serve(*arguments)"
 )
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-_NOT_INHERITED = ("TILEFIT_RECORD", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+_NOT_INHERITED = ("TILEFIT_RECORD", "TILEFIT_AUTOTUNE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 _PATIENCE_SECONDS = 5
 
 
@@ -28,7 +28,8 @@ class Child(NamedTuple):
 class Spawner:
     """Starts the server without waiting for it, so that its imports overlap the caller's."""
 
-    def __init__(self, *, interpret_without_gpu: bool = True) -> None:
+    def __init__(self, *, interpret_without_gpu: bool = True, gpu: str | None = None) -> None:
+        """`gpu` is the only one that workers see, as an entry of CUDA_VISIBLE_DEVICES."""
         self._control, theirs = multiprocessing.Pipe()
         self._numbers = itertools.count()
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
@@ -36,7 +37,7 @@ class Spawner:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, boot],
-                env=inherited | _ONE_THREAD,
+                env=inherited | _ONE_THREAD | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

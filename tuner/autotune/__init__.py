@@ -1,0 +1,1 @@
+"""Tunes kernels that are under `triton.autotune` where they stand, on the arguments of a program's own calls."""

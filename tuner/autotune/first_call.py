@@ -1,0 +1,108 @@
+"""Which config the first call with a key gets. Triton then keeps it for that key, as if it had found it itself."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from tilefit.db.errors import DatabaseError
+from tilefit.db.lookup import Catalog
+from tilefit.db.preference import Match
+from tilefit.db.records import printable
+from tilefit.kernels.core.choice import current_chooser
+from tilefit.kernels.core.device import default_torch_device, identify
+
+from .key import Key, digest, kernel_name
+from .startup import TUNE, mode
+from .workers import workers_of
+
+# Triton's autotuner passes over a config that raises one of these, which it does before it launches anything.
+_CANNOT_LAUNCH = OutOfResources, CompileTimeAssertionFailure, PTXASError
+
+
+def first_call(
+    autotuner: Autotuner,
+    tritons_key: tuple[Any, ...],
+    configs: Sequence[triton.Config],
+    named: Mapping[str, Any],
+    launch: Callable[[], Any],
+) -> Any:
+    """`launch` is Triton's own way of making this call, which times `configs` unless the key is in its cache."""
+    capturing = _is_capturing()
+    choices = list(configs) if len(configs) == 1 else _stored_choices(autotuner, configs, named, capturing)
+    # Timing would break a capture, so any config must do, but only for this call.
+    for config in [*choices, *configs] if capturing else choices:
+        autotuner.cache[tritons_key] = config
+        try:
+            if not capturing and len(configs) > 1:
+                autotuner.pre_hook({**named, **config.all_kwargs()}, reset_only=True)  # As Triton does after timing.
+            return launch()
+        except _CANNOT_LAUNCH:
+            del autotuner.cache[tritons_key]
+        finally:
+            if capturing:
+                autotuner.cache.pop(tritons_key, None)
+    return launch()
+
+
+def leave_to_triton(autotuner: Autotuner, reason: str) -> None:
+    _say_once(f"{kernel_name(autotuner)} is left to Triton's autotuner: {reason}")
+
+
+def say(line: str) -> None:
+    """Not as a warning, which the program may have silenced or turned into an error."""
+    if sys.stderr is not None:
+        sys.stderr.write(f"tilefit: {printable(line)}\n")
+        sys.stderr.flush()
+
+
+_say_once = functools.cache(say)
+
+
+def _stored_choices(
+    autotuner: Autotuner, configs: Sequence[triton.Config], named: Mapping[str, Any], capturing: bool
+) -> list[triton.Config]:
+    try:
+        key = Key.of(autotuner, named, configs, identify(default_torch_device()).id)
+        is_tuning = mode() == TUNE
+        match = key.match(_first_reading(os.environ.get("TILEFIT_DB")) if is_tuning else current_chooser().catalog)
+        if is_tuning and not capturing and key.untuned(match):
+            match = _tune(autotuner, key, named)
+    except Exception as error:  # The program must run as it would without tilefit.
+        leave_to_triton(autotuner, " ".join(str(error).split()) or type(error).__name__)
+        return []
+    if match:
+        own = match.race.finalists if match.source != "nearest" else ()
+        times = {digest(each.config): [each.us / 1000] * 3 for each in own}  # Triton's three quantiles, in ms.
+        autotuner.configs_timings = {config: times[name] for name, config in key.configs.items() if name in times}
+    return [key.configs[digest(config)] for config in key.allowed(match)]
+
+
+def _tune(autotuner: Autotuner, key: Key, named: Mapping[str, Any]) -> Match:
+    workers = workers_of(default_torch_device().index)  # They start while the tuner is imported.
+    from .session import tune_once
+
+    return tune_once(autotuner, key, named, workers, say)
+
+
+@functools.cache
+def _first_reading(location: str | None) -> Catalog:
+    """A launch's lookup would warn of a database that tuning has yet to make."""
+    try:
+        return Catalog(location, strict=True)
+    except DatabaseError:
+        return Catalog.of([])
+
+
+def _is_capturing() -> bool:
+    with contextlib.suppress(RuntimeError):  # There is no CUDA.
+        return torch.cuda.is_current_stream_capturing()
+    return False

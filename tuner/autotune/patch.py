@@ -1,0 +1,81 @@
+"""Where tilefit steps into Triton's `Autotuner`: at the first call with each key, and at no later one.
+
+Triton computes the key, prunes, and launches. Between pruning and timing it asks its cache on disk, if it has one. So
+every autotuner is made to have one, and that question is answered here.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Autotuner
+
+from .startup import mode
+
+_running: ContextVar[Autotuner | None] = ContextVar("tilefit_autotuner", default=None)
+
+
+class _NewKey(Exception):
+    def __init__(self, key: tuple[Any, ...], configs: Sequence[triton.Config]) -> None:
+        self.key = key
+        self.configs = configs
+
+
+@functools.cache
+def apply() -> None:
+    if not hasattr(Autotuner, "check_disk_cache"):
+        print(f"tilefit: Triton {triton.__version__} has an unknown autotuner, which is left alone", file=sys.stderr)
+        return
+    Autotuner.run = _noticing_new_keys(Autotuner.run)
+    Autotuner.check_disk_cache = _raising_new_key(Autotuner.check_disk_cache)
+    Autotuner._bench = _noticing_other_loops(Autotuner._bench)
+    Autotuner.cache_results = property(lambda self: True, lambda self, value: vars(self).update(cache_results=value))
+
+
+def _noticing_new_keys(tritons: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(tritons)
+    def run(self: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+        token = _running.set(self)
+        try:
+            return tritons(self, *args, **kwargs)
+        except _NewKey as new:
+            key, configs = new.key, new.configs
+        finally:
+            _running.reset(token)
+        launch = functools.partial(tritons, self, *args, **kwargs)
+        vars(self)["_tilefit_was_asked"] = True
+        if kwargs.get("warmup") or not mode():
+            return launch()
+        from .first_call import first_call  # It imports PyTorch, which may be what is importing Triton.
+
+        return first_call(self, key, configs, {**dict(zip(self.arg_names, args, strict=False)), **kwargs}, launch)
+
+    return run
+
+
+def _raising_new_key(tritons: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(tritons)
+    def check_disk_cache(self: Autotuner, key: Any, configs: Sequence[triton.Config], benchmark: Any) -> bool:
+        if _running.get() is self:
+            raise _NewKey(key, configs)
+        if vars(self).get("cache_results"):
+            return tritons(self, key, configs, benchmark)
+        benchmark()
+        return False
+
+    return check_disk_cache
+
+
+def _noticing_other_loops(tritons: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(tritons)
+    def bench(self: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+        if mode() and not vars(self).get("_tilefit_was_asked"):
+            from .first_call import leave_to_triton
+
+            leave_to_triton(self, f"{type(self).__name__} times its configs in a way of its own")
+        return tritons(self, *args, **kwargs)
+
+    return bench
