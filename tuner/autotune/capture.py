@@ -4,9 +4,10 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
 import triton
 from triton.runtime import Autotuner, KernelInterface
@@ -29,8 +30,8 @@ _COPIES, _CONTEXT_BYTES = 6, 1 << 30
 @contextlib.contextmanager
 def captured(
     autotuner: Autotuner, configs: Mapping[str, triton.Config], named: Mapping[str, Any]
-) -> Iterator[CapturedKernel]:
-    """The tensors' bytes go into a file in memory, which lasts for the block and cannot outlive the program."""
+) -> Iterator[tuple[CapturedKernel, Callable[[], None]]]:
+    """Also gives the function that copies the tensors to a file in memory, which cannot outlive the program."""
     recorder = _Recorder()
     for name, value in named.items():
         if hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor | TensorWrapper):
@@ -47,11 +48,15 @@ def captured(
     with open(os.memfd_create("tilefit-arguments"), "wb") as file:
         file.truncate(sum(sizes) + 1)  # An empty file cannot be mapped.
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        for part, storage in zip(bytes_of(path, sizes, shared=True), recorder.storages, strict=True):
-            part.untyped_storage()[part.storage_offset() : part.storage_offset() + len(part)].copy_(storage)
         error = relative_error(recorder.views, layers(autotuner)[1])
         recording = Recording(path, sizes, recorder.views, recorder.functions, launches, error)
-        yield CapturedKernel.of(kernel_name(autotuner), recording)
+        yield CapturedKernel.of(kernel_name(autotuner), recording), functools.partial(_copy, recorder.storages, path)
+
+
+def _copy(storages: Sequence[torch.UntypedStorage], path: str) -> None:
+    parts = bytes_of(path, [storage.nbytes() for storage in storages], shared=True)
+    for part, storage in zip(parts, storages, strict=True):
+        part.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
 
 class _Recorder:
@@ -71,19 +76,23 @@ class _Recorder:
         return view
 
     def pickled(self, value: Any) -> bytes:
-        recorder, file = self, io.BytesIO()
-
-        class Pickler(KernelPickler):
-            def persistent_id(self, each: Any) -> View | int | None:
-                if isinstance(each, torch.Tensor):
-                    return recorder.view_of(each, "a tensor of a hook's or a heuristic's")
-                return _position(recorder.functions, each) if isinstance(each, KernelInterface) else None
-
+        file = io.BytesIO()
         try:
-            Pickler(file).dump(value)
+            _Pickler(file, self).dump(value)
         except (TypeError, AttributeError) as error:
             raise TypeError(f"its hooks or arguments cannot be sent to a worker ({error})") from None
         return file.getvalue()
+
+
+class _Pickler(KernelPickler):
+    def __init__(self, file: io.BytesIO, recorder: _Recorder) -> None:
+        super().__init__(file)
+        self._recorder = recorder
+
+    def persistent_id(self, value: Any) -> View | int | None:
+        if isinstance(value, torch.Tensor):
+            return self._recorder.view_of(value, "a tensor that a hook or a heuristic uses")
+        return _position(self._recorder.functions, value) if isinstance(value, KernelInterface) else None
 
 
 def _position(known: list[Any], value: Any) -> int:
@@ -130,5 +139,7 @@ def _hooks(autotuner: Autotuner, config_hook: Any) -> Hooks:
 
 
 def _require_room(size: int) -> None:
-    if not INTERPRETING and (needed := size * _COPIES + _CONTEXT_BYTES) > (free := torch.cuda.mem_get_info()[0]):
+    needed = size * _COPIES + _CONTEXT_BYTES
+    free = torch.cuda.mem_get_info()[0] if default_torch_device().type == "cuda" else psutil.virtual_memory().available
+    if needed > free:
         raise MemoryError(f"copies of its tensors need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")

@@ -20,12 +20,14 @@ from tilefit.db.records import printable
 from tilefit.kernels.core.choice import current_chooser
 from tilefit.kernels.core.device import default_torch_device, identify
 
-from .key import Key, digest, kernel_name
+from .key import Key, NotTuned, digest, kernel_name
 from .startup import TUNE, mode
 from .workers import workers_of
 
 # Triton's autotuner passes over a config that raises one of these, which it does before it launches anything.
 _CANNOT_LAUNCH = OutOfResources, CompileTimeAssertionFailure, PTXASError
+
+_left_to_triton: set[str] = set()
 
 
 def first_call(
@@ -34,10 +36,16 @@ def first_call(
     configs: Sequence[triton.Config],
     named: Mapping[str, Any],
     launch: Callable[[], Any],
+    spare_triton: Callable[[Sequence[triton.Config]], None],
 ) -> Any:
     """`launch` is Triton's own way of making this call, which times `configs` unless the key is in its cache."""
     capturing = _is_capturing()
-    choices = list(configs) if len(configs) == 1 else _stored_choices(autotuner, configs, named, capturing)
+    try:
+        choices = list(configs) if len(configs) == 1 else _stored_choices(autotuner, configs, named, capturing)
+    except Exception as error:  # The program must run as it would without tilefit.
+        choices = []
+        leave_to_triton(autotuner, " ".join(str(error).split()) or type(error).__name__)
+        spare_triton(error.fatal if isinstance(error, NotTuned) else [])
     # Timing would break a capture, so any config must do, but only for this call.
     for config in [*choices, *configs] if capturing else choices:
         autotuner.cache[tritons_key] = config
@@ -54,7 +62,10 @@ def first_call(
 
 
 def leave_to_triton(autotuner: Autotuner, reason: str) -> None:
-    _say_once(f"{kernel_name(autotuner)} is left to Triton's autotuner: {reason}")
+    """Says so once for each kernel."""
+    if (name := kernel_name(autotuner)) not in _left_to_triton:
+        _left_to_triton.add(name)
+        say(f"{name} is left to Triton's autotuner: {reason}")
 
 
 def say(line: str) -> None:
@@ -64,21 +75,14 @@ def say(line: str) -> None:
         sys.stderr.flush()
 
 
-_say_once = functools.cache(say)
-
-
 def _stored_choices(
     autotuner: Autotuner, configs: Sequence[triton.Config], named: Mapping[str, Any], capturing: bool
 ) -> list[triton.Config]:
-    try:
-        key = Key.of(autotuner, named, configs, identify(default_torch_device()).id)
-        is_tuning = mode() == TUNE
-        match = key.match(_first_reading(os.environ.get("TILEFIT_DB")) if is_tuning else current_chooser().catalog)
-        if is_tuning and not capturing and key.untuned(match):
-            match = _tune(autotuner, key, named)
-    except Exception as error:  # The program must run as it would without tilefit.
-        leave_to_triton(autotuner, " ".join(str(error).split()) or type(error).__name__)
-        return []
+    key = Key.of(autotuner, named, configs, identify(default_torch_device()).id)
+    is_tuning = mode() == TUNE
+    match = key.match(_first_reading(os.environ.get("TILEFIT_DB")) if is_tuning else current_chooser().catalog)
+    if is_tuning and not capturing and key.untuned(match):
+        match = _tune(autotuner, key, named)
     if match:
         own = match.race.finalists if match.source != "nearest" else ()
         times = {digest(each.config): [each.us / 1000] * 3 for each in own}  # Triton's three quantiles, in ms.

@@ -23,6 +23,14 @@ from tilefit.kernels.custom.spec import VARIANT
 _DIGEST_LENGTH = 8
 
 
+class NotTuned(Exception):
+    """`fatal` are the configs that crashed or hung where others ran, and would do the same to the program."""
+
+    def __init__(self, reason: str, fatal: Sequence[triton.Config] = ()) -> None:
+        super().__init__(reason)
+        self.fatal = fatal
+
+
 class Key(NamedTuple):
     facts: KernelFacts
     problem: Fields

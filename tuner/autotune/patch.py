@@ -5,6 +5,7 @@ every autotuner is made to have one, and that question is answered here.
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -14,6 +15,9 @@ import triton
 from triton.runtime.autotuner import Autotuner
 
 from .startup import mode
+
+_FATAL = "_tilefit_fatal"
+"""On an autotuner whose keys come here: the configs that crashed or hung a worker at the latest one."""
 
 _running: ContextVar[Autotuner | None] = ContextVar("tilefit_autotuner", default=None)
 
@@ -31,7 +35,7 @@ def apply() -> None:
         return
     Autotuner.run = _noticing_new_keys(Autotuner.run)
     Autotuner.check_disk_cache = _raising_new_key(Autotuner.check_disk_cache)
-    Autotuner._bench = _noticing_other_loops(Autotuner._bench)
+    Autotuner._bench = _guarded(Autotuner._bench)
     Autotuner.cache_results = property(lambda self: True, lambda self, value: vars(self).update(cache_results=value))
 
 
@@ -46,12 +50,14 @@ def _noticing_new_keys(tritons: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _running.reset(token)
         launch = functools.partial(tritons, self, *args, **kwargs)
-        vars(self)["_tilefit_was_asked"] = True
+        fatal: list[triton.Config] = []
+        vars(self)[_FATAL] = fatal
         if kwargs.get("warmup") or not mode():
             return launch()
         from .first_call import first_call  # It imports PyTorch, which may be what is importing Triton.
 
-        return first_call(self, key, configs, {**dict(zip(self.arg_names, args, strict=False)), **kwargs}, launch)
+        named = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
+        return first_call(self, key, configs, named, launch, fatal.extend)
 
     return run
 
@@ -69,13 +75,15 @@ def _raising_new_key(tritons: Callable[..., bool]) -> Callable[..., bool]:
     return check_disk_cache
 
 
-def _noticing_other_loops(tritons: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(tritons: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(tritons)
     def bench(self: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
-        if mode() and not vars(self).get("_tilefit_was_asked"):
+        if mode() and _FATAL not in vars(self):
             from .first_call import leave_to_triton
 
             leave_to_triton(self, f"{type(self).__name__} times its configs in a way of its own")
+        if any(kwargs.get("config") is each for each in vars(self).get(_FATAL, ())):
+            return [math.inf] * 3
         return tritons(self, *args, **kwargs)
 
     return bench

@@ -1,6 +1,5 @@
 """Has one process tune a key, while the others that meet it wait for its winner."""
 
-import contextlib
 import functools
 import os
 import time
@@ -12,7 +11,6 @@ import torch
 from triton.runtime import Autotuner
 
 from tilefit.db.demand import Item
-from tilefit.db.forking import fork_safe_lock
 from tilefit.db.preference import Match
 from tilefit.db.records import Race, Trial, canonical, words
 
@@ -21,14 +19,13 @@ from ..service.queue_client import QueueClient
 from ..service.work_units import Finished
 from ..workers.handler import reason_of
 from .capture import captured
-from .key import Key, knobs_in_words
+from .key import Key, NotTuned, knobs_in_words
 from .tuning import KeyTuning, Outcome
 from .workers import Workers
 
 _POLL_SECONDS = 0.2
 _NAMED_CONFIGS = 3
 
-_one_at_a_time = fork_safe_lock()
 _client = functools.cache(QueueClient)
 os.register_at_fork(after_in_child=_client.cache_clear)
 
@@ -36,12 +33,11 @@ os.register_at_fork(after_in_child=_client.cache_clear)
 def tune_once(
     autotuner: Autotuner, key: Key, named: Mapping[str, Any], workers: Workers, say: Callable[[str], None]
 ) -> Match:
-    """Raises if this call cannot be tuned, with the reason."""
+    """Raises NotTuned."""
     if key.device.arch:
         torch.cuda.synchronize()  # The program's work would disturb the times, and may be waiting for another rank.
     item = Item(key.device, key.facts.name, canonical(key.problem))
-    with _one_at_a_time, contextlib.ExitStack() as stack:
-        stack.callback(workers.rest)
+    with workers.in_use():
         client = _client(os.environ.get("TILEFIT_DB"))
         while True:
             with client.lease_if_any([item]) as lease:
@@ -55,7 +51,7 @@ def tune_once(
                 say(f"{key} keeps its winner, and its new configs are not tried: {outcome.error}")
                 return match
             if outcome.error:
-                raise RuntimeError(outcome.error)
+                raise outcome.error
             if outcome.race:
                 _report(key, outcome.race, outcome.trials, time.monotonic() - began, say)
                 for line in (client.store.advice or "").splitlines():
@@ -68,17 +64,19 @@ def tune_once(
 
 def _tune(autotuner: Autotuner, key: Key, named: Mapping[str, Any], match: Match | None, workers: Workers) -> Outcome:
     try:
-        with captured(autotuner, key.configs, named) as kernel:
-            return KeyTuning(workers.machine, kernel, key, match).run()
+        with captured(autotuner, key.configs, named) as (kernel, copy_tensors):
+            tuning = KeyTuning(workers.machine, kernel, key, match)
+            tuning.start_compiling()
+            copy_tensors()
+            return tuning.run()
     except Exception as error:  # The program's own functions ran, and may raise anything.
-        return Outcome(error=reason_of(error))
+        return Outcome(error=NotTuned(reason_of(error)))
 
 
 def _finished(item: Item, key: Key, outcome: Outcome) -> Finished:
     subject: dict[str, Any] = {"op": item.kernel, "problem": key.problem, "label": words(key.problem)}
-    result = Tuned(
-        **subject, device=key.device.name, status="failed" if outcome.error else "tuned", error=outcome.error
-    )
+    error = str(outcome.error) if outcome.error else None
+    result = Tuned(**subject, device=key.device.name, status="failed" if error else "tuned", error=error)
     return Finished(item, result, outcome.records)
 
 

@@ -10,9 +10,11 @@ import triton
 from tilefit.db.preference import Match
 from tilefit.db.records import Cost, Finalist, Race, Run, SearchLog, Trial, canonical
 from tilefit.db.tables import Record
+from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Config
 
 from ..candidates.captured import CapturedKernel, CapturedLaunch
+from ..measure.measurer import Measurer
 from ..run import finals
 from ..run.finals import TimedConfig
 from ..run.machine import Machine, SizedJob
@@ -23,18 +25,20 @@ from ..search import Search
 from ..settings import Settings
 from ..workers.worker import Task
 from ..workloads import Job
-from .key import Key, digest, knobs_in_words
+from .key import Key, NotTuned, digest, knobs_in_words
 
-_MOST_TRIED_IN_FULL = 40
+# A search waits for its own results, so it is the quicker only if trying all takes several rounds of compiles.
+_TRIED_IN_FULL, _TRIED_IN_FULL_PER_CORE = 40, 4
 _VOTERS = 16
 _MAX_GROUPS = 8
+_FATAL = "crash", "timeout", "launch_error"
 
 
 class Outcome(NamedTuple):
     records: Sequence[Record] = ()
     trials: Sequence[Trial] = ()
     race: Race | None = None
-    error: str | None = None
+    error: NotTuned | None = None
 
 
 class _Group(Trials):
@@ -75,16 +79,31 @@ class KeyTuning:
         self._key = key
         self._match = match
         self._incumbent: Config | None = None
+        compilers = 0 if machine.host.device.interprets else len(machine.pool.shared)
+        self._tried_in_full = max(_TRIED_IN_FULL, _TRIED_IN_FULL_PER_CORE * compilers)
+
+    def start_compiling(self) -> None:
+        """That needs no tensors, so they can be copied meanwhile."""
+        kernel, problem = self._sized.job.kernel, self._sized.job.problem
+        subject = (
+            self._machine.kernels.refer_to(kernel, problem),
+            kernel,
+            problem,
+            kernel.make_args(problem, Draw("meta")),
+        )
+        for name in map(digest, self._voters(self._key.untuned(self._match))):
+            self._machine.builds.start(*subject, CapturedLaunch(name, name))
 
     def run(self) -> Outcome:
         ((_, outcome),) = run_all(self._machine, [self._sized], lambda sized: self._run())
         assert outcome is not None
+        self._machine.pool.wait(self._machine.measurer.call(Measurer.release_all))
         return outcome
 
     def _run(self) -> Task[Outcome]:
         try:
             group, wanted = yield from self._form_group()
-            if len(wanted) <= _MOST_TRIED_IN_FULL:
+            if len(wanted) <= self._tried_in_full:
                 yield from group.finish(wanted)
             else:
                 leaders = [trial.config for trial in sorted(group.members, key=lambda trial: trial.us or 0)]
@@ -94,7 +113,9 @@ class KeyTuning:
             if not ranked:
                 raise ProblemFailed(f"no config passed the final race; {_first_failure(group.ended)}")
         except ProblemFailed as failure:
-            return Outcome(error=str(failure))
+            return Outcome(error=NotTuned(str(failure)))
+        except NotTuned as error:
+            return Outcome(error=error)
         return self._outcome([trial for trial in group.ended if trial.config != self._incumbent], ranked)
 
     def _form_group(self) -> Task[tuple[_Group, list[Config]]]:
@@ -108,9 +129,11 @@ class KeyTuning:
                 self._incumbent = incumbent
                 return group, key.untuned(self._match)
         wanted = key.untuned(None)
-        # A search would favour fast configs, and wrong ones are often fast, so the voters are drawn at random.
-        voters = wanted if len(wanted) <= _MOST_TRIED_IN_FULL else random.Random(0).sample(wanted, _VOTERS)
-        return (yield from self._vote(voters)), wanted
+        return (yield from self._vote(self._voters(wanted))), wanted
+
+    def _voters(self, configs: list[Config]) -> list[Config]:
+        """A search would favour fast configs, and wrong ones are often fast, so of many a few are drawn at random."""
+        return configs if len(configs) <= self._tried_in_full else random.Random(0).sample(configs, _VOTERS)
 
     def _vote(self, voters: Sequence[Config]) -> Task[_Group]:
         groups: list[_Group] = []
@@ -127,9 +150,9 @@ class KeyTuning:
             raise ProblemFailed(f"none of {len(voters)} configs passed on copies; {_first_failure(decided)}")
         winner, *tied = (group for group in groups if len(group.members) == largest)
         if tied or len(left) >= largest:
-            raise ProblemFailed(
-                f"its configs disagree, and no result has a majority; {_first_failure(groups[0].ended)}"
-            )
+            fatal = [self._key.configs[digest(trial.config)] for trial in decided if trial.status in _FATAL]
+            example = _first_failure([trial for trial in groups[0].ended if trial.status == "wrong"])
+            raise NotTuned(f"its configs disagree, and no result has a majority; {example}", fatal)
         for trial in decided:
             winner.exclude(trial)
         return winner

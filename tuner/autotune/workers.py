@@ -1,8 +1,11 @@
 """A program's workers, one pool for each GPU that it tunes on. They end with the program."""
 
 import atexit
+import contextlib
 import functools
 import os
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tilefit.db.forking import fork_safe_lock
@@ -11,6 +14,8 @@ from ..workers.pool import Pool
 
 if TYPE_CHECKING:
     from ..run.machine import Machine
+
+_IDLE_SECONDS = 2
 
 _workers: dict[int | None, "Workers"] = {}
 _starting = fork_safe_lock()
@@ -21,6 +26,8 @@ class Workers:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         name = None if gpu is None else visible.split(",")[gpu].strip() if visible else str(gpu)
         self._pool = Pool.for_tuning(interpret_without_gpu=False, gpu=name)
+        self._lock = threading.Lock()
+        self._timer = threading.Timer(_IDLE_SECONDS, self._stop_measurer)
 
     @functools.cached_property
     def machine(self) -> "Machine":
@@ -28,15 +35,28 @@ class Workers:
 
         return Machine(self._pool, None)
 
-    def rest(self) -> None:
-        """Ends the measuring worker, so that the program has all of its GPU's memory again."""
-        self._pool.abandon()
-        if "machine" in vars(self):
-            self.machine.builds.forget_unfinished()
-            self.machine.kernels.close()
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """By one thread at a time."""
+        with self._lock:
+            self._timer.cancel()
+            try:
+                yield
+            finally:
+                if "machine" in vars(self):
+                    self.machine.kernels.close()
+                self._timer = threading.Timer(_IDLE_SECONDS, self._stop_measurer)
+                self._timer.daemon = True
+                self._timer.start()
 
     def close(self) -> None:
+        self._timer.cancel()
         self._pool.close()
+
+    def _stop_measurer(self) -> None:
+        """Its CUDA context takes memory that the program may need. The next key starts another."""
+        with self._lock, contextlib.suppress(RuntimeError):  # The pool has just been closed.
+            self._pool.dedicated[0].abandon()
 
 
 def workers_of(gpu: int | None) -> Workers:

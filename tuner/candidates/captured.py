@@ -53,13 +53,17 @@ class Recording(NamedTuple):
         return collections.namedtuple("Storages", fields)(*tensors)  # type: ignore[call-arg]
 
     def unpickled(self, pickled: bytes, storages: Args) -> Any:
-        functions = self.functions
+        return _Unpickler(pickled, storages, self.functions).load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, reference: View | int) -> Any:
-                return reference.of(storages) if isinstance(reference, View) else functions[reference]
 
-        return Unpickler(io.BytesIO(pickled)).load()
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, storages: Args, functions: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._storages = storages
+        self._functions = functions
+
+    def persistent_load(self, reference: View | int) -> Any:
+        return reference.of(self._storages) if isinstance(reference, View) else self._functions[reference]
 
 
 def bytes_of(path: str, sizes: Sequence[int], *, shared: bool) -> Sequence[torch.Tensor]:

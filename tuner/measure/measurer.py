@@ -119,6 +119,11 @@ class Measurer(Handler):
         spent, self._seconds = self._seconds, defaultdict(float)
         return spent
 
+    def release_all(self) -> None:
+        """Also gives all idle memory back, for a GPU that a program is using."""
+        self._inputs.clear()
+        self._timer.trim(idle_share=0)
+
     def trial(self, ref: ProblemRef, candidate: Candidate, best_us: float, seconds: float) -> float:
         """A quick time, in µs, of a candidate that matches the reference."""
         return self._on_undamaged_inputs(ref, lambda: self._trial(ref, candidate, best_us, seconds))

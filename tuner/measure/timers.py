@@ -84,8 +84,8 @@ class WallTimer:
     def recover(self) -> None:
         """Undoes what a faulty launch may have left behind. Raises if the device is beyond that."""
 
-    def trim(self) -> None:
-        """Gives idle memory back, if there is much."""
+    def trim(self, idle_share: float = _IDLE_MEMORY_SHARE) -> None:
+        """Gives idle memory back, if it is more than this share of the device's."""
 
 
 class GraphTimer(WallTimer):
@@ -148,9 +148,9 @@ class GraphTimer(WallTimer):
         self._counters.clear()
         self.wait()
 
-    def trim(self) -> None:
+    def trim(self, idle_share: float = _IDLE_MEMORY_SHARE) -> None:
         idle = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
-        if idle > self._memory * _IDLE_MEMORY_SHARE:
+        if idle > self._memory * idle_share:
             self._pool_owner = self._new_pool()
             torch.cuda.empty_cache()
 
