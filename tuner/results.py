@@ -17,6 +17,10 @@ class Result:
     label: str
     """The problem as the fewest `key=value` words that name it."""
     device: str
+    count: float = 1
+    """How often the model or workload runs it."""
+    alternative: bool = False
+    """Whether it lies only on a path that the model's count does not follow."""
     config: Fields | None = None
     us: float | None = None
     heuristic_us: float | None = None
@@ -24,6 +28,7 @@ class Result:
 
     @classmethod
     def of(cls, job: "Job", device: str, **fields: Any) -> Self:
+        fields |= {"count": job.count, "alternative": not job.count}
         return cls(op=job.op, problem=job.problem._asdict(), label=label(job), device=device, **fields)
 
 
@@ -35,14 +40,9 @@ class Tuned(Result):
     """`rechecked`: the stored finalists held. `skipped`: it was tuned before. `unfinished`: the budget ran out."""
     previous_us: float | None = None
     """Of the config that launches got until now, in the same race."""
-    count: float = 1
     trials: int = 0
     failures: Mapping[str, int] = field(default_factory=dict)
     """How many trials failed, by cause."""
-
-    @classmethod
-    def of(cls, job: "Job", device: str, **fields: Any) -> Self:
-        return super().of(job, device, count=job.count, **fields)
 
     @property
     def saved_us(self) -> float:
@@ -75,8 +75,13 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 def label(job: "Job") -> str:
+    return words(needed_fields(job))
+
+
+def needed_fields(job: "Job") -> dict[str, Any]:
+    """Those that neither a default nor the operator's name implies."""
     implied = {**job.kernel.problem._field_defaults, **job.kernel.operators.get(job.op, {})}
-    return words({key: value for key, value in job.problem._asdict().items() if implied.get(key) != value})
+    return {key: value for key, value in job.problem._asdict().items() if implied.get(key) != value}
 
 
 def troubles(results: Iterable[Result], advice: str | None) -> list[str]:

@@ -1,11 +1,17 @@
 """`tilefit shapes`."""
 
+from typing import TYPE_CHECKING
+
 from tilefit.db import records
+from tilefit.tuner.results import needed_fields
 from tilefit.tuner.run.request import Request, Selectors
 
 from ..options import AsJson, Imports
 from ..output import note, print_json, print_table
 from ..selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
+
+if TYPE_CHECKING:
+    from tilefit.tuner.workloads import Job
 
 
 def shapes(
@@ -30,26 +36,30 @@ def shapes(
         print_json(
             [
                 {"op": job.op, "problem": job.problem._asdict(), **{key: getattr(job, key) for key in totals}}
+                | ({} if job.count else {"alternative": True})
                 for job in jobs
             ]
         )
         return
 
     # Problems that differ only in their batch size share a row, written as the words that select them.
-    rows: dict[tuple[object, ...], list[dict[str, object]]] = {}
+    rows: dict[tuple[object, ...], list[Job]] = {}
     for job in jobs:
-        rows.setdefault((job.op, job.shape, *(getattr(job, key) for key in totals)), []).append(job.problem._asdict())
+        rows.setdefault((job.op, job.shape, *(getattr(job, key) for key in totals)), []).append(job)
     print_table(
         ["op", "problem", *totals],
-        [(name, _listed(problems), *counts) for (name, _, *counts), problems in rows.items()],
+        [(name, _listed(alike), *counts) for (name, _, *counts), alike in rows.items()],
         numeric=totals,
     )
     note(f"{len(jobs)} problem{'s' * (len(jobs) != 1)}")
+    if not all(job.count for job in jobs):
+        note("A count of 0 marks another path, which is tuned too: the other phase, or experts run product by product.")
 
 
-def _listed(problems: list[dict[str, object]]) -> str:
-    values = {key: list(dict.fromkeys(problem[key] for problem in problems)) for key in problems[0]}
-    return records.words({key: each[0] if len(each) == 1 else ",".join(map(str, each)) for key, each in values.items()})
+def _listed(jobs: "list[Job]") -> str:
+    batch = jobs[0].kernel.batch
+    sizes = {batch: ",".join(str(job.batch) for job in jobs)} if batch else {}
+    return records.words(needed_fields(jobs[0]) | sizes)
 
 
 COMMANDS = [shapes]

@@ -13,7 +13,7 @@ def test_a_models_json_is_a_workload(tilefit, tmp_path):
 
 def test_the_table_joins_batch_sizes(tilefit):
     printed = tilefit("shapes fp8_scaled_mm --model llama-3.1-8b --quant fp8 --batch-sizes 1,16")
-    assert "fp8_scaled_mm m=1,16 n=6144 k=4096 dtype=fp8 out=bf16 bias=false 32" in " ".join(printed.out.split())
+    assert "fp8_scaled_mm m=1,16 n=6144 k=4096 32" in " ".join(printed.out.split())
     assert "quant" not in printed.out
     assert printed.err == "8 problems\n"
 

@@ -9,7 +9,7 @@ import pytest
 from engine_layers.session import chosen_engine
 
 from tilefit import kernels
-from tilefit.tuner.workloads import select
+from tilefit.tuner.workloads import models, select
 
 engine = chosen_engine("sglang", "vllm")
 MODELS = engine.MODELS
@@ -38,7 +38,8 @@ def counted(jobs):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_recording_equals_the_listing(served, name):
+def test_a_recording_equals_the_listing(served, name, monkeypatch):
+    monkeypatch.setattr(models, "LEAST_PREFILL", 1)  # Every linear layer is run at every size, as in a prefill.
     folder, _ = served(name)
     listed = select(model=folder, engine=engine.NAME, batch_sizes=BATCH_SIZES)
     assert counted(select(workload=folder / "traffic.jsonl")) == counted(listed)

@@ -21,7 +21,7 @@ _SYNONYMS = {
     **dict.fromkeys(("calls", "launches", "counts", "frequency", "weight"), "count"),
     **dict.fromkeys(("tokens", "batch_size"), "m"),
 }
-_OWN_KEYS = {"op", "kernel", "problem", "count", "missed"}
+_OWN_KEYS = {"op", "kernel", "problem", "count", "missed", "alternative"}
 _REMARKS = {"name", "layer", "layers", "model", "note", "notes", "comment", "comments", "description"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
@@ -74,7 +74,7 @@ def listed_jobs(entries: Iterable[Entry], default: Target | None) -> list[Job]:
             raise ValueError(f"{entry.key_places.get(subject, entry.place)}: {error}") from None
     if ignored:
         _logger.warning(f"ignoring {shown(sorted(ignored))} in the workload: no operator has such a key")
-    return merged(job for job in jobs if job.count)
+    return merged(jobs)
 
 
 def _jobs_of(entry: Entry, default: Target | None, ignored: set[str]) -> list[Job]:
@@ -108,7 +108,10 @@ def _jobs_of(entry: Entry, default: Target | None, ignored: set[str]) -> list[Jo
         fields[key] = value
     for key, value in fields.items():
         _require_unambiguous(key, value)
-    return crossed(target, fields, _count(given.get("count", 1)))
+    count = _count(given.get("count", 1))
+    jobs = crossed(target, fields, count)
+    # A count of 0 takes an entry out, but not one that `shapes` lists for a model's other path.
+    return jobs if count or str(given.get("alternative")).lower() == "true" else []
 
 
 def _words(text: str) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ import itertools
 import math
 import typing
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -25,9 +25,11 @@ class Job:
     kernel: Kernel
     problem: Problem
     count: float = 1
-    """How often it runs: in one forward pass of a model, or in all of a workload."""
+    """How often it runs: in one forward pass of a model, or in all of a workload. 0 on a model's alternative path."""
     missed: float = 0
     """How many of a recording's launches found no race for this exact problem."""
+    count_by_tokens: tuple[tuple[int, float], ...] = field(default=(), compare=False)
+    """For a model's problem: the batch sizes whose steps make up `count`, each with its calls."""
 
     @property
     def batch(self) -> int:
@@ -56,8 +58,10 @@ def merged(jobs: Iterable[Job], key_of: Callable[[Job], Hashable] = lambda job: 
     found: dict[Hashable, Job] = {}
     for job in jobs:
         key = key_of(job)
-        old = found.get(key)
-        found[key] = replace(old, count=old.count + job.count, missed=old.missed + job.missed) if old else job
+        if old := found.get(key):
+            by_tokens = old.count_by_tokens + job.count_by_tokens
+            job = replace(old, count=old.count + job.count, missed=old.missed + job.missed, count_by_tokens=by_tokens)
+        found[key] = job
     return list(found.values())
 
 

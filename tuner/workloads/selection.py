@@ -9,7 +9,7 @@ from tilefit.kernels.core.registry import Target, find
 from ..parsing.values import as_list, positive
 from .files import read_workload
 from .jobs import Job, belongs, crossed, merged, require_few, usual
-from .models import model_jobs
+from .models import ForwardPass
 from .models.parts import Split
 
 
@@ -46,7 +46,7 @@ def select(
         raise ValueError("key=value words do not go with --model or --workload, which give the sizes themselves")
 
     if model is not None:
-        return _only(target, model_jobs(model, Split.of(tp, ep, dp), sizes, quant, engine), model)
+        return _only(target, ForwardPass(model, Split.of(tp, ep, dp), quant, engine).jobs(sizes), model)
     if workload is not None:
         jobs = _only(target, read_workload(Path(workload).expanduser(), target), workload)
         return _at_batch_sizes(jobs, sizes) if sizes else jobs

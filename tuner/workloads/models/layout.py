@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from .families import EXPERT_COUNT_KEYS, Family, family_of
 from .parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split, Ways
@@ -82,6 +82,10 @@ def _sparse_layers(text: Section, family: Family, layers: int) -> list[bool]:
     ]
 
 
+def _unfused(module: str, n: int, k: int, **traits: Any) -> Linear:
+    return Linear(module.partition(".")[2], ((module, n),), k, **traits)
+
+
 def _grouped_attention(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
     hidden, all_heads = text.size("hidden_size"), text.size("num_attention_heads")
     if not text.has("head_dim") and hidden % all_heads:
@@ -97,8 +101,9 @@ def _grouped_attention(text: Section, family: Family, ways: Ways) -> Iterator[Pa
     gated = family.attention == "hybrid" and text.flag("attn_output_gate", True)
     widths = (2 * query if gated else query, key, key)
     outputs = tuple((f"self_attn.{name}", width) for name, width in zip(family.qkv, widths, strict=True))
-    yield Linear(outputs, hidden, bias=text.flag("qkv_bias", family.qkv_bias) or text.flag("attention_bias"))
-    yield Linear((("self_attn.o_proj", hidden),), query, field=text.named("num_attention_heads"), ranks=ways.ranks)
+    bias = text.flag("qkv_bias", family.qkv_bias) or text.flag("attention_bias")
+    yield Linear("qkv_proj", outputs, hidden, bias=bias)
+    yield _unfused("self_attn.o_proj", hidden, query, field=text.named("num_attention_heads"), ranks=ways.ranks)
 
 
 def _latent_attention(text: Section, family: Family, ways: Ways, indexed: bool = False) -> Iterator[Part]:
@@ -109,20 +114,20 @@ def _latent_attention(text: Section, family: Family, ways: Ways, indexed: bool =
     if "q_lora_rank" not in text.fields:
         raise ValueError(f"{text.named('q_lora_rank')} is missing; it is null if queries are not compressed")
     if query_rank := text.size("q_lora_rank", 0, least=0):
-        yield Linear((("self_attn.q_a_proj", query_rank), compressed), hidden, always_ours=True)
-        yield Linear((("self_attn.q_b_proj", query),), query_rank)
+        yield Linear("fused_qkv_a_proj", (("self_attn.q_a_proj", query_rank), compressed), hidden, always_ours=True)
+        yield _unfused("self_attn.q_b_proj", query, query_rank)
     else:
-        yield Linear((("self_attn.q_proj", query),), hidden)
-        yield Linear((compressed,), hidden)
+        yield _unfused("self_attn.q_proj", query, hidden)
+        yield _unfused(*compressed, hidden)
     if indexed:  # Sparse attention's indexer, which every rank holds whole.
         index_head = text.size("index_head_dim")
-        yield Linear((("self_attn.indexer.wq_b", text.size("index_n_heads") * index_head),), text.size("q_lora_rank"))
-        yield Linear((("self_attn.indexer.wk", index_head),), hidden, role="indexer_key")
+        yield _unfused("self_attn.indexer.wq_b", text.size("index_n_heads") * index_head, text.size("q_lora_rank"))
+        yield _unfused("self_attn.indexer.wk", index_head, hidden, role="indexer_key")
     yield LatentCache(rank, rope)
-    yield Linear((("self_attn.kv_b_proj", heads * (key + value)),), rank)
+    yield _unfused("self_attn.kv_b_proj", heads * (key + value), rank, phase="prefill")
     yield Absorption("self_attn.kv_b_proj", heads, rank, key, value)
     field = text.named("num_attention_heads")
-    yield Linear((("self_attn.o_proj", hidden),), heads * value, field=field, ranks=ways.ranks)
+    yield _unfused("self_attn.o_proj", hidden, heads * value, field=field, ranks=ways.ranks)
 
 
 def _linear_attention(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
@@ -131,11 +136,12 @@ def _linear_attention(text: Section, family: Family, ways: Ways) -> Iterator[Par
     key = ways.of(text, "linear_num_key_heads") * text.size("linear_key_head_dim")
     value = ways.of(text, "linear_num_value_heads") * text.size("linear_value_head_dim")
     if text.get("model_type") == "qwen3_next":
-        yield Linear((("linear_attn.in_proj_qkvz", 2 * key + 2 * value),), hidden)
+        yield _unfused("linear_attn.in_proj_qkvz", 2 * key + 2 * value, hidden)
     else:
-        yield Linear((("linear_attn.in_proj_qkv", 2 * key + value), ("linear_attn.in_proj_z", value)), hidden)
+        outputs = ("linear_attn.in_proj_qkv", 2 * key + value), ("linear_attn.in_proj_z", value)
+        yield Linear("in_proj_qkvz", outputs, hidden)
     field = text.named("linear_num_value_heads")
-    yield Linear((("linear_attn.out_proj", hidden),), value, field=field, ranks=ways.ranks)
+    yield _unfused("linear_attn.out_proj", hidden, value, field=field, ranks=ways.ranks)
 
 
 _ATTENTION: dict[str, Callable[[Section, Family, Ways], Iterator[Part]]] = {
@@ -150,8 +156,10 @@ def _mlp(text: Section, family: Family, module: str, whole: int, field: str, way
     hidden, width, bias = text.size("hidden_size"), ways.share(whole, field), text.flag("mlp_bias")
     gate, up, down = (f"{module}.{name}" for name in family.gate_up_down)
     role: Literal["down", "shared_down"] = "down" if module == family.mlp else "shared_down"
-    yield Linear(((gate, width), (up, width)), hidden, bias=bias)
-    yield Linear(((down, hidden),), width, bias=bias, field=field, ranks=ways.ranks, role=role)
+    prefix = "" if role == "down" else "shared_"
+    linear = partial(Linear, bias=bias, in_attention=False)
+    yield linear(f"{prefix}gate_up_proj", ((gate, width), (up, width)), hidden)
+    yield linear(f"{prefix}down_proj", ((down, hidden),), width, field=field, ranks=ways.ranks, role=role)
 
 
 def _dense_mlp(text: Section, family: Family, ways: Ways) -> Iterator[Part]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tilefit.kernels.core.registry import find
@@ -13,7 +13,7 @@ from tilefit.kernels.formats.gptq import group_size
 from ..jobs import Job, crossed
 from .checkpoints import Quantization
 from .formats import NONE, Format
-from .parts import Absorption, Experts, LatentCache, Linear, Part, Router
+from .parts import Absorption, Experts, LatentCache, Linear, Part, Phase, Router
 
 _FUSED_KINDS = ("none", "fp8", "fp8-block")
 
@@ -31,6 +31,15 @@ class Step(NamedTuple):
     """Whether it runs once for each expert that has rows."""
     at_load: bool = False
     """Whether it runs only while the weights are loaded, and so has no batch size."""
+    alternative: bool = False
+    """Whether it is another way to run its layer, which engines do not take by default."""
+    layer: str = ""
+    phase: Phase | None = None
+    """The only phase that runs it."""
+    in_attention: bool = False
+
+    def runs_in(self, phase: Phase) -> bool:
+        return not self.alternative and self.phase in (None, phase)
 
     def jobs(self, tokens: int, count: int) -> list[Job]:
         rows = tokens
@@ -42,23 +51,41 @@ class Step(NamedTuple):
         return crossed(find(self.op), ({} if self.at_load else {"m": rows}) | dict(self.fields), count)
 
 
+Lowered = Iterator[Step | str]
+"""Launches, and the names of what none of our operators runs."""
+
+
 def step(op: str, **fields: Any) -> Step:
     return Step(op, tuple(fields.items()))
 
 
-def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[Step]:
-    """The steps of one forward pass, and how often each runs."""
+def lower(layers: list[list[Part]], lowered: Callable[[Part, int], Lowered]) -> Counter[Step | str]:
+    """Counts what `lowered` gives for each part and its layer's number, and tells each step where it belongs."""
+    found: Counter[Step | str] = Counter()
+    for layer, parts in enumerate(layers):
+        for part in parts:
+            phase = part.phase if isinstance(part, Linear) else "decode" if isinstance(part, Absorption) else None
+            in_attention = part.in_attention if isinstance(part, Linear) else isinstance(part, Absorption | LatentCache)
+            for each in lowered(part, layer):
+                if isinstance(each, Step):
+                    each = each._replace(layer=part.name, phase=phase, in_attention=in_attention)
+                found[each] += 1
+    return found
+
+
+def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[Step | str]:
+    """All that our operators could run in one forward pass."""
     if not quantization.rules:
         _logger.warning("the model is not quantized, so its products are listed in bf16; --quant chooses a format")
     elif all(quantization.of(layer, module) == NONE for layer, module in _modules(layers)):
         raise ValueError("quantization_config leaves every module out; --quant replaces it")
-    steps: Counter[Step] = Counter()
-    cut: set[Experts] = set()
-    for layer, parts in enumerate(layers):
-        for part in parts:
-            steps.update(_lowered(part, layer, quantization))
-            if isinstance(part, Experts) and cuts_a_block(part, quantization.of(layer, part.module)):
-                cut.add(part)
+    steps = lower(layers, lambda part, layer: _lowered(part, layer, quantization))
+    cut = {
+        part
+        for layer, parts in enumerate(layers)
+        for part in parts
+        if isinstance(part, Experts) and cuts_a_block(part, quantization.of(layer, part.module))
+    }
     for part in cut:
         _logger.warning(
             f"{part.field} leaves a rank {part.width} columns of each expert, which cuts through a block of {BLOCK}. "
@@ -76,7 +103,7 @@ def _modules(layers: list[list[Part]]) -> Iterator[tuple[int, str]]:
                 yield layer, part.module
 
 
-def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Step]:
+def _lowered(part: Part, layer: int, quantization: Quantization) -> Lowered:
     dtype = quantization.dtype
     match part:
         case Linear():
@@ -85,6 +112,8 @@ def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Ste
                     yield from _product(part, width, weights, quantization)
                 elif part.always_ours or not quantization.rules:
                     yield step("dsv3_fused_a_gemm", n=width, k=part.k)
+                else:
+                    yield "unquantized linear layers"
         case Router():
             yield step("dsv3_router_gemm", n=part.experts, k=part.hidden, out="fp32" if part.fp32 else "bf16")
         case Experts():
@@ -95,6 +124,8 @@ def _lowered(part: Part, layer: int, quantization: Quantization) -> Iterator[Ste
         case Absorption() if quantization.of(layer, part.module).kind in ("fp8", "fp8-block"):
             yield step("bmm_fp8", batch=part.heads, n=part.rank, k=part.key, out=dtype)
             yield step("bmm_fp8", batch=part.heads, n=part.value, k=part.rank, out=dtype)
+        case Absorption():
+            yield "latent attention's weight absorption"
 
 
 def widths_by_format(part: Linear, layer: int, quantization: Quantization) -> Counter[Format]:
@@ -157,12 +188,19 @@ def _int8_rows(k: int, dtype: str) -> Step:
     return step("sgl_per_token_group_quant_8bit", k=k, group=k, quant="int8", dtype=dtype, version=1)
 
 
-def _experts(part: Experts, weights: Format, quantization: Quantization) -> Iterator[Step]:
-    """Engines run a layer either as one fused call or product by product, so where there are both, both are listed."""
-    ep, dtype = part.total // part.local, quantization.dtype
-    if weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights):
-        routing = {"experts": part.local, "topk": part.topk, "ep": ep}
+def _experts(part: Experts, weights: Format, quantization: Quantization) -> Lowered:
+    """One fused call where there is one, with the grouped products as its alternative."""
+    is_fused, dtype = weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights), quantization.dtype
+    if is_fused:
+        routing = {"experts": part.local, "topk": part.topk, "ep": part.total // part.local}
         yield step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
+    else:
+        yield "moving tokens to their experts and back"
+    yield from (each._replace(alternative=is_fused) for each in _expert_products(part, weights, quantization))
+
+
+def _expert_products(part: Experts, weights: Format, quantization: Quantization) -> Iterator[Step]:
+    ep, dtype = part.total // part.local, quantization.dtype
 
     def routed(op: str, **fields: Any) -> Step:
         return step(op, **fields)._replace(routed=part)
@@ -185,7 +223,7 @@ def _experts(part: Experts, weights: Format, quantization: Quantization) -> Iter
         yield routed("swiglu_quant", k=part.width, dtype=dtype)
         yield routed("npu_grouped_matmul", **down, experts=part.local, dtype="int8")
     elif weights.kind not in _FUSED_KINDS:  # No grouped product takes packed weights.
-        linears = Linear((), part.hidden), Linear((), part.width, field=part.field, ranks=part.ranks)
+        linears = Linear("", (), part.hidden), Linear("", (), part.width, field=part.field, ranks=part.ranks)
         for linear, sizes in zip(linears, (up, down), strict=True):
             steps = _product(linear, sizes["n"], weights, quantization)
             yield from (each._replace(routed=part, per_expert=True) for each in steps)

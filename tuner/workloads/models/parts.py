@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 from ...parsing.values import positive
 from .section import Section
 
+Phase = Literal["decode", "prefill"]
+
 
 class Ways(NamedTuple):
     """How many ranks share something, and the options that made it so."""
@@ -45,6 +47,8 @@ class Split(NamedTuple):
 class Linear(NamedTuple):
     """Modules that read the same input, which engines fuse into one product."""
 
+    name: str
+    """What engines call the fused layer."""
     outputs: tuple[tuple[str, int], ...]
     """Each module's name and width."""
     k: int
@@ -57,12 +61,16 @@ class Linear(NamedTuple):
     """Whether engines have a kernel of their own for it even when it is not quantized."""
     role: Literal["down", "shared_down", "indexer_key"] | None = None
     """Marks what engines treat apart: the down projections of an MLP and a shared expert, and an indexer's key."""
+    phase: Phase | None = None
+    """The only phase that runs it."""
+    in_attention: bool = True
 
 
 class Router(NamedTuple):
     experts: int
     hidden: int
     fp32: bool
+    name: str = "router"
 
 
 class Experts(NamedTuple):
@@ -75,6 +83,7 @@ class Experts(NamedTuple):
     field: str
     ranks: int
     """How many share each expert's width."""
+    name: str = "experts"
 
 
 class Absorption(NamedTuple):
@@ -85,11 +94,13 @@ class Absorption(NamedTuple):
     rank: int
     key: int
     value: int
+    name: str = "kv_b_absorbed"
 
 
 class LatentCache(NamedTuple):
     rank: int
     rope: int
+    name: str = "latent_cache"
 
 
 Part = Linear | Router | Experts | Absorption | LatentCache

@@ -1,46 +1,33 @@
 """The operators that our plugin launches for each part of a layer, and the parts that it leaves to the engine."""
 
-import logging
 from collections import Counter
-from collections.abc import Iterator
 
-from tilefit.engines import FAMILIES, requested_families
+from tilefit.engines import FAMILIES
 from tilefit.engines.layers import takes_4bit
 from tilefit.kernels.core.dtypes import DTYPES
 
-from .checkpoints import quantization_of
 from .engine_rules import Rules
 from .formats import NONE, Format
 from .layout import parts_of
-from .lowering import Step, cuts_a_block, require_whole_groups, step, widths_by_format
-from .parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split
+from .lowering import Lowered, Step, cuts_a_block, lower, require_whole_groups, step, widths_by_format
+from .parts import Absorption, Experts, LatentCache, Linear, Part, Router
 from .source import ModelConfig
 
-_Lowered = Iterator[Step | str]
-"""Launches, and the names of what stays with the engine."""
-
-_logger = logging.getLogger(__name__)
+NEVER_OURS = "attention kernels", "the output layer"
 
 
-def plugin_steps(engine: type[Rules], config: ModelConfig, split: Split, quant: str | None) -> Counter[Step]:
-    """The plugin's launches in one forward pass and at load time, and how often each runs."""
-    quantization = quantization_of(config, quant, engine.name.lower())
-    rules = engine(config, quantization, split, requested_families() or tuple(FAMILIES))
+def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
+    """The plugin's launches in one forward pass and at load time, and what stays with the engine."""
     if not rules.quantization.rules:
         raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
-    layers = parts_of(config, rules.split())
-    found = Counter(
-        each for layer, parts in enumerate(layers) for part in parts for each in _lowered(part, layer, rules)
-    )
-    steps = Counter({each: count for each, count in found.items() if isinstance(each, Step)})
-    left = ", ".join([*(each for each in found if isinstance(each, str)), "attention kernels", "the output layer"])
-    if not steps:
+    found = lower(parts_of(config, rules.split()), lambda part, layer: _lowered(part, layer, rules))
+    if not any(isinstance(each, Step) for each in found):
+        left = ", ".join([*map(str, found), *NEVER_OURS])
         raise ValueError(f"the {rules.name} plugin launches nothing, and leaves to the engine: {left}")
-    _logger.warning(f"left to {rules.name}: {left}")
-    return steps
+    return found
 
 
-def _lowered(part: Part, layer: int, rules: Rules) -> _Lowered:
+def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
     match part:
         case Linear():
             (weights, n), *others = widths_by_format(part, layer, rules.quantization).items()
@@ -51,14 +38,14 @@ def _lowered(part: Part, layer: int, rules: Rules) -> _Lowered:
         case Experts():
             yield from _experts(part, rules.quantization.of(layer, part.module), rules)
         case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
-            yield from _lowered(Linear((("mlp.gate", part.experts),), part.hidden), layer, rules)
+            yield from _lowered(Linear(part.name, (("mlp.gate", part.experts),), part.hidden), layer, rules)
         case Router():
             yield "routers"
         case LatentCache() | Absorption():
             yield "latent attention's cache and weight absorption"
 
 
-def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> _Lowered:
+def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
     require_whole_groups(part.k, weights, part.field)
     if weights == NONE:
         yield "unquantized linear layers"
@@ -70,7 +57,7 @@ def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> _Lowered:
         yield from _eight_bit(part, n, weights, rules)
 
 
-def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> _Lowered:
+def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
     if "quantization" not in rules.families:
         yield _not_enabled("quantization")
     else:
@@ -87,7 +74,7 @@ def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> _Lowered:
         yield step("cutlass_scaled_mm", n=n, k=part.k, dtype=weights.kind, out=dtype, bias=part.bias)
 
 
-def _packed(n: int, k: int, weights: Format, rules: Rules) -> _Lowered:
+def _packed(n: int, k: int, weights: Format, rules: Rules) -> Lowered:
     dtype, group = rules.quantization.dtype, weights.group or k
     plain = weights.bits == 4 and weights.symmetric and not weights.act_order
     if not (plain and takes_4bit(k, n, group, DTYPES[dtype])):
@@ -100,7 +87,7 @@ def _packed(n: int, k: int, weights: Format, rules: Rules) -> _Lowered:
         yield step("awq_gemm", n=n, k=k, group=group, dtype=dtype)
 
 
-def _experts(part: Experts, weights: Format, rules: Rules) -> _Lowered:
+def _experts(part: Experts, weights: Format, rules: Rules) -> Lowered:
     if weights.kind not in ("fp8", "fp8-block") or weights.static or weights.per_tensor:
         yield f"{_described(weights)} MoE layers"
     elif cuts_a_block(part, weights):
