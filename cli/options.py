@@ -4,6 +4,10 @@ from typing import Annotated
 
 import typer
 
+from tilefit.db.location import locate
+
+from .output import note
+
 Database = Annotated[
     str | None,
     typer.Option(
@@ -26,3 +30,9 @@ Sampler = Annotated[
     str, typer.Option(metavar="NAME", callback=lambda name: name.lower(), help="tilefit, tpe, random or exhaustive.")
 ]
 Seed = Annotated[int, typer.Option(metavar="N", help="Seeds the search.")]
+
+
+def warn_if_missing(db: str | None) -> None:
+    """For commands that only read, to which a mistyped database would look empty."""
+    if db and (location := locate(db)).is_missing:
+        note(f"warning: there is no database at {location}")

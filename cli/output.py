@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from rich.text import Text
 from tilefit.db.records import printable
 
 _UNWRAPPED_WIDTH = 10_000
+_PIPED_WIDTH = 120
 _GAP = 2
 
 
@@ -35,6 +37,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, numeri
         table.add_row(*map(Text, row))
     width = max(Console().width, least_width) if sys.stdout.isatty() else _UNWRAPPED_WIDTH
     Console(width=width).print(table, crop=False)
+
+
+def print_text(text: str) -> None:
+    """Prose, in lines that fit."""
+    print(textwrap.fill(printable(text), _PIPED_WIDTH, break_long_words=False, break_on_hyphens=False))
 
 
 def note(message: str) -> None:

@@ -4,13 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefit.db.location import locate
 from tilefit.db.records import INTERPRETER_NAME, words
 from tilefit.tuner.results import label
 from tilefit.tuner.run.request import Request
 
-from ..options import AsJson, Database, Imports
-from ..output import microseconds, note, print_json, print_table, speed_up
+from ..options import AsJson, Database, Imports, warn_if_missing
+from ..output import microseconds, print_json, print_table, speed_up
 
 _SOURCES = {
     "user": "a race in your database",
@@ -34,17 +33,16 @@ def explain(
 ) -> None:
     """Show which config a launch gets, from where, and on what evidence."""
     from tilefit.db.lookup import Catalog
-    from tilefit.tuner.run.devices import named_device
+    from tilefit.tuner.run.devices import target_device
     from tilefit.tuner.run.explanation import explanation
 
     jobs = Request(op=op, words=fields or (), imports=imports or ()).jobs()
     if len(jobs) != 1:
         example = f"{jobs[0].op} {label(jobs[0])}"
         raise ValueError(f"explain takes one problem, and these words name {len(jobs)}; write one, as in `{example}`")
-    if db and (location := locate(db)).is_missing:
-        note(f"warning: there is no database at {location}")
+    warn_if_missing(db)
     catalog = Catalog(db, strict=True)
-    found = explanation(jobs[0], named_device(device, catalog), catalog, imports or ())
+    found = explanation(jobs[0], target_device(device, catalog), catalog, imports or ())
     if as_json:
         print_json(found)
     else:

@@ -1,19 +1,21 @@
 """The device that `--device` names."""
 
 import re
+from collections.abc import Iterable
 
 from tilefit.db.lookup import Catalog
+from tilefit.db.records import DeviceId
 from tilefit.kernels.core.device import INTERPRETER, Device, default_torch_device, identify, normalized_name
 
 _USUAL_SM_COUNTS = {80: 108, 86: 72, 89: 142, 90: 132, 100: 148, 120: 188}
 """Of the A100, A10, L40S, H100 SXM, B200 and RTX PRO 6000."""
 
 
-def named_device(name: str | None, catalog: Catalog) -> Device:
+def named_device(name: str | None, devices: Iterable[Device | DeviceId]) -> Device:
     """This machine's device, or the known one whose name has all the words of `name`."""
     if name is None:
         return identify(default_torch_device())
-    known = sorted({INTERPRETER, identify(default_torch_device()), *(Device(*each) for each in catalog.devices())})
+    known = sorted({INTERPRETER, identify(default_torch_device()), *(Device(*each) for each in devices)})
     wanted = normalized_name(name)
     found = [each for each in known if each.name == wanted]
     found = found or [each for each in known if set(wanted.split("-")) <= set(each.name.split("-"))]
@@ -28,7 +30,7 @@ def target_device(name: str | None, catalog: Catalog) -> Device:
     match = re.fullmatch(r"sm_?(\d{2,3})a?(?::([1-9]\d{0,3}))?", (name or "").strip().lower())
     if match is None:
         try:
-            return named_device(name, catalog)
+            return named_device(name, catalog.devices())
         except ValueError as error:
             raise ValueError(f"{error}, or give an architecture, as in sm_90") from None
     arch = int(match[1])

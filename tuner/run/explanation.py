@@ -1,7 +1,7 @@
 """Why a launch gets the config that it gets."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,12 @@ from tilefit.kernels.core.program import plan_config
 
 from ..results import label
 from ..workloads import Job
+
+
+def launched(job: Job, device: Device, catalog: Catalog) -> Choice:
+    """What a launch takes for aligned, contiguous tensors."""
+    unlocked = (choice for choice in ranked(job.kernel, job.problem, device, catalog) if not choice.locked)
+    return _first_that_plans(job, device, unlocked, offset=0)[0]
 
 
 def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[str]) -> dict[str, Any]:
@@ -42,26 +48,27 @@ def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[st
     }
 
 
-def _first_that_plans(job: Job, device: Device, choices: Sequence[Choice], offset: int) -> tuple[Choice, str | None]:
+def _first_that_plans(job: Job, device: Device, choices: Iterable[Choice], offset: int) -> tuple[Choice, str | None]:
     """What a launch takes if its tensors start `offset` elements past alignment, and why not the first choice."""
 
     def shifted(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_empty(offset + span(tensor)).as_strided(tensor.shape, tensor.stride(), offset)
 
-    if len(job.kernel.variants) == 1:  # It takes every layout.
-        return choices[0], None
-    reason = None
+    reason, refused = None, []
     for choice in choices:
+        if choice.config["variant"] == job.kernel.variants[-1].name:  # It takes every layout.
+            return choice, reason
         try:
             args = map_tensors(shifted, job.kernel.make_args(job.problem, Draw("meta")))
             plan_config(job.kernel, job.problem, args, choice.config, device)
         except Unsupported as error:
             reason = reason or str(error)
+            refused.append(choice)
             continue
         except Exception:  # Only layouts are in question here, and a launch reports any other failure itself.
             pass
         return choice, reason
-    return choices[0], None
+    return refused[0], None
 
 
 def _evidence(race: Race) -> dict[str, Any]:

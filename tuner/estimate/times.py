@@ -1,0 +1,165 @@
+"""A call's time on one device: as it was measured, or scaled from the most similar problems that were."""
+
+import heapq
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from tilefit.db.neighbours import BATCH_REACH
+from tilefit.db.preference import holds_under
+from tilefit.db.records import SEPARATED, Benchmark, Cost, Fields, Finalist, Race, Run, recency
+from tilefit.kernels.core.registry import KERNELS
+from tilefit.kernels.core.spec import Config, Kernel
+
+from ..measure.estimates import rough_us
+from ..workloads import Job
+
+Source = Literal["measured", "borrowed", "estimated"]
+
+_NEIGHBOURS = 2
+_SIZE_WEIGHT = 0.5  # The sizes also show in a problem's cost, so they count for less than the batch size.
+
+
+class Stored(NamedTuple):
+    record: Race | Benchmark
+    run: Run
+    shipped: bool
+
+
+class _Time(NamedTuple):
+    config: Fields
+    us: float
+    stale: bool
+    """Taken under another Triton release, or before the kernel's source changed."""
+    record: Race | Benchmark
+    preference: tuple[Any, ...]
+    """The greatest is preferred: fresh, then timed between other kernels, then the newest, then the fastest."""
+
+
+class _Place(NamedTuple):
+    """Where a problem lies among the others."""
+
+    kernel: str
+    options: frozenset[tuple[str, Any]]
+    sizes: tuple[int, ...]
+    batch: int
+
+    @classmethod
+    def of(cls, kernel: Kernel, problem: Fields) -> "_Place":
+        fields = {**kernel.facts.defaults, **problem}
+        batch, sizes = fields.pop(kernel.batch or "", 1), tuple(map(fields.pop, kernel.sizes))
+        return cls(kernel.name, frozenset(fields.items()), sizes, batch)
+
+    def point(self, cost: Cost) -> list[float]:
+        batch, *sizes = (math.log2(max(each, 1)) for each in (self.batch, *self.sizes))
+        return [batch, math.log2(rough_us(cost)), *(_SIZE_WEIGHT * size for size in sizes)]
+
+
+class Times:
+    """One device's races and benchmarks."""
+
+    def __init__(self, results: Iterable[Stored]) -> None:
+        self._ours: dict[_Place, list[_Time]] = defaultdict(list)
+        self._peers: dict[_Place, list[tuple[Benchmark, Run]]] = defaultdict(list)
+        for stored in results:
+            record = stored.record
+            kernel = KERNELS.get(record.kernel)
+            if kernel is None or not _has_whole_sizes(kernel, record.problem):
+                continue
+            place = _Place.of(kernel, record.problem)
+            if isinstance(record, Benchmark) and record.config is None:
+                self._peers[place].append((record, stored.run))
+            elif times := list(_times_in(stored, kernel)):
+                self._ours[place] += times
+        self._points = {place: place.point(times[0].record.cost) for place, times in self._ours.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._ours)
+
+    def __contains__(self, job: Job) -> bool:
+        return _place_of(job) in self._ours
+
+    def of(self, job: Job, config: Config) -> tuple[float, Source]:
+        """The µs of one call with this config."""
+        place, cost = _place_of(job), job.kernel.cost(job.problem)
+        if own := [time for time in self._ours.get(place, ()) if time.config == config]:
+            time = max(own, key=lambda time: (_is_for(job, time.record), time.preference))
+            return time.us, "borrowed" if time.stale else "measured"
+
+        relatives = [each for each in self._ours if each.kernel == place.kernel]
+        family = [each for each in relatives if each.options == place.options]
+        reach = range(math.ceil(place.batch / BATCH_REACH), place.batch * BATCH_REACH + 1)
+        neighbours = [each for each in family if each.sizes == place.sizes and each.batch in reach]
+        us = self._scaled(place.point(cost), cost, config, neighbours or family or relatives or list(self._ours))
+        return us, "borrowed" if neighbours and place not in neighbours else "estimated"
+
+    def peer(self, job: Job) -> Benchmark | None:
+        """The fastest in the problem's latest benchmark. One that was recorded earlier counts only if none ran."""
+        found = [(each, run) for each, run in self._peers.get(_place_of(job), ()) if each.us and _is_for(job, each)]
+        found.sort(key=lambda pair: (recency(pair[1].created), pair[0].role == "peer", -pair[0].us))
+        return found[-1][0] if found else None
+
+    def _scaled(self, point: list[float], cost: Cost, config: Config, among: Sequence[_Place]) -> float:
+        """Takes the problem to be as far from its bytes' and FLOPs' time as the nearest of `among` are from theirs."""
+
+        def distance(place: _Place) -> float:
+            # Another kernel may have fewer sizes.
+            return math.hypot(*(a - b for a, b in zip(point, self._points[place], strict=False)))
+
+        nearest = heapq.nsmallest(_NEIGHBOURS, among, key=distance)
+        times = (
+            max(self._ours[place], key=lambda time: (time.config.get("variant") == config["variant"], time.preference))
+            for place in nearest
+        )
+        ratios = [math.log(time.us / rough_us(time.record.cost)) for time in times]
+        weights = [1 / max(distance(place), 1e-6) for place in nearest]
+        return rough_us(cost) * math.exp(statistics.fmean(ratios, weights))
+
+
+def _place_of(job: Job) -> _Place:
+    return _Place.of(job.kernel, job.kernel.stored(job.problem))
+
+
+def _has_whole_sizes(kernel: Kernel, problem: Fields) -> bool:
+    fields = {**kernel.facts.defaults, **problem}
+    return all(isinstance(fields.get(key), int) for key in (kernel.batch, *kernel.sizes) if key)
+
+
+def _times_in(stored: Stored, kernel: Kernel) -> Iterator[_Time]:
+    record, run, shipped = stored
+    race = record if isinstance(record, Race) else _as_race(record, run, kernel)
+    holds = holds_under(race, kernel.facts.triton, shipped=shipped)
+    absent = {variant.name: variant.absent_knobs for variant in kernel.variants}
+    for config, us, _, fingerprint in race.finalists:
+        variant = config.get("variant", "")
+        stale = not holds or fingerprint != kernel.facts.fingerprints.get(variant)
+        if us:
+            preference = not stale, run.timing == SEPARATED, recency(race.created), -us
+            yield _Time({**absent.get(variant, {}), **config}, us, stale, record, preference)
+
+
+def _as_race(benchmark: Benchmark, run: Run, kernel: Kernel) -> Race:
+    """A benchmark does not say which source it timed, so it is taken to be the present one."""
+    config = benchmark.config or {}
+    fingerprint = kernel.facts.fingerprints.get(config.get("variant", ""), "")
+    return Race(
+        run_id=run.id,
+        kernel=kernel.name,
+        problem=benchmark.problem,
+        device=run.device,
+        triton=run.versions.get("triton", ""),
+        finalists=(Finalist(config, benchmark.us, benchmark.spread, fingerprint),),
+        heuristic_us=None,
+        cost=benchmark.cost,
+        created=run.created,
+    )
+
+
+def _is_for(job: Job, record: Race | Benchmark) -> bool:
+    """Problems that share their races may differ in what is not stored, which a benchmark's operator and cost tell."""
+    if isinstance(record, Race):
+        return True
+    fixed = job.kernel.operators.get(record.op, {})
+    return fixed.items() <= job.problem._asdict().items() and record.cost == job.kernel.cost(job.problem)
