@@ -35,5 +35,5 @@ def find(name: str) -> Target:
     if name in KERNELS:
         return Target(name, KERNELS[name], {})
     similar = difflib.get_close_matches(name, [*OPERATORS, *KERNELS], n=1)
-    advice = f"did you mean {similar[0]}?" if similar else "`tilefit ops` lists them"
-    raise ValueError(f"there is no operator {name!r}; {advice}")
+    advice = f"did you mean {similar[0]}?" if similar else "`tilefit ops` lists them."
+    raise ValueError(f"there is no operator {name!r}; {advice} A kernel of your own needs --import")
