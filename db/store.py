@@ -6,13 +6,14 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import sqlalchemy as sa
 
+from . import location as locations
 from . import models, rows
 from .database import Database
-from .location import Where, locate
+from .location import Where, locate, uses_shipped
 from .records import CLOCK_SKEW, Benchmark, DeviceId, Race, Run, SearchLog, canonical, now
 from .tables import Record, checked, rows_of
 
@@ -109,6 +110,14 @@ class Store:
         if malformed:
             warnings.warn(f"tilefit: passing over {malformed} malformed rows of {self.location}", stacklevel=3)
         return records
+
+
+def readable_stores(db: Where = None, shipped: bool | None = None) -> dict[Literal["user", "shipped"], Store]:
+    """Those of the user's database and the shipped one that exist. By default `shipped` follows TILEFIT_SHIPPED."""
+    wanted: dict[Literal["user", "shipped"], Where] = {"user": db}
+    if uses_shipped() if shipped is None else shipped:
+        wanted["shipped"] = locations.SHIPPED
+    return {source: Store(where, read_only=True) for source, where in wanted.items() if not locate(where).is_missing}
 
 
 def _dated_last(connection: sa.Connection, race: Race) -> Race:
