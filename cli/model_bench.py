@@ -18,7 +18,7 @@ from tilefit.tuner.engines.model_bench.results import BatchResult, benchmarks_of
 from tilefit.tuner.run.request import Selectors
 from tilefit.tuner.workloads.selection import batch_sizes_of
 
-from .output import microseconds, note, print_json, print_table, speed_up
+from .output import microseconds, note, print_json, print_table, print_text, speed_up
 
 
 def bench_model(
@@ -49,7 +49,8 @@ def bench_model(
         print_json([asdict(result) for result in results])
     else:
         versions = f"vLLM {host.versions['vllm']} and Triton {host.versions['triton']}"
-        print(f"{model.name}, {model.layers} layers, on {host.device.name} under {versions}. Times are µs a step.\n")
+        print_text(f"{model.name}, {model.layers} layers, on {host.device.name} under {versions}. Times are µs a step.")
+        print()
         _print_times(results, arms)
         _print_parts(results)
     if benchmarks and not store.advice:

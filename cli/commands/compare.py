@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..options import AsJson, Database, Imports
-from ..output import microseconds, note, print_json, print_table
+from ..output import microseconds, note, print_json, print_table, print_text
 
 if TYPE_CHECKING:
     from tilefit.dashboards.comparison import Change, Comparison
@@ -38,9 +38,12 @@ def compare(
     found = comparison.compare(*(comparison.timings_named(name, db, kernels, op) for name in (before, after)))
     if as_json:
         print_json([_described(change, allowed) for change in found.changes])
-    elif moved := [change for change in found.changes if change.verdict != "same"]:
-        _print_table(moved, allowed)
-    (note if as_json else print)(_summary(found))
+    else:
+        moved = [change for change in found.changes if change.verdict != "same"]
+        for devices in dict.fromkeys(map(_devices, moved)):
+            print_text(devices)
+            _print_table([change for change in moved if _devices(change) == devices], allowed)
+    (note if as_json else print_text)(_summary(found))
     if regressions := sum(change.regresses(allowed) for change in found.changes):
         raise RuntimeError(f"{regressions} of {len(found.changes)} got slower by more than {allowed * 100:g}%")
 
@@ -64,11 +67,14 @@ def _described(change: "Change", allowed: float) -> dict[str, Any]:
     return {"op": subject.op, "problem": subject.fields, **outcome, **sides}
 
 
+def _devices(change: "Change") -> str:
+    return " → ".join(dict.fromkeys(side.device.name for side in change))
+
+
 def _print_table(changes: "Sequence[Change]", allowed: float) -> None:
     numeric = "A µs", "B µs", "change"
     rows = (
         (
-            " → ".join(dict.fromkeys(side.device.name for side in change)),
             *(change.after.subject.op, change.after.subject.label),
             *(microseconds(change.before.us), microseconds(change.after.us), f"{change.share:+.1%}"),
             "regression" if change.regresses(allowed) else change.verdict,
@@ -76,7 +82,7 @@ def _print_table(changes: "Sequence[Change]", allowed: float) -> None:
         )
         for change in changes
     )
-    print_table(("device", "operator", "problem", *numeric, "verdict", "config"), rows, numeric=numeric)
+    print_table(("operator", "problem", *numeric, "verdict", "config"), rows, numeric=numeric)
 
 
 def _summary(found: "Comparison") -> str:

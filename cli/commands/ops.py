@@ -7,7 +7,7 @@ import typer
 from tilefit.db.records import words
 
 from ..options import AsJson, Imports
-from ..output import print_json, print_table
+from ..output import print_json, print_table, print_text
 
 if TYPE_CHECKING:
     from tilefit.kernels.core.registry import Target
@@ -30,8 +30,10 @@ def ops(
     elif op:
         _print_one(described[0])
     else:
-        rows = ((each["op"], _keys(each), " ".join(_knob_names(each)), each["summary"]) for each in described)
-        print_table(("operator", "problem keys", "knobs", "computes"), rows)
+        for each in described:
+            print_text(f"{each['op']} {_keys(each)}")
+            print_text(each["summary"], indent="    ")
+            print_text(f"Knobs: {' '.join(_knob_names(each))}", indent="    ")
 
 
 def _describe(target: "Target") -> dict[str, Any]:
@@ -80,7 +82,8 @@ def _listed(values: list[Any]) -> str | None:
 
 
 def _print_one(described: dict[str, Any]) -> None:
-    print(f"{described['op']}: {described['summary']} (kernel {described['kernel']})\n")
+    print_text(f"{described['op']}: {described['summary']} (kernel {described['kernel']})")
+    print()
     keys = (
         (
             key,
@@ -98,7 +101,7 @@ def _print_one(described: dict[str, Any]) -> None:
     if described["peers"]:
         print(f"\nPeers: {'; '.join(described['peers'])}")
     if described["usual"]:
-        print(f"\nFor example: tilefit tune {described['op']} {words(described['usual'][0])}")
+        print(f"\nFor example:\ntilefit tune {described['op']} {words(described['usual'][0])}")
 
 
 COMMANDS = [ops]

@@ -1,5 +1,6 @@
 """`tilefit shapes`."""
 
+import textwrap
 from typing import TYPE_CHECKING
 
 from tilefit.db import records
@@ -7,7 +8,7 @@ from tilefit.tuner.results import needed_fields
 from tilefit.tuner.run.request import Request, Selectors
 
 from ..options import AsJson, Imports
-from ..output import note, print_json, print_table
+from ..output import LONGEST_WORD, note, print_json, print_table
 from ..selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def shapes(
         rows.setdefault((job.op, job.shape, *(getattr(job, key) for key in totals)), []).append(job)
     print_table(
         ["op", "problem", *totals],
-        [(name, _listed(alike), *counts) for (name, _, *counts), alike in rows.items()],
+        [(name, words, *counts) for (name, _, *counts), alike in rows.items() for words in _listed(alike)],
         numeric=totals,
     )
     note(f"{len(jobs)} problem{'s' * (len(jobs) != 1)}")
@@ -56,10 +57,13 @@ def shapes(
         note("A count of 0 marks another path, which is tuned too: the other phase, or experts run product by product.")
 
 
-def _listed(jobs: "list[Job]") -> str:
-    batch = jobs[0].kernel.batch
-    sizes = {batch: ",".join(str(job.batch) for job in jobs)} if batch else {}
-    return records.words(needed_fields(jobs[0]) | sizes)
+def _listed(jobs: "list[Job]") -> list[str]:
+    """Several, if the batch sizes are too many for a line."""
+    fields, batch = needed_fields(jobs[0]), jobs[0].kernel.batch
+    if batch is None:
+        return [records.words(fields)]
+    lines = textwrap.wrap(" ".join(str(job.batch) for job in jobs), LONGEST_WORD - len(f"{batch}="))
+    return [records.words(fields | {batch: line.replace(" ", ",")}) for line in lines]
 
 
 COMMANDS = [shapes]

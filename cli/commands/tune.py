@@ -110,13 +110,13 @@ def _print_table(results: Sequence[Tuned]) -> None:
     numeric = "µs", "heuristic", "gain", "trials"
     rows = (
         (
-            *(result.op, result.label, result.status),
+            *(f"{result.op} {result.label}", result.status),
             *(microseconds(result.us), microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
             *(result.trials, result.config and words(result.config)),
         )
         for result in results
     )
-    print_table(("operator", "problem", "status", *numeric, "config"), rows, numeric=numeric)
+    print_table(("problem", "status", *numeric, "config"), rows, numeric=numeric)
 
 
 def _summarize(results: Sequence[Tuned], force: bool) -> None:
