@@ -21,6 +21,12 @@ Imports = Annotated[
     list[str] | None,
     typer.Option("--import", metavar="MODULE", help="A module or .py file that registers kernels of your own."),
 ]
+TargetDevice = Annotated[
+    str | None,
+    typer.Option(
+        "--device", metavar="NAME", help="Another GPU: one in the database, as in h100, or as in sm_90 or sm_90:114."
+    ),
+]
 Timeout = Annotated[
     str | None,
     typer.Option("--timeout", metavar="TIME", help="How long one candidate may run. By default 10s on a GPU."),

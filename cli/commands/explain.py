@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
+from tilefit.db.location import locate
 from tilefit.db.records import INTERPRETER_NAME, words
-from tilefit.tuner.results import label
 from tilefit.tuner.run.request import Request
 
-from ..options import AsJson, Database, Imports, warn_if_missing
-from ..output import microseconds, print_json, print_table, speed_up
+from ..options import AsJson, Database, Imports, TargetDevice, warn_if_missing
+from ..output import microseconds, print_json, print_table, print_text, speed_up
 
 _SOURCES = {
     "user": "a race in your database",
@@ -24,9 +24,7 @@ def explain(
     fields: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=VALUE", help="One problem, as in m=24 n=4096 k=7168.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A device that has races, as in h100. By default this one.")
-    ] = None,
+    device: TargetDevice = None,
     imports: Imports = None,
     db: Database = None,
     as_json: AsJson = False,
@@ -36,13 +34,12 @@ def explain(
     from tilefit.tuner.run.devices import target_device
     from tilefit.tuner.run.explanation import explanation
 
-    jobs = Request(op=op, words=fields or (), imports=imports or ()).jobs()
-    if len(jobs) != 1:
-        example = f"{jobs[0].op} {label(jobs[0])}"
-        raise ValueError(f"explain takes one problem, and these words name {len(jobs)}; write one, as in `{example}`")
+    job = Request(op=op, words=fields or (), imports=imports or ()).job("explain")
     warn_if_missing(db)
     catalog = Catalog(db, strict=True)
-    found = explanation(jobs[0], target_device(device, catalog), catalog, imports or ())
+    flags = [word for module in imports or () for word in ("--import", module)]
+    flags += ["--db", str(locate(db))] if db else []
+    found = explanation(job, target_device(device, catalog), catalog, flags)
     if as_json:
         print_json(found)
     else:
@@ -50,11 +47,13 @@ def explain(
 
 
 def _print(found: dict[str, Any]) -> None:
-    print(f"{found['op']} {words(found['problem'])} on {found['device']}")
-    print(f"config: {words(found['config'])}")
+    print_text(f"{found['op']} {words(found['problem'])} on {found['device']}")
+    print_text(f"config: {words(found['config'])}")
     print(f"source: {found['source']}, {_SOURCES[found['source']]}")
     if race := found["race"]:
-        print(f"race:   {words(race['problem'])} on {race['device']}, Triton {race['triton']}, {race['created'][:10]}")
+        print_text(
+            f"race:   {words(race['problem'])} on {race['device']}, Triton {race['triton']}, {race['created'][:10]}"
+        )
         if race["device"] == INTERPRETER_NAME:
             print("These times are the interpreter's, not a GPU's.")
         numeric = "µs", "±", "vs heuristic"
@@ -67,9 +66,10 @@ def _print(found: dict[str, Any]) -> None:
         )
         print_table((*numeric, "finalist"), rows, numeric=numeric)
     if other := found["other_layouts"]:
-        print(f"With another layout a slower config may run, since {other['reason']}: {words(other['config'])}")
+        print_text(f"With another layout a slower config may run, since {other['reason']}: {words(other['config'])}")
     for line in found["notes"]:
-        print(line)
+        # The remedy stays on one line, so that it can be copied.
+        (print if ": tilefit tune " in line else print_text)(line)
 
 
 COMMANDS = [explain]

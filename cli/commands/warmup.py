@@ -14,17 +14,13 @@ from rich.progress import track
 from tilefit.tuner.run.request import Request, Selectors
 from tilefit.tuner.workers.pool import Pool
 
-from ..options import AsJson, Database, Imports
+from ..options import AsJson, Database, Imports, TargetDevice
 from ..output import note, print_json
 from ..selection import BatchSizes, Dp, Engine, Ep, Model, Op, Quant, Tp, Words, Workload
 
 Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Also write a cache that can be moved. Serve with TILEFIT_CACHE set to it."),
-]
-Target = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Compile for another GPU: one in the database, or as in sm_90 or sm_90:114."),
 ]
 
 
@@ -40,7 +36,7 @@ def warmup(
     workload: Workload = None,
     engine: Engine = None,
     out: Out = None,
-    device: Target = None,
+    device: TargetDevice = None,
     imports: Imports = None,
     db: Database = None,
     as_json: AsJson = False,

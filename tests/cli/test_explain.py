@@ -36,7 +36,7 @@ def test_explain_names_the_source_and_its_evidence(tilefit, database, m, source)
         assert (found["config"], found["race"]["problem"]["m"]) == (winner, 1024)
 
 
-def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(tilefit, database, triton_release):
+def test_explain_advises_only_the_command_that_unlocks_a_variant(tilefit, database, triton_release):
     triton_release("3.99.0")
     locked, portable = store_race(database, "3.0.0")
     assert KERNEL.variant(locked["variant"]).needs_proof
@@ -44,7 +44,30 @@ def test_explain_gives_the_commands_that_unlock_a_variant_and_recheck_a_race(til
     assert f"config: variant={portable['variant']} " in printed
     assert "1.50×" in printed
     assert f"To unlock it: tilefit tune {OP} m=1024 n=4096 k=7168 --force" in printed
-    assert "not 3.0. To recheck it: tilefit tune --stale" in printed
+    assert "not 3.0." in printed
+    assert printed.count("tilefit tune") == 1
+
+
+@pytest.mark.parametrize(("m", "remedy"), [(1024, "To recheck it: tilefit tune --stale"), (777, "To tune this very")])
+def test_a_stale_race_has_one_remedy(tilefit, database, m, remedy):
+    store_race(database, "3.0.0")
+    found = json.loads(tilefit(f"explain {OP} m={m} n=4096 k=7168 --device h900 --db {database} --json").out)
+    cause, advice = found["notes"]
+    assert cause.startswith("The race is stale") and "tilefit" not in cause
+    assert advice.startswith(remedy) and advice.endswith(f"{OP} m={m} n=4096 k=7168 --db {database}")
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "source"), [("sm_90", "sm_90:132", "nearest"), ("SM_89:58", "sm_89:58", "heuristic")]
+)
+def test_explain_takes_an_architecture(tilefit, database, name, device, source):
+    store_race(database, triton.__version__)
+    found = json.loads(tilefit(f"explain {OP} m=1024 n=4096 k=7168 --device {name} --json").out)
+    assert (found["device"], found["source"]) == (device, source)
+
+
+def test_an_unknown_operator_may_need_an_import(tilefit):
+    assert "needs --import" in tilefit("explain my_norm m=1", 2).err
 
 
 def test_explain_says_what_runs_when_a_variant_cannot_read_a_layout(tilefit, database):
@@ -52,7 +75,9 @@ def test_explain_says_what_runs_when_a_variant_cannot_read_a_layout(tilefit, dat
     command = f"explain {OP} m=1024 n=4096 k=7168 --device h900"
     found = json.loads(tilefit(f"{command} --json").out)
     assert (found["config"], found["other_layouts"]["config"]) == (winner, portable)
-    assert "since the operands must have aligned, contiguous rows: variant=triton" in tilefit(command).out
+    assert "since the operands must have aligned, contiguous rows: variant=triton" in " ".join(
+        tilefit(command).out.split()
+    )
 
     ragged = json.loads(tilefit("explain grouped_mm m=8192 n=1004 k=1024 --device h900 --json").out)
     assert (ragged["config"]["variant"], ragged["other_layouts"]) == ("triton", None)

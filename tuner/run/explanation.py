@@ -26,12 +26,12 @@ def launched(job: Job, device: Device, catalog: Catalog) -> Choice:
     return _first_that_plans(job, device, unlocked, offset=0)[0]
 
 
-def explanation(job: Job, device: Device, catalog: Catalog, imports: Sequence[str]) -> dict[str, Any]:
-    """The commands that it advises repeat `imports`, the modules that hold the user's kernels."""
+def explanation(job: Job, device: Device, catalog: Catalog, flags: Sequence[str]) -> dict[str, Any]:
+    """The command that it advises repeats `flags`, which name the user's kernels and database."""
     choices = list(ranked(job.kernel, job.problem, device, catalog))
     unlocked = [choice for choice in choices if not choice.locked]
     chosen, refusal = _first_that_plans(job, device, unlocked, offset=0)
-    notes = _notes(job, device, chosen, choices[0], imports)
+    notes = _notes(job, device, chosen, choices[0], flags)
     if refusal:
         notes.insert(0, f"{words(unlocked[0].config)} comes first, but cannot run this problem: {refusal}.")
     fallback, reason = _first_that_plans(job, device, unlocked[unlocked.index(chosen) :], offset=1)
@@ -83,24 +83,27 @@ def _evidence(race: Race) -> dict[str, Any]:
     }
 
 
-def _notes(job: Job, device: Device, chosen: Choice, first: Choice, imports: Sequence[str]) -> list[str]:
+def _notes(job: Job, device: Device, chosen: Choice, first: Choice, flags: Sequence[str]) -> list[str]:
     if deterministic() and job.kernel.batch_invariant:
         return ["TILEFIT_DETERMINISTIC is set, so races are ignored for a config that is the same at every batch size."]
-    flags = "".join(f" --import {shlex.quote(module)}" for module in imports)
-    command = f"tilefit tune {job.op} {label(job)}{flags}"
     release = minor_version(job.kernel.facts.triton)
     notes = []
     if first.locked:
         notes.append(
-            f"{words(first.config)} comes first, but its variant has not passed a race under Triton {release}. "
-            f"To unlock it: {command} --force"
+            f"{words(first.config)} comes first, but its variant has not passed a race under Triton {release}."
         )
     if chosen.race and chosen.stale:
         changed = source_changed(chosen.race, job.kernel.facts)
         raced_under = minor_version(chosen.race.triton)
         cause = "the kernel has changed" if changed else f"Triton is now {release}, not {raced_under}"
-        remedy = f" To recheck it: tilefit tune --stale{flags}" if chosen.race.device == device.id else ""
-        notes.append(f"The race is stale: {cause}.{remedy}")
-    if chosen.source in ("nearest", "heuristic"):
-        notes.append(f"To tune this very problem: {command}")
+        notes.append(f"The race is stale: {cause}.")
+
+    # Each of these commands also does the work of those below it.
+    problem = " ".join([job.op, label(job), *map(shlex.quote, flags)])
+    if first.locked:
+        notes.append(f"To unlock it: tilefit tune {problem} --force")
+    elif chosen.source in ("nearest", "heuristic"):
+        notes.append(f"To tune this very problem: tilefit tune {problem}")
+    elif chosen.stale:
+        notes.append(f"To recheck it: tilefit tune --stale {problem}")
     return notes

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.db.location import Where, locate
 
+from ..results import label
 from ..settings import Settings
 from ..workers.pool import Pool
 
@@ -65,6 +66,16 @@ class Request:
         if self._is_narrowed:
             raise ValueError("--suite has its own problems, and only an operator's name narrows it")
         return suite_jobs(self._op_name)
+
+    def job(self, taker: str) -> "Job":
+        """The only one that it selects."""
+        first, *others = self.jobs()
+        if others:
+            raise ValueError(
+                f"{taker} takes one problem, and these words name {len(others) + 1}; "
+                f"write one, as in `{first.op} {label(first)}`"
+            )
+        return first
 
     @contextlib.contextmanager
     def open(self) -> "Iterator[tuple[Session, FallbackStore, list[Job]]]":
