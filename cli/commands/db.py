@@ -1,18 +1,65 @@
-"""`tilefit db`: moving, trimming and migrating databases."""
+"""`tilefit db`: listing, moving, trimming and migrating results."""
 
 import re
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilefit.db.records import recency
+
 from ..options import AsJson, Database
-from ..output import print_json
+from ..output import note, print_json, print_table
+
+if TYPE_CHECKING:
+    from tilefit.db.store import Store
 
 _DAYS = {"h": 1 / 24, "d": 1, "w": 7}
 
-app = typer.Typer(name="db", no_args_is_help=True, help="Upgrade, export, import, merge or prune a database.")
+app = typer.Typer(
+    name="db", no_args_is_help=True, help="List runs, or upgrade, export, import, merge or prune a database."
+)
+
+
+@app.command("list")
+def list_(db: Database = None, as_json: AsJson = False) -> None:
+    """List your runs, the latest last, with the ids that `tilefit compare` takes."""
+    from tilefit.db.location import locate
+    from tilefit.db.store import Store
+
+    location = locate(db)
+    runs = _runs_of(Store(location, read_only=True)) if db or not location.is_missing else []
+    if as_json:
+        print_json(runs)
+    elif runs:
+        _print_runs(runs)
+    else:
+        note(f"There are no runs in {location}; `tilefit tune` and `tilefit bench` store theirs there.")
+
+
+def _runs_of(store: "Store") -> list[dict[str, Any]]:
+    problems = Counter(race.run_id for race in store.races())
+    problems.update(each.run_id for each in store.benchmarks() if each.role == "tuned")
+    return [
+        {"id": run.id, "created": run.created.isoformat(), "kind": run.kind, "device": run.device.name}
+        | {"versions": dict(run.versions), "problems": problems[run.id]}
+        for run in sorted(store.runs(), key=lambda run: recency(run.created))
+    ]
+
+
+def _print_runs(runs: list[dict[str, Any]]) -> None:
+    timed = [run["id"] for run in reversed(runs) if run["problems"]]
+    aliases = dict(zip(timed, ("latest", "previous"), strict=False))
+    rows = (
+        (
+            *(run["id"], run["created"][:16].replace("T", " "), run["kind"], run["device"]),
+            *(run["versions"].get("triton"), run["problems"], aliases.get(run["id"], "")),
+        )
+        for run in runs
+    )
+    print_table(("id", "started, UTC", "kind", "device", "Triton", "problems", "alias"), rows, numeric=["problems"])
 
 
 @app.command()
