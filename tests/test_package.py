@@ -32,7 +32,7 @@ PUBLIC = {
         sgl_per_token_group_quant_8bit sgl_per_token_group_quant_fp8 sgl_per_token_group_quant_int8
         sgl_per_token_quant_fp8 shuffle_rows swiglu_quant
     """,
-    "tuner": "bench patch_triton tune warmup",
+    "tuner": "bench patch_triton study tune warmup",
     "dashboards": "benchmarks coverage trials winners",
 }
 

@@ -1,4 +1,4 @@
-"""`tune`, `bench` and `warmup` for Python. They run in worker processes, and leave the caller's CUDA state alone."""
+"""The tuner for Python. Kernels run in worker processes, which leaves the caller's CUDA state alone."""
 
 import os
 import warnings
@@ -13,6 +13,8 @@ from .settings import Settings
 from .workers.pool import Pool
 
 if TYPE_CHECKING:
+    import optuna
+
     from .warming.sweep import Warmed
 
 Path = str | os.PathLike[str]
@@ -136,6 +138,26 @@ def warmup(
         warmed = warm(pool, request.jobs(), out=out, device=device, db=db)
     _warn(warmed.notes)
     return warmed
+
+
+def study(
+    op: str | Callable[..., Any],
+    problem: Mapping[str, Any] | None = None,
+    /,
+    *,
+    device: str | None = None,
+    run: str | None = None,
+    db: Path | None = None,
+    **fields: Any,
+) -> "optuna.Study":
+    """One problem's latest stored search, with the knobs as parameters and µs a call as the value.
+
+    As in `study("fp8_scaled_mm", m=16, n=7168, k=2048)`. `device` and `run`, an id or the start of one, choose among
+    several searches. The study is a copy in memory. Raises ValueError if no trials are stored.
+    """
+    from .search.stored import stored_study
+
+    return stored_study(Request(op=op, fields={**(problem or {}), **fields}).job("study"), device, run, db)
 
 
 def _warn(messages: Iterable[str]) -> None:

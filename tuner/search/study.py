@@ -24,7 +24,7 @@ SAMPLERS: dict[str, type[SpaceSampler]] = {
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Keeps Optuna from announcing our studies, and leaves its logging as it was for the user's own."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
@@ -50,7 +50,7 @@ class Search:
         self.trials = size if self.is_exhaustive else min(trials, size)
         """How many configs it will ask for."""
         first = list(dict.fromkeys(map(self._space.nearest, starts))) if size else []
-        with _quietly():
+        with quietly():
             self._sampler = SAMPLERS[sampler](self._space, first, self.trials, seed)
             self._study = optuna.create_study(sampler=self._sampler)
         self._asked = 0
