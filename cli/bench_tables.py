@@ -1,7 +1,8 @@
 """What `bench` prints of the problems that it has timed."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tilefit.tuner.results import Benched
@@ -9,10 +10,14 @@ from tilefit.tuner.results import Benched
 from .output import microseconds, note, print_table, speed_up
 
 if TYPE_CHECKING:
+    from tilefit.tuner.workloads import Job
     from tilefit.tuner.workloads.suite import Score
 
 _REASON_WIDTH = 120
 _RECORDED = "recorded earlier, back to back"
+
+_Calls = list[tuple[Benched, float]]
+"""Results, each with how often it runs."""
 
 
 def print_tables(results: Sequence[Benched]) -> None:
@@ -38,12 +43,13 @@ def _print_table(op: str, results: Sequence[Benched]) -> None:
 
     has_engine = any(result.engine_peers for result in results)
     has_recorded = any(result.recorded for result in results)
-    headers = ["problem", "source", "µs", "heuristic", "gain", "peer", "vs peer"]
+    has_counts = any(result.count != 1 for result in results)
+    headers = ["problem", "source", *["count"] * has_counts, "µs", "heuristic", "gain", "peer", "vs peer"]
     headers += ["engine", "vs engine"] * has_engine
     headers += ["recorded", "vs recorded"] * has_recorded + ["TB/s", "TFLOP/s", "of limit"]
     rows = [
         (
-            *(result.label, result.source, microseconds(result.us)),
+            *(result.label, result.source, *[_count(result.count)] * has_counts, microseconds(result.us)),
             *(microseconds(result.heuristic_us), speed_up(result.heuristic_us, result.us)),
             *best(in_this_run(result, engines=False), "in this run", result.us),
             *(best(in_this_run(result, engines=True), "in this run, checked", result.us) if has_engine else ()),
@@ -57,6 +63,45 @@ def _print_table(op: str, results: Sequence[Benched]) -> None:
     print_table(headers, rows, numeric=headers[2:])
     for peer, mark in marks.items():
         print(mark, peer)
+
+
+def print_totals(jobs: "Sequence[Job]", results: Sequence[Benched]) -> None:
+    """Count × time, for each of a model's batch sizes and in all."""
+    steps: dict[int, _Calls] = defaultdict(list)
+    for job, result in zip(jobs, results, strict=True):
+        for tokens, count in job.count_by_tokens:
+            steps[tokens].append((result, count))
+    # What runs at load time is part of no step.
+    calls = [call for step in steps.values() for call in step] or [(result, result.count) for result in results]
+    totals = {f"{tokens:,} token{'s' * (tokens != 1)}": steps[tokens] for tokens in sorted(steps) if len(steps) > 1}
+
+    headers = ["count × time", "calls", "µs", "heuristic", "gain"]
+    headers += ["engine", "vs engine", "compared"] * any(result.engine_peers for result in results)
+    rows = ([name, *_total(each)][: len(headers)] for name, each in (totals | {"total": calls}).items())
+    print()
+    print_table(headers, rows, numeric=headers[1:])
+    if failed := sum(1 for result in results if result.count and not result.us):
+        print(f"The total leaves out {failed} problem{'s' * (failed != 1)} that failed.")
+
+
+def _total(calls: _Calls) -> list[str | None]:
+    """Where no kernel of the engine ran, our own time stands on both sides."""
+
+    def summed(us_of: Callable[[Benched], float | None]) -> float:
+        return sum(count * (us_of(result) or 0) for result, count in calls if result.us)
+
+    us, heuristic = summed(lambda each: each.us), summed(lambda each: each.heuristic_us)
+    engine = summed(lambda each: min((each.peers[name] for name in each.engine_peers), default=each.us))
+    compared = summed(lambda each: each.us if each.engine_peers else 0)
+    return [
+        *(_count(summed(lambda each: 1)), microseconds(us or None), microseconds(heuristic or None)),
+        *(speed_up(heuristic, us), microseconds(engine or None), speed_up(engine, us)),
+        f"{compared / us:.0%}" if us else None,
+    ]
+
+
+def _count(count: float) -> str:
+    return f"{count:,.10g}"
 
 
 def print_scores(found: "Sequence[Score]") -> None:

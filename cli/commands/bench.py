@@ -10,7 +10,7 @@ from tilefit.tuner.engines.peers import ENGINES, locate_engine
 from tilefit.tuner.results import Benched, in_order_of
 from tilefit.tuner.run.request import Request, Selectors
 
-from ..bench_tables import note_refusals, print_scores, print_tables
+from ..bench_tables import note_refusals, print_scores, print_tables, print_totals
 from ..options import AsJson, Database, Imports, Timeout
 from ..output import microseconds, note, print_json
 from ..progress import exit_on_trouble, follow, note_time
@@ -94,6 +94,8 @@ def bench(
         print_json([asdict(result) for result in results])
     else:
         print_tables(results)
+        if model is not None or workload is not None:
+            print_totals(jobs, results)
         if suite and (found := scores(listed, results)):
             print_scores(found)
     if suite and session.device.name != RECORDED_ON:

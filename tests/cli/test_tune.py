@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -47,6 +48,12 @@ def test_tune_then_recheck_then_bench(tilefit, database, device):
     (benched,) = json.loads(in_a_process("bench", *problem, "--json").stdout)
     assert (benched["source"], benched["config"]) == ("user", rechecked.finalists[0].config)
     assert benched["us"] in [row.us for row in Store(database).benchmarks()]
+
+    Path("calls.json").write_text(json.dumps([benched | {"count": 1000}]))
+    name, calls, us, *_ = tilefit("bench --workload calls.json").out.splitlines()[-1].split()
+    (ours,) = (row for row in Store(database).benchmarks() if row.role == "tuned" and row.run_id != benched["run_id"])
+    assert (name, calls, float(us.replace(",", ""))) == ("total", "1,000", pytest.approx(1000 * ours.us, abs=0.5))
+    assert max(map(len, table.splitlines())) <= 120
 
 
 def test_the_bench_table_tells_peers_of_this_run_from_recorded_ones(capsys):
