@@ -100,7 +100,7 @@ def _print_remarks(steps: Sequence[Mapping[str, Any]]) -> None:
         if source in sources:
             print(f"{_MARKS[source]} {source}: {meaning}.")
     if sources != {"measured"}:
-        print("`tilefit tune` or `tilefit bench` with the same model and batch sizes measures them.")
+        print("To measure them, run `tilefit tune` on that GPU with the same model and batch sizes.")
     if steps[0]["device"] == INTERPRETER_NAME:
         print("These times are the interpreter's, not a GPU's.")
     print_text(f"Left out: {'; '.join(steps[0]['left_out'])}.")

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tilefit.db import location as locations
-from tilefit.db.location import Where, locate, uses_shipped
+from tilefit.db.location import Where
 from tilefit.db.lookup import Catalog
 from tilefit.db.records import Benchmark, Race, recency
-from tilefit.db.store import Store
+from tilefit.db.store import readable_stores
 from tilefit.kernels.core.device import INTERPRETER, Device, default_torch_device, identify
 
 from ..run.devices import named_device
@@ -28,17 +27,14 @@ class Estimator:
     """One reading of the user's database and the shipped one."""
 
     def __init__(self, db: Where = None, *, shipped: bool | None = None) -> None:
-        shipped = uses_shipped() if shipped is None else shipped
         self._catalog = Catalog(db, shipped=shipped, strict=True)
         results: dict[Device, list[Stored]] = defaultdict(list)
-        for location, is_shipped in [(locate(db), False), *[(locate(locations.SHIPPED), True)] * shipped]:
-            if not location.is_missing:
-                store = Store(location, read_only=True)
-                records: list[Race | Benchmark] = [*store.races(), *store.benchmarks()]
-                runs = {run.id: run for run in store.runs()}  # Last, so that a tuner's new records have their runs.
-                for record in records:
-                    if run := runs.get(record.run_id):
-                        results[Device(*run.device)].append(Stored(record, run, is_shipped))
+        for source, store in readable_stores(db, shipped).items():
+            records: list[Race | Benchmark] = [*store.races(), *store.benchmarks()]
+            runs = {run.id: run for run in store.runs()}  # Last, so that a tuner's new records have their runs.
+            for record in records:
+                if run := runs.get(record.run_id):
+                    results[Device(*run.device)].append(Stored(record, run, source == "shipped"))
         self._times = {device: Times(stored) for device, stored in results.items()}
         self._ceilings = {device: _latest_ceilings(stored) for device, stored in results.items()}
         self._call_time = functools.cache(self._uncached_call_time)

@@ -54,7 +54,7 @@ class _Place(NamedTuple):
 
     def point(self, cost: Cost) -> list[float]:
         batch, *sizes = (math.log2(max(each, 1)) for each in (self.batch, *self.sizes))
-        return [batch, math.log2(rough_us(cost)), *(_SIZE_WEIGHT * size for size in sizes)]
+        return [batch, math.log2(_effort(cost)), *(_SIZE_WEIGHT * size for size in sizes)]
 
 
 class Times:
@@ -69,7 +69,7 @@ class Times:
             if kernel is None or not _has_whole_sizes(kernel, record.problem):
                 continue
             place = _Place.of(kernel, record.problem)
-            if isinstance(record, Benchmark) and record.config is None:
+            if isinstance(record, Benchmark) and record.role in ("peer", "recorded"):
                 self._peers[place].append((record, stored.run))
             elif times := list(_times_in(stored, kernel)):
                 self._ours[place] += times
@@ -96,13 +96,14 @@ class Times:
         return us, "borrowed" if neighbours and place not in neighbours else "estimated"
 
     def peer(self, job: Job) -> Benchmark | None:
-        """The fastest in the problem's latest benchmark. One that was recorded earlier counts only if none ran."""
+        """The fastest, each at its latest time. One that was recorded elsewhere counts only in the latest run."""
         found = [(each, run) for each, run in self._peers.get(_place_of(job), ()) if each.us and _is_for(job, each)]
-        found.sort(key=lambda pair: (recency(pair[1].created), pair[0].role == "peer", -pair[0].us))
-        return found[-1][0] if found else None
+        found.sort(key=lambda pair: recency(pair[1].created))
+        latest = {(each.role, each.name): each for each, run in found if each.role == "peer" or run == found[-1][1]}
+        return min(latest.values(), key=lambda each: each.us, default=None)
 
     def _scaled(self, point: list[float], cost: Cost, config: Config, among: Sequence[_Place]) -> float:
-        """Takes the problem to be as far from its bytes' and FLOPs' time as the nearest of `among` are from theirs."""
+        """The problem's effort, times what the nearest of `among` took for theirs."""
 
         def distance(place: _Place) -> float:
             # Another kernel may have fewer sizes.
@@ -113,9 +114,15 @@ class Times:
             max(self._ours[place], key=lambda time: (time.config.get("variant") == config["variant"], time.preference))
             for place in nearest
         )
-        ratios = [math.log(time.us / rough_us(time.record.cost)) for time in times]
+        ratios = [math.log(time.us / _effort(time.record.cost)) for time in times]
         weights = [1 / max(distance(place), 1e-6) for place in nearest]
-        return rough_us(cost) * math.exp(statistics.fmean(ratios, weights))
+        return _effort(cost) * math.exp(statistics.fmean(ratios, weights))
+
+
+def _effort(cost: Cost) -> float:
+    """Roughly proportional to time. Where memory and arithmetic take about as long, neither hides the other."""
+    launch = rough_us(Cost(0))
+    return launch + math.hypot(rough_us(Cost(cost.bytes)) - launch, rough_us(cost._replace(bytes=0)) - launch)
 
 
 def _place_of(job: Job) -> _Place:
