@@ -14,6 +14,9 @@ Status = Literal["ok", "wrong", "compile_error", "launch_error", "crash", "timeo
 
 INTERPRETER_NAME = "cpu-interpreter"
 
+WHOLE_MODEL = "vllm"
+"""What a model's times inside vLLM are stored under, in place of an operator and a kernel."""
+
 TESTED_TRITONS = ("3.6", "3.8", "3.9")
 """The releases under which the GPU tests pass. Our kernels are equally fast on them, so they share shipped winners."""
 

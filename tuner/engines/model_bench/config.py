@@ -61,10 +61,10 @@ def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
         _set_format(config, text, quant)
         _complete(config, text)
         cache_bytes = kept * _cache_bytes(source.text)
-    return Model(_name(model, quant), config, kept, text["vocab_size"], cache_bytes)
+    return Model(stored_name(model, quant), config, kept, text["vocab_size"], cache_bytes)
 
 
-def _name(model: str, quant: str | None) -> str:
+def stored_name(model: str, quant: str | None) -> str:
     """Without its folder, so that runs on two machines can be compared."""
     path = Path(model).expanduser()
     if path.exists():

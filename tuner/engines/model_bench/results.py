@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilefit.db.records import Benchmark, Cost, Run
+from tilefit.db.records import WHOLE_MODEL, Benchmark, Cost, Run
 
 from .batches import Batch
 from .config import Model
@@ -13,8 +13,6 @@ from .engines import PLUGIN, STOCK
 from .measure import Readings, timed_by_graphs
 from .trace import part_times
 
-OP = "vllm"
-"""What a model's times are stored under, in place of an operator and a kernel."""
 LEAST_CORRELATION = 0.98
 """Right kernels round differently, and correlate above 0.99. Under this, an arm computes something else."""
 
@@ -101,8 +99,8 @@ def benchmarks_of(result: BatchResult) -> Iterator[Benchmark]:
         if each.agrees:
             yield Benchmark(
                 run_id=result.run_id,
-                op=OP,
-                kernel=OP,
+                op=WHOLE_MODEL,
+                kernel=WHOLE_MODEL,
                 problem=problem,
                 role="tuned" if arm == PLUGIN else "peer",
                 name=arm,
