@@ -8,7 +8,7 @@ from tilefit.db.distill import distill
 from tilefit.db.fallback import FallbackStore
 from tilefit.db.location import SHIPPED, locate
 from tilefit.db.preference import preferred
-from tilefit.db.records import Benchmark, Race, canonical
+from tilefit.db.records import WHOLE_MODEL, Benchmark, Race, canonical
 from tilefit.db.store import Store
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
@@ -64,8 +64,10 @@ def measure(working: Path, trials: int, engine: str | None) -> list[str]:
 def is_current(record: Race | Benchmark) -> bool:
     """Whether the present kernels take every finalist as it is stored."""
     kernel = KERNELS.get(record.kernel)
-    if kernel is None or isinstance(record, Benchmark):
-        return kernel is not None
+    if isinstance(record, Benchmark):
+        return kernel is not None or record.kernel == WHOLE_MODEL
+    if kernel is None:
+        return False
     problem, device = kernel.problem(**record.problem), Device(*record.device)
     return all(kernel.validated(problem, finalist.config, device) for finalist in record.finalists)
 

@@ -7,7 +7,7 @@ from results import FACTS, H100, RUN, START, benchmark, problem, race, with_tria
 
 from tilefit.dashboards.results import Results
 from tilefit.dashboards.subjects import KernelInfo
-from tilefit.db.records import Cost, DeviceId, Finalist, SearchLog, Trial
+from tilefit.db.records import WHOLE_MODEL, Cost, DeviceId, Finalist, SearchLog, Trial
 from tilefit.db.store import Store
 
 H200 = DeviceId("h200", 90, 132)
@@ -43,6 +43,14 @@ def benched(during, m, us, *rivals, **changes):
     shared = {"run_id": during.id, "op": "fp8_mm", "problem": problem(m), "cost": cost(m), "spread": 0.05} | changes
     others = [benchmark(role=role, name=name, us=time, **shared) for role, name, time in rivals]
     return [benchmark(role="tuned", name="user", config=config(32), us=us, **shared), *others]
+
+
+def model_benched(during, model, phase, tokens, us, **arms):
+    """One step of `bench --engine vllm --model`. Each keyword is an arm of vLLM's, with its time."""
+    step = {"model": model, "layers": 8, "phase": phase, "m": tokens}
+    shared = {"run_id": during.id, "op": WHOLE_MODEL, "kernel": WHOLE_MODEL, "problem": step, "cost": Cost(0)}
+    others = [benchmark(name=arm, us=time, **shared) for arm, time in arms.items()]
+    return [benchmark(role="tuned", name="tilefit", us=us, **shared), *others]
 
 
 def fill(where):
