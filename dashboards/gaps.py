@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from tilefit.db.lookup import Catalog
-from tilefit.db.records import DeviceId
+from tilefit.db.records import WHOLE_MODEL, DeviceId
 
 from .results import Results, Winner
 from .subjects import Subject
@@ -32,7 +32,8 @@ def needs(results: Results, wanted: Sequence[Subject], *, alone: bool = False) -
     winners = {(winner.race.device, winner.subject.key): winner for winner in results.winners}
     searched = [(results.runs[each.run_id].device, results.subject_of(each)) for each in results.searches]
     failed = {(device, subject.key) for device, subject in searched} - winners.keys()
-    met = [] if alone else [*((timing.device, timing.subject) for timing in results.timings), *searched]
+    timed = [(each.device, each.subject) for each in results.timings if each.subject.kernel != WHOLE_MODEL]
+    met = [] if alone else [*timed, *searched]
     asked = [(device, each) for device in results.devices if device.arch or alone for each in wanted]
     distinct = {(device, subject.key): subject for device, subject in (*asked, *met) if results.keeps(subject)}
     catalog = Catalog.of(results.all_races, shipped=False)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from . import frames, page, text
 from .gaps import Need, needs
+from .page.data import Installed, PageData
 from .results import Results
 from .subjects import Subject
 
@@ -16,11 +17,12 @@ class Report:
     results: Results
     wanted: Sequence[Subject] = ()
     """The problems that a device should have tuned."""
-    selectors: str = ""
-    """The command-line words that named them, if any did. Coverage is then of these problems alone."""
+    flags: str = ""
+    """The `--db` and `--import` that every command in the report must repeat."""
 
-    def html(self) -> str:
-        return page.as_html(self.results, self._needs(), self.selectors)
+    def html(self, installed: Installed | None = None) -> str:
+        data = PageData(self.results, installed or Installed()).build(self._needs())
+        return page.as_html(data | {"flags": self.flags})
 
     def markdown(self, table: str | None = None) -> str:
         names = [table] if table else ["benchmarks", "winners", "coverage"]
@@ -30,9 +32,10 @@ class Report:
         return text.as_csv(self._frame(table or "winners"))
 
     def _needs(self) -> list[Need]:
-        return needs(self.results, self.wanted, alone=bool(self.selectors))
+        return needs(self.results, self.wanted, alone=self.results.selection is not None)
 
     def _frame(self, name: str) -> pd.DataFrame:
         if name == "coverage":
-            return frames.coverage(self.results, self._needs())
+            found = frames.coverage(self.results, self._needs())
+            return found.assign(command=found["command"] + f" {self.flags}".rstrip())
         return {"winners": frames.winners, "trials": frames.trials, "benchmarks": frames.benchmarks}[name](self.results)

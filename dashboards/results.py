@@ -1,4 +1,4 @@
-"""One reading of the databases, narrowed to a device and an operator."""
+"""One reading of the databases, narrowed to a device, an operator, and a model or a workload."""
 
 import importlib.metadata
 import re
@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 from tilefit.db import location as locations
 from tilefit.db.location import Where, locate
 from tilefit.db.preference import Match, holds_under, preferred
-from tilefit.db.records import Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version, recency
+from tilefit.db.records import WHOLE_MODEL, Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version, recency
 from tilefit.db.store import Store
 
-from .subjects import KernelInfo, Subject, Subjects
+from .subjects import Call, KernelInfo, Subject, Subjects
 from .timings import Timing, of_benchmarks, of_race
 
 _Record = TypeVar("_Record", Run, Race, Benchmark, SearchLog)
@@ -27,10 +27,21 @@ class Winner(NamedTuple):
     """Why the race is stale, if it is known to be."""
 
 
+class Selection(NamedTuple):
+    """A model or a workload."""
+
+    calls: Sequence[Call]
+    flags: Mapping[str, str]
+    """The command-line options that name it, with their values."""
+    model: str | None = None
+    """The name under which its benchmarks inside vLLM are stored."""
+
+
 class Results:
     """`kernels` adds what the database does not hold: operators' names, defaults and current fingerprints.
 
-    `here` is a device that counts even if it has no results yet.
+    `here` is a device that counts even if it has no results yet. With a `selection`, only its problems are kept.
+    Without one, `calls` and the benchmarks say which of a kernel's operators a race is listed under.
     """
 
     def __init__(
@@ -42,11 +53,13 @@ class Results:
         op: str | None = None,
         kernels: Mapping[str, KernelInfo] | None = None,
         here: DeviceId | None = None,
+        selection: Selection | None = None,
+        calls: Sequence[Call] = (),
     ) -> None:
         self.location = locate(db)
         self.kernels = kernels or {}
         self.op = op
-        self.subjects = Subjects(self.kernels, op)
+        self.selection = selection
         self._stores = {} if self.location.is_missing else {"user": Store(self.location, read_only=True)}
         if db and self.location.is_missing:
             warnings.warn(f"tilefit: the database {self.location} does not exist, so it counts as empty", stacklevel=4)
@@ -59,6 +72,8 @@ class Results:
         self.all_races = self._read(Store.races)
         self.all_benchmarks = self._read(Store.benchmarks)
         self.runs = {run.id: run for run in sorted(self._read(Store.runs), key=lambda run: recency(run.created))}
+        benchmarked = (Call(each.op, each.kernel, each.problem) for each in self.all_benchmarks)
+        self.subjects = Subjects(self.kernels, op, selection.calls if selection else [*calls, *benchmarked])
         known = {record.device for record in self.runs.values()} | {race.device for race in self.all_races}
         self._known_devices = sorted(known | ({here} if here else set()))
         self.devices = self._devices_named(device)
@@ -70,7 +85,30 @@ class Results:
         return f"{device.name} ({device.sm_count} SMs)" if is_shared else device.name
 
     def keeps(self, subject: Subject) -> bool:
-        return self.op is None or self.op in subject.names or subject.kernel in self._unloaded_kernels_of_op
+        if self.selection and subject.key not in self._selected_operators:
+            return False
+        names = None, subject.op, subject.kernel, *self.operators_of(subject)
+        return self.op in names or subject.kernel in self._unloaded_kernels_of_op
+
+    def operators_of(self, subject: Subject) -> Sequence[str]:
+        """Those that share its race, less those that cannot make the selection's calls."""
+        return self._selected_operators.get(subject.key, subject.operators)
+
+    @cached_property
+    def _selected_operators(self) -> dict[tuple[str, str], list[str]]:
+        found: dict[tuple[str, str], list[str]] = {}
+        for op, kernel, problem, incidental in self.selection.calls if self.selection else ():
+            key = self.subjects.of(kernel, problem, op).key
+            found.setdefault(key, []).extend(self.subjects.fitting(kernel, {**problem, **incidental}))
+        return found
+
+    def _selects(self, benchmark: Benchmark) -> bool:
+        if self.selection is None:
+            return True
+        if benchmark.kernel == WHOLE_MODEL:
+            return str(benchmark.problem.get("model")).lower() == (self.selection.model or "").lower()
+        operators = self._selected_operators.get(self.subjects.of(benchmark.kernel, benchmark.problem).key)
+        return operators is not None and benchmark.op in (benchmark.kernel, *operators)
 
     @cached_property
     def _unloaded_kernels_of_op(self) -> set[str]:
@@ -86,9 +124,8 @@ class Results:
 
     @cached_property
     def benchmarks(self) -> list[Benchmark]:
-        return [
-            each for each in self.all_benchmarks if self._ran_here(each) and self.op in (None, each.op, each.kernel)
-        ]
+        named = (each for each in self.all_benchmarks if self.op in (None, each.op, each.kernel))
+        return [each for each in named if self._ran_here(each) and self._selects(each)]
 
     @cached_property
     def searches(self) -> list[SearchLog]:
@@ -103,6 +140,15 @@ class Results:
             Winner(match.race, self.subject_of(match.race), match.source, self._staleness(match)) for match in matches
         ]
         return sorted(found, key=lambda winner: (winner.race.device, winner.subject.order))
+
+    def had_none_to_borrow(self, race: Race) -> bool:
+        """Whether its run was the first to race the kernel on this architecture. Shipped races have lost their past."""
+        return self._first_runs.get((race.kernel, race.device.arch)) == race.run_id and self.sources[race.id] == "user"
+
+    @cached_property
+    def _first_runs(self) -> dict[tuple[str, int], str]:
+        ordered = sorted(self.all_races, key=lambda race: (self.sources[race.id] == "user", race.created), reverse=True)
+        return {(race.kernel, race.device.arch): race.run_id for race in ordered}
 
     @cached_property
     def timings(self) -> list[Timing]:

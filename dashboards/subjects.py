@@ -1,8 +1,10 @@
 """Stored problems under the names that people know them by."""
 
+import collections
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tilefit.db.records import Fields, KernelFacts, canonical, words
@@ -18,6 +20,18 @@ class KernelInfo(NamedTuple):
     """Each with the problem fields that it fixes."""
     uncalled: frozenset[str] = frozenset()
     """Operators that no engine calls, which stay out of an overall mean against peers."""
+    incidental: Fields = MappingProxyType({})
+    """The defaults of the fields that are not stored."""
+
+
+class Call(NamedTuple):
+    """A problem as a model, a workload or a benchmark ran it."""
+
+    op: str
+    kernel: str
+    problem: Fields
+    incidental: Fields = MappingProxyType({})
+    """The fields that are not stored, such as the output's dtype."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +43,14 @@ class Subject:
     fields: Fields
     key: tuple[str, str]
     """Equal for all that share a race."""
-    names: frozenset[str]
-    """What a filter finds it by."""
+    operators: tuple[str, ...]
+    """Those that can run it, and so share its race."""
     batch: Fields
     """The field that is its batch size, if it has one."""
     shape: Fields
     """Its other sizes, but for those left at 1, and the options that neither a default nor the operator implies."""
+    incidental: Fields
+    """What its callers are known to pass, beyond the stored fields and the defaults."""
 
     @property
     def label(self) -> str:
@@ -51,44 +67,67 @@ class Subject:
         if not all(name.isidentifier() for name in self.fields):
             return None
         listed = ",".join(map(str, batches))
-        fields = {**{name: listed or size for name, size in self.batch.items()}, **self.shape}
-        return shlex.join(["tilefit", "tune", self.op, *(words({name: value}) for name, value in fields.items())])
+        fields = {**{name: listed or size for name, size in self.batch.items()}, **self.shape, **self.incidental}
+        problem = (words({name: value}) for name, value in fields.items())
+        return shlex.join(["tilefit", "tune", self.op, *problem])
 
 
 class Subjects:
-    """Makes each subject once. A race records no operator, so it goes under the first that could have run it."""
+    """Makes each subject once.
 
-    def __init__(self, kernels: Mapping[str, KernelInfo], preferred_op: str | None = None) -> None:
+    A race records no operator. It goes under `preferred_op` if that could have run it, else under the first that
+    `calls` show to run its shape, else under the first that could.
+    """
+
+    def __init__(
+        self, kernels: Mapping[str, KernelInfo], preferred_op: str | None = None, calls: Iterable[Call] = ()
+    ) -> None:
         self._kernels = kernels
         self._preferred_op = preferred_op
-        self._made: dict[tuple[str, str, str], Subject] = {}
+        self._made: dict[tuple[str, str, str | None], Subject] = {}
+        self._callers: dict[tuple[str, str], dict[str, Fields]] = collections.defaultdict(dict)
+        for call in calls:
+            self._callers[self._shape_key(call.kernel, call.problem)].setdefault(call.op, call.incidental)
 
     def of(self, kernel: str, problem: Fields, op: str | None = None) -> Subject:
         info = self._kernels.get(kernel)
         fields = {**info.facts.defaults, **problem} if info else problem
-        operators = info.operators if info else {}
-        fitting = [name for name, fixed in operators.items() if all(fields.get(k, v) == v for k, v in fixed.items())]
-        if op is None:
-            op = self._preferred_op if self._preferred_op in fitting else None
-        op = op or next(iter(fitting), kernel)
         spelled = canonical(fields)
-        if (op, kernel, spelled) not in self._made:
-            batch = info.facts.batch if info else _USUAL_ORDER[0]
-            sizes = (batch, *info.facts.sizes) if info else _USUAL_ORDER
-            implied = {**info.facts.defaults, **operators.get(op, {})} if info else {}
-            ordered = {name: fields[name] for name in (*sizes, *fields) if name is not None and name in fields}
-            shown = {
-                name: value
-                for name, value in ordered.items()
-                if implied.get(name) != value or name == batch or (name in sizes and value != 1)
-            }
-            self._made[op, kernel, spelled] = Subject(
-                op=op,
-                kernel=kernel,
-                fields=ordered,
-                key=(kernel, spelled),
-                names=frozenset({op, kernel, *fitting}),
-                batch={name: value for name, value in shown.items() if name == batch},
-                shape={name: value for name, value in shown.items() if name != batch},
-            )
-        return self._made[op, kernel, spelled]
+        if (kernel, spelled, op) not in self._made:
+            made = self._make(kernel, fields, spelled, op)
+            self._made[kernel, spelled, op] = self._made.setdefault((kernel, spelled, made.op), made)
+        return self._made[kernel, spelled, op]
+
+    def fitting(self, kernel: str, fields: Fields) -> tuple[str, ...]:
+        """The operators that fix no field at another value."""
+        operators = self._kernels[kernel].operators if kernel in self._kernels else {}
+        return tuple(op for op, fixed in operators.items() if all(fields.get(k, v) == v for k, v in fixed.items()))
+
+    def _make(self, kernel: str, fields: Fields, spelled: str, op: str | None) -> Subject:
+        info = self._kernels.get(kernel)
+        fitting = self.fitting(kernel, fields)
+        callers = self._callers.get(self._shape_key(kernel, fields), {})
+        op = op or min(fitting, key=lambda each: (each != self._preferred_op, each not in callers), default=kernel)
+        batch = info.facts.batch if info else _USUAL_ORDER[0]
+        sizes = (batch, *info.facts.sizes) if info else _USUAL_ORDER
+        implied = {**info.facts.defaults, **info.incidental, **info.operators.get(op, {})} if info else {}
+        ordered = {name: fields[name] for name in (*sizes, *fields) if name is not None and name in fields}
+        shown = {
+            name: value
+            for name, value in ordered.items()
+            if implied.get(name) != value or name == batch or (name in sizes and value != 1)
+        }
+        return Subject(
+            op=op,
+            kernel=kernel,
+            fields=ordered,
+            key=(kernel, spelled),
+            operators=fitting,
+            batch={name: value for name, value in shown.items() if name == batch},
+            shape={name: value for name, value in shown.items() if name != batch},
+            incidental={name: value for name, value in callers.get(op, {}).items() if implied.get(name) != value},
+        )
+
+    def _shape_key(self, kernel: str, problem: Fields) -> tuple[str, str]:
+        info = self._kernels.get(kernel)
+        return kernel, canonical({**info.facts.defaults, **problem, info.facts.batch or "": None} if info else problem)

@@ -2,7 +2,6 @@
 
 import enum
 import gc
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -48,7 +47,7 @@ def report(
     db: Database = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write the results as a dashboard, Markdown or CSV. With --model or --workload, coverage is of its problems."""
+    """Write the results as a dashboard, Markdown or CSV. With --model or --workload, only its problems are kept."""
     target = out.expanduser()
     kind = _KINDS.get(target.suffix.lower())
     if kind is None:
@@ -68,14 +67,27 @@ def report(
     from tilefit.dashboards.results import Results
     from tilefit.db.files import replacing
     from tilefit.db.location import uses_shipped
+    from tilefit.db.lookup import Catalog
 
-    from ..report_inputs import loaded_kernels, local_gpu, wanted_problems
+    from .. import report_inputs as inputs
 
     shipped = uses_shipped() and not no_shipped
-    results = Results(db, shipped=shipped, device=device, op=op, kernels=loaded_kernels(imports), here=local_gpu())
-    flags = (word for name, value in selectors.items() for word in (f"--{name.replace('_', '-')}", str(value)))
-    made = Report(results, wanted_problems(results.subjects, selectors), shlex.join(flags))
-    text = made.html() if kind == "html" else made.csv(table) if kind == "csv" else made.markdown(table)
+    results = Results(
+        db,
+        shipped=shipped,
+        device=device,
+        op=op,
+        kernels=inputs.loaded_kernels(imports),
+        here=inputs.local_gpu(),
+        selection=inputs.selection_of(selectors) if selectors else None,
+    )
+    made = Report(
+        results, inputs.wanted_problems(results), inputs.repeated_flags(imports, results.location if db else None)
+    )
+    if kind == "html":
+        text = made.html(inputs.installed(results, Catalog(db, shipped=shipped, strict=True)))
+    else:
+        text = made.csv(table) if kind == "csv" else made.markdown(table)
     with replacing(target) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace", newline="")
 

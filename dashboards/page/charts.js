@@ -59,7 +59,7 @@ const rowAxis = (names) =>
     tickfont: { color: COLOURS.ink },
   });
 
-/** A trace of markers. `point(item)` gives `x`, `y` and `text`, and may give a `colour`, a `symbol` and a `search`. */
+/** A trace of markers. `point(item)` gives `x`, `y` and `text`, and may give a `colour`, a `symbol` and a `subject`. */
 function dots(items, point, marker = {}) {
   const points = items.map(point);
   return {
@@ -68,7 +68,7 @@ function dots(items, point, marker = {}) {
     y: points.map((each) => each.y),
     hovertext: points.map((each) => each.text),
     hoverinfo: "text",
-    customdata: points.map((each) => each.search?.index ?? -1),
+    customdata: points.map((each) => each.subject?.index ?? -1),
     marker: {
       size: 7,
       opacity: 0.75,
@@ -89,7 +89,7 @@ const curve = (x, y, line, more) => ({
   ...more,
 });
 
-/** It is drawn once it is on the page and has a width. A click on a point opens that point's search. */
+/** It is drawn once it is on the page and has a width. A click on a point opens that point's problem. */
 function chart(traces, layout, height = 340) {
   const holder = element("div", { className: "chart", style: `height: ${height}px` });
   const look = {
@@ -102,7 +102,7 @@ function chart(traces, layout, height = 340) {
   queueMicrotask(async () => {
     if (!holder.isConnected) return;
     await Plotly.newPlot(holder, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true });
-    holder.on?.("plotly_click", ({ points }) => opener(DATA.searches[points[0].customdata])?.());
+    holder.on?.("plotly_click", ({ points }) => opener({ subject: DATA.subjects[points[0].customdata] })?.());
   });
   return holder;
 }

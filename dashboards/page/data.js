@@ -3,6 +3,8 @@
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 
+DATA.subjects.forEach((subject, index) => (subject.index = index));
+
 for (const row of [...DATA.timings, ...DATA.searches, ...DATA.needs]) {
   row.device = DATA.devices[row.device];
   row.subject = DATA.subjects[row.subject];
@@ -12,32 +14,29 @@ for (const row of [...DATA.timings, ...DATA.searches, ...DATA.needs]) {
 DATA.searches.forEach((search, index) => {
   search.index = index;
   search.finalists = search.finalists.map(([config, us, spread]) => ({ config: DATA.configs[config], us, spread }));
+  search.default = DATA.configs[search.default];
+  search.launched = DATA.configs[search.launched];
+  search.config = search.finalists[0]?.config;
   search.us = search.finalists[0]?.us;
   search.gain = search.heuristic && search.us ? search.heuristic / search.us : null;
 });
 
-const raceKey = (row) => `${row.device.name} ${row.subject.key}`;
+const raceKey = ({ device, subject }) => `${device.id} ${subject.key}`;
 const problemKey = (timing) => `${timing.subject.op} ${timing.subject.key} ${timing.ordinal}`;
-const DECIDING = new Map(
-  DATA.searches
-    .filter(({ state }) => state === "in use" || state === "stale")
-    .map((search) => [raceKey(search), search]),
-);
+const ALIASES = groupBy(DATA.subjects, (subject) => subject.key);
+const SEARCHES = groupBy(DATA.searches, raceKey);
+/** The race that launches of a problem on a device go by. */
+const decidingRace = (row) =>
+  SEARCHES.get(raceKey(row))?.find(({ state }) => !["superseded", "failed"].includes(state));
 
 for (const timing of DATA.timings) {
   const [bytes, flops, unit] = timing.cost;
-  Object.assign(timing, {
-    bytes,
-    flops,
-    unit,
-    config: DATA.configs[timing.config],
-    search: DECIDING.get(raceKey(timing)),
-  });
-  timing.peers = timing.peers.map(([name, us, recorded]) => ({
-    name,
+  Object.assign(timing, { bytes, flops, unit, config: DATA.configs[timing.config] });
+  timing.peers = timing.peers.map(([maker, title, us, recorded]) => ({
+    maker,
     us,
     recorded,
-    title: recorded ? `${name} (recorded)` : name,
+    title: recorded ? `${title}, timed earlier` : title,
   }));
   timing.gain = timing.heuristic ? timing.heuristic / timing.us : null;
   timing.peer = timing.peers[0];
@@ -45,13 +44,27 @@ for (const timing of DATA.timings) {
   timing.share = timing.limit ? timing.limit / timing.us : null;
 }
 
+/**
+ * The row under an operator whose name passes `test`, if it has one.
+ * A benchmark is of one operator, while a race serves all that share its kernel.
+ */
+function underName(row, test) {
+  if (test(row.subject.op)) return row;
+  const subject = row.run?.kind !== "bench" && !row.layer && ALIASES.get(row.subject.key).find(({ op }) => test(op));
+  return subject ? { ...row, subject } : null;
+}
+
 /** Timings are oldest first, so the last of each problem stays. */
 const latest = (timings) => new Map(timings.map((timing) => [problemKey(timing), timing]));
 
-/** One device's latest benchmarks, and the winners that no benchmark has timed since. */
+/** One device's latest benchmarks, and the winners that no benchmark has timed since. None is of a config passed over. */
 function standing(timings) {
-  const benchmarks = new Set(latest(timings.filter((timing) => timing.run.kind === "bench")).values());
-  const current = timings.filter((timing) => timing.won || benchmarks.has(timing));
+  const launchable = timings.filter((timing) => {
+    const launched = decidingRace(timing)?.launched;
+    return !launched || sameConfig(launched, timing.config);
+  });
+  const benchmarks = new Set(latest(launchable.filter((timing) => timing.run.kind === "bench")).values());
+  const current = launchable.filter((timing) => timing.won || benchmarks.has(timing));
   return [...groupBy(current, raceKey).values()].flatMap((alike) =>
     alike.filter((timing, position) => !timing.won || position === alike.length - 1),
   );

@@ -3,25 +3,49 @@
 import base64
 import gzip
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from tilefit.db.records import DeviceId, Fields, Race, Run, Trial, minor_version, words
+from tilefit.db.records import (
+    TESTED_TRITONS,
+    WHOLE_MODEL,
+    DeviceId,
+    Fields,
+    Race,
+    Run,
+    Trial,
+    minor_version,
+    recency,
+    words,
+)
 
 from ..configs import Positions
 from ..gaps import Need, by_shape
 from ..results import Results
 from ..subjects import Subject
 from ..timings import Timing
+from .names import card_name, peer_names
 
 Json = dict[str, Any]
 
 _REASON_LENGTH = 400
 
 
+class Installed(NamedTuple):
+    """What only the installed kernels can say."""
+
+    launched: Mapping[str, Fields] = {}
+    """By a race's id, the config that launches get, where they pass over its winner."""
+    defaults: Mapping[str, Fields] = {}
+    """By a race's id, the heuristic's config, where the race did not store it."""
+
+
 class PageData:
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, installed: Installed) -> None:
         self._results = results
+        self._installed = installed
         self._winners = {winner.race.id: winner for winner in results.winners}
         self._devices, self._subjects, self._runs, self._configs, self._keys = (Positions() for _ in range(5))
 
@@ -30,20 +54,35 @@ class PageData:
         for search, tried in self._searches():
             searches.append(search | {"trials": len(tried), "failures": sum(each.status != "ok" for each in tried)})
             trials.append(tried)
+        selection = self._results.selection
         return {
-            "timings": [self._timing(timing) for timing in self._results.timings],
+            "selectors": {flag: shlex.quote(value) for flag, value in selection.flags.items()} if selection else {},
+            "triton": minor_version(self._results.triton),
+            "isTritonTested": minor_version(self._results.triton) in TESTED_TRITONS,
+            "timings": list(self._timings()),
             "searches": searches,
             "trials": _packed(trials),
             "needs": [self._need(need, batches) for need, batches in by_shape(needs)],
             # These come last, since the above fill them.
             "runs": [self._run(self._results.runs[run_id]) for run_id in self._runs],
-            "subjects": [self._subject(subject) for subject in self._subjects],
+            "subjects": _finite([self._subject(subject) for subject in self._every_subject()]),
             "configs": _finite(self._configs.as_configs()),
             "devices": [self._device(device) for device in self._devices],
         }
 
     def _placed(self, device: DeviceId, subject: Subject) -> Json:
         return {"device": self._devices[device], "subject": self._subjects[subject]}
+
+    def _timings(self) -> Iterator[Json]:
+        """A winner that launches pass over is followed by the finalist that they get instead."""
+        for timing in self._results.timings:
+            yield self._timing(timing)
+            if launched := self._installed.launched.get(timing.id):
+                for config, us, spread, _ in self._winners[timing.id].race.finalists:
+                    if config == launched and us:
+                        # The heuristic that was timed may be passed over too, so there is no gain to show.
+                        stand_in = replace(timing, config=config, us=us, spread=spread, heuristic_us=None)
+                        yield self._timing(stand_in) | {"standsIn": True}
 
     def _timing(self, timing: Timing) -> Json:
         return {
@@ -58,14 +97,14 @@ class PageData:
             "heuristic": _rounded(timing.heuristic_us),
             "limit": _rounded(self._results.limit_us(timing.cost, timing.device)),
             "cost": timing.cost,
-            "peers": [(peer.name, _rounded(peer.us), peer.role == "recorded") for peer in timing.peers],
+            "peers": [(*peer_names(peer.name), _rounded(peer.us), peer.role == "recorded") for peer in timing.peers],
         }
 
     def _searches(self) -> Iterator[tuple[Json, Sequence[Trial]]]:
-        """Every race, with its trials if they were kept, and every search that no config won."""
+        """Every race, oldest first, with its trials if they were kept, and every search that no config won."""
         results = self._results
         logs = {search.id: search for search in results.searches}
-        for race in results.races:
+        for race in sorted(results.races, key=lambda race: recency(race.created)):
             log = logs.pop(race.id, None)
             yield self._race(race), log.trials if log else ()
         for log in logs.values():
@@ -74,11 +113,18 @@ class PageData:
 
     def _race(self, race: Race) -> Json:
         winner = self._winners.get(race.id)
+        launched = self._installed.launched.get(race.id)
+        stored = next((each.config for each in race.finalists if each.us == race.heuristic_us), None)
+        default = stored or self._installed.defaults.get(race.id)
+        state = "superseded" if not winner else "passed over" if launched else "stale" if winner.staleness else "in use"
         return {
             **self._placed(race.device, self._results.subject_of(race)),
             "run": self._runs[race.run_id],
-            "state": "superseded" if winner is None else "stale" if winner.staleness else "in use",
+            "state": state,
+            "isFirst": self._results.had_none_to_borrow(race),
             "heuristic": _rounded(race.heuristic_us),
+            "default": default and self._configs.of_config(default),
+            "launched": launched and self._configs.of_config(launched),
             "finalists": [
                 (self._configs.of_config(each.config), _rounded(each.us), _rounded(each.spread))
                 for each in race.finalists
@@ -91,7 +137,7 @@ class PageData:
             "batches": batches,
             "status": need.status,
             "detail": need.detail,
-            "command": need.command(batches),
+            "commands": {each.op: need._replace(subject=each).command(batches) for each in self._aliases(need.subject)},
         }
 
     def _run(self, run: Run) -> Json:
@@ -104,21 +150,36 @@ class PageData:
             "source": self._results.sources[run.id],
         }
 
+    def _aliases(self, subject: Subject) -> list[Subject]:
+        """The problem under its own operator, and under the others that share its race, which a filter may ask for."""
+        ops = self._results.operators_of(subject)
+        return [subject, *(self._results.subjects.of(subject.kernel, subject.fields, op) for op in ops)]
+
+    def _every_subject(self) -> list[Subject]:
+        return list(
+            dict.fromkeys([*self._subjects, *(alias for each in self._subjects for alias in self._aliases(each))])
+        )
+
     def _subject(self, subject: Subject) -> Json:
         kernel = self._results.kernels.get(subject.kernel)
         return {
             "op": subject.op,
+            "kernel": subject.kernel,
+            "isModel": subject.kernel == WHOLE_MODEL,
             "uncalled": kernel is not None and subject.op in kernel.uncalled,
-            "names": sorted(subject.names),
             "key": self._keys[subject.key],
+            "fields": subject.fields,
             "label": subject.label,
             "shape": words(subject.shape),
             "batch": next(iter(subject.batch.items()), None),
+            "command": subject.tune_command(),
         }
 
     def _device(self, device: DeviceId) -> Json:
+        name = self._results.device_name(device)
         return {
-            "name": self._results.device_name(device),
+            "id": name,
+            "name": card_name(device) + name.removeprefix(device.name),
             "interprets": not device.arch,
             "ceilings": self._results.ceilings[device],
         }
@@ -144,9 +205,9 @@ def _packed(searches: Sequence[Sequence[Trial]]) -> str:
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=3, mtime=0)).decode()
 
 
-def _finite(configs: Sequence[Fields]) -> list[Fields]:
-    """A knob may be infinite, which a browser's JSON has no number for."""
-    return json.loads(json.dumps(configs), parse_constant=str)
+def _finite(rows: Sequence[Fields]) -> list[Fields]:
+    """A knob or a field may be infinite, which a browser's JSON has no number for."""
+    return json.loads(json.dumps(rows, default=dict), parse_constant=str)
 
 
 def _rounded(us: float | None) -> float | None:

@@ -16,6 +16,7 @@ function fill(parent, ...children) {
 const block = (className, ...children) => element("div", { className }, ...children);
 const answer = (text) => element("h2", {}, text);
 const note = (text) => element("p", { className: "note" }, text);
+const notice = (...children) => block("notice", ...children);
 const toned = (text, tone) => element("span", { className: tone ?? "" }, text);
 const card = (title, explanation, ...children) =>
   element("section", { className: "card" }, element("h3", {}, title), explanation && note(explanation), ...children);
@@ -33,7 +34,9 @@ const legend = (...entries) =>
       ),
   );
 
-function command(text) {
+/** A command to copy, with the `--db` and `--import` that the report was made with. */
+function command(...parts) {
+  const text = [...parts, DATA.flags].filter(Boolean).join(" ");
   const code = element("code", {}, text);
   const button = element("button", {}, "Copy");
   button.onclick = async () => {
@@ -48,43 +51,14 @@ function command(text) {
   return block("command", code, button);
 }
 
-function offer(select, items, nameOf, chosen, onChoice) {
+/** Fills a select with items that have an `id` and a `name`. */
+function offer(select, items, chosen, onChoice) {
   fill(
     select,
-    items.map((item) => element("option", { selected: item === chosen }, nameOf(item))),
+    items.map((item) => element("option", { value: item.id, selected: item === chosen }, item.name)),
   );
   select.onchange = () => onChoice(items[select.selectedIndex]);
   return select;
 }
 
-/** A filter and a pager over `items()`. `show` gets those of the page at hand; `refresh` goes back to the first. */
-function pager({ items, textOf, size, show }) {
-  let page = 0;
-  const filter = element("input", {
-    type: "search",
-    placeholder: "Filter by words or key=value",
-    ariaLabel: "Filter",
-  });
-  const position = note("");
-  const previous = element("button", { ariaLabel: "Previous page", onclick: () => turnTo(page - 1) }, "‹");
-  const next = element("button", { ariaLabel: "Next page", onclick: () => turnTo(page + 1) }, "›");
-
-  function turnTo(number) {
-    // A `key=value` word matches whole, or m=16 would find m=1600 too.
-    const typed = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const wanted = typed.map((word) => (/=\d+$/.test(word) ? ` ${word} ` : word));
-    const matches = (item) => wanted.every((word) => ` ${textOf(item).toLowerCase()} `.includes(word));
-    const kept = items().filter(matches);
-    const [start, end] = [number * size, Math.min((number + 1) * size, kept.length)];
-    page = number;
-    previous.disabled = page === 0;
-    next.disabled = end === kept.length;
-    position.textContent = kept.length
-      ? `${whole(start + 1)}–${whole(end)} of ${whole(kept.length)}`
-      : "Nothing matches";
-    show(kept.slice(start, end));
-  }
-
-  filter.oninput = () => turnTo(0);
-  return { controls: block("controls", filter, position, previous, next), refresh: () => turnTo(0) };
-}
+const picker = (label, ...offered) => element("label", {}, label, offer(element("select"), ...offered));

@@ -10,6 +10,7 @@ const signedPercent = (share) => `${share < 0 ? "−" : "+"}${Math.abs(share * 1
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const wordList = (fields) => Object.entries(fields).map(([key, value]) => `${key}=${value}`);
 const words = (fields) => wordList(fields).join(" ");
+const sameConfig = (a, b) => Boolean(a && b) && Object.keys({ ...a, ...b }).every((knob) => a[knob] === b[knob]);
 const titleOf = (subject) => `${subject.op} ${subject.label}`;
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 

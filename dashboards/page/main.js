@@ -5,79 +5,85 @@ const VIEWS = new Map([
   ["gains", ["What did tuning buy?", gainsView]],
   ["limits", ["How near is the limit?", limitsView]],
   ["coverage", ["What is untuned?", coverageView]],
-  ["search", ["Why did this config win?", searchView]],
+  ["search", ["Why did this config win?", problemView]],
   ["changes", ["What changed?", changesView]],
 ]);
 
 /** A GPU before the interpreter, the user's own before a shipped one, then the one with most peers' times. */
-function firstDevice() {
-  return leastBy(DATA.devices, (device) => {
-    const own = DATA.timings.filter((timing) => timing.device === device);
-    const isUsers = own.some((timing) => timing.run.source === "user");
-    return -(!device.interprets * 1e9 + isUsers * 1e8 + sum(own.map((timing) => timing.peers.length + 1e-3)));
-  });
+const FIRST_DEVICE = leastBy(DATA.devices, (device) => {
+  const own = DATA.timings.filter((timing) => timing.device === device);
+  const isUsers = own.some((timing) => timing.run.source === "user");
+  return -(!device.interprets * 1e9 + isUsers * 1e8 + sum(own.map((timing) => timing.peers.length + 1e-3)));
+});
+const chosenDevice = () => DATA.devices.find(({ id }) => id === readAddress().device) ?? FIRST_DEVICE;
+
+const operatorsOf = (rows) => rows.filter(({ subject }) => !subject.isModel).map(({ subject }) => subject.op);
+const OPERATORS = ["", ...new Set(operatorsOf([...DATA.timings, ...DATA.searches, ...DATA.needs]))]
+  .sort(naturally)
+  .map((op) => ({ id: op, name: op || "All" }));
+
+// The links are made once, so that the one in focus keeps it.
+const LINKS = new Map(
+  [...VIEWS].map(([view, [question]]) => {
+    const onclick = (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      go({ view });
+    };
+    return [view, element("a", { onclick, onfocus: aim, onpointerenter: aim }, question)];
+  }),
+);
+
+/** For opening a link in a new tab, with the choices made so far. */
+function aim() {
+  for (const [view, link] of LINKS) link.href = addressWith({ view });
 }
 
-const chosen = { device: firstDevice(), op: null, search: null };
-
-function choose(changes) {
-  Object.assign(chosen, changes);
-  render();
-}
-
-/** What shows a search, if there is one. */
-function opener(search) {
-  if (!search) return null;
-  return () => {
-    Object.assign(chosen, { search, device: search.device });
-    if (location.hash === "#search") render();
-    else location.hash = "search";
-    scrollTo(0, 0);
-  };
+function passedOverNotice(searches) {
+  const count = searches.filter((search) => search.launched).length;
+  if (!count) return null;
+  return notice(
+    `Under the tilefit and Triton ${DATA.triton} that made this report, launches pass over the winners of ` +
+      `${counted(count, "problem")}. Their times here are those of the configs that run instead, where those were timed.`,
+    !DATA.isTritonTested && [
+      " The fastest variants stay off until they have been checked under this Triton:",
+      command("tilefit tune --suite --force"),
+    ],
+  );
 }
 
 function render() {
-  const name = VIEWS.has(location.hash.slice(1)) ? location.hash.slice(1) : "gains";
-  const links = [...VIEWS].map(([key, [question]]) => {
-    const link = element("a", { href: `#${key}` }, question);
-    link.setAttribute("aria-current", key === name ? "page" : "false");
-    return link;
-  });
-  fill(document.getElementById("questions"), links);
+  const address = readAddress();
+  const view = VIEWS.has(address.view) ? address.view : "gains";
+  for (const [name, link] of LINKS) link.ariaCurrent = name === view ? "page" : "false";
+  aim();
 
-  const ops = [...new Set(DATA.subjects.map((subject) => subject.op))].sort(naturally);
-  offer(
-    document.getElementById("device"),
-    DATA.devices,
-    (device) => device.name,
-    chosen.device,
-    (device) => choose({ device }),
-  );
-  offer(
-    document.getElementById("operator"),
-    [null, ...ops],
-    (op) => op ?? "All",
-    chosen.op,
-    (op) => choose({ op }),
-  );
-  document.getElementById("interpreter").hidden = !chosen.device.interprets;
+  const device = chosenDevice();
+  const operator = OPERATORS.find(({ id }) => id === address.op) ?? OPERATORS[0];
+  const op = operator.id;
+  offer(document.getElementById("device"), DATA.devices, device, ({ id }) => go({ device: id, run: "" }));
+  offer(document.getElementById("operator"), OPERATORS, operator, ({ id }) => go({ op: id }));
+  document.getElementById("interpreter").hidden = !device.interprets;
 
-  // A benchmark is of one operator, while a race serves all that share its kernel.
-  const ofOperator = (rows) =>
-    rows.filter(
-      ({ subject, run }) =>
-        !chosen.op || subject.op === chosen.op || (run?.kind !== "bench" && subject.names.includes(chosen.op)),
-    );
-  const own = (rows) => ofOperator(rows).filter((row) => row.device === chosen.device);
+  const own = (rows) =>
+    rows
+      .filter((row) => row.device === device && !row.subject.isModel)
+      .map((row) => (op ? underName(row, (name) => name === op) : row))
+      .filter(Boolean);
   const scope = {
-    ...chosen,
+    device,
+    op,
     timings: standing(own(DATA.timings)),
     searches: own(DATA.searches),
     needs: own(DATA.needs),
-    comparable: ofOperator(DATA.timings).filter((timing) => timing.device.interprets === chosen.device.interprets),
+    comparable: DATA.timings.filter((timing) => timing.device.interprets === device.interprets && !timing.standsIn),
   };
-  fill(document.getElementById("view"), VIEWS.get(name)[1](scope));
+  const holder = document.getElementById("view");
+  const hadFocus = holder.contains(document.activeElement);
+  fill(holder, view !== "changes" && passedOverNotice(scope.searches), VIEWS.get(view)[1](scope));
+  if (hadFocus) holder.focus({ preventScroll: true });
 }
 
-addEventListener("hashchange", render);
+fill(document.getElementById("questions"), [...LINKS.values()]);
+addEventListener("popstate", render);
 render();

@@ -1,6 +1,7 @@
 "use strict";
 // What changed between two runs, devices or Triton releases.
 
+const NO_SIDE = { id: "", name: "Choose…" };
 const VERDICTS = { good: "faster", bad: "slower", "": "same" };
 
 function changesView(scope) {
@@ -11,74 +12,104 @@ function changesView(scope) {
       note("Run tilefit bench twice, or merge another device's results with tilefit db merge."),
     ];
   }
-  const pair = firstPair(sides, scope.device);
+  const named = (name) => sides.find((side) => side.id === remembered(name).value);
+  const first = firstPair(sides, scope.device);
+  const pair = { A: named("A") ?? first?.A ?? NO_SIDE, B: named("B") ?? first?.B ?? NO_SIDE };
   const outcome = block("stack");
-  const show = () => fill(outcome, changeDetails(pair.A, pair.B));
-  const chooser = (name) => {
-    const select = offer(
-      element("select"),
-      sides,
-      (side) => side.name,
-      pair[name],
-      (side) => {
-        pair[name] = side;
-        show();
-      },
-    );
-    return element("label", {}, name === "A" ? "From A" : "to B", select);
-  };
+  const show = () => fill(outcome, changeDetails(pair.A, pair.B, scope.op));
+  const chooser = (label, name) =>
+    picker(label, first ? sides : [NO_SIDE, ...sides], pair[name], (side) => {
+      pair[name] = side;
+      amendAddress({ A: pair.A.id, B: pair.B.id, "changes.page": "" });
+      show();
+    });
   show();
-  return [block("controls", chooser("A"), chooser("B")), outcome];
+  return [block("controls", chooser("From A", "A"), chooser("to B", "B")), outcome];
 }
 
 /** Each device under each Triton release, then single runs, the newest first. */
 function comparableSides(timings) {
-  const side = (name, own, isRun) => ({ name, isRun, device: own[0].device, timings: latest(own) });
-  const settings = [...groupBy(timings, ({ device, run }) => `${device.name}, Triton ${run.triton}`)].reverse();
+  const side = (id, name, own, isRun) => {
+    const newestFirst = [...own].reverse();
+    return {
+      id,
+      name: `${own[0].device.name}, ${name}`,
+      isRun,
+      device: own[0].device,
+      timings: groupBy(newestFirst, problemKey),
+    };
+  };
+  const settings = [...groupBy(timings, ({ device, run }) => `${device.id} ${run.triton}`)].reverse();
   const runs = [...groupBy(timings, (timing) => timing.run)].reverse();
   return [
-    ...(settings.length > 1 ? settings.map(([name, own]) => side(`${name}, latest results`, own, false)) : []),
-    ...runs.map(([run, own]) =>
-      side(`${own[0].device.name}, ${run.kind} ${run.id.slice(0, 8)}, ${run.created}`, own, true),
-    ),
+    ...(settings.length > 1
+      ? settings.map(([id, own]) => side(id, `Triton ${own[0].run.triton}, latest results`, own, false))
+      : []),
+    ...runs.map(([run, own]) => side(run.id, `${run.kind} ${run.id.slice(0, 8)}, ${run.created}`, own, true)),
   ];
 }
 
-/** The device's newest side that shares a problem with another, against its own past if it has one. */
-function firstPair(sides, device) {
-  const overlap = (A, B) => A !== B && A.isRun === B.isRun && [...A.timings.keys()].some((key) => B.timings.has(key));
-  const own = sides.filter((side) => side.device === device);
-  for (const B of own) {
-    const A = [...own, ...sides].find((side) => overlap(side, B));
-    if (A) return { A, B };
-  }
-  return { A: sides[1], B: sides[0] };
+/** A problem's newest timings by one method on both sides: two benchmarks or two races, or failing that one of each. */
+function counterparts(befores = [], afters) {
+  const pairs = afters.flatMap((after) =>
+    befores.map((before) => ({ before, after, isLike: before.run.kind === after.run.kind })),
+  );
+  const comparable = pairs.filter(({ before, after }) => before.run.timing === after.run.timing);
+  return comparable.find((pair) => pair.isLike) ?? comparable[0];
 }
 
-function changeDetails(A, B) {
-  const shared = [...B.timings].filter(([key]) => A.timings.has(key));
-  const changes = shared
-    .filter(([key, after]) => A.timings.get(key).run.timing === after.run.timing)
-    .map(([key, after]) => {
-      const before = A.timings.get(key);
-      return {
-        before,
-        after,
-        subject: after.subject,
-        ratio: before.us / after.us,
-        tone: toneAgainst(after, before.us, before.noise + after.noise),
-      };
-    })
+/** The device's newest side against its own past, or else against another device, where like meets like. */
+function firstPair(sides, device) {
+  const meets = (A, B) =>
+    A !== B &&
+    A.isRun === B.isRun &&
+    [...B.timings].some(([key, afters]) => counterparts(A.timings.get(key), afters)?.isLike);
+  const own = sides.filter((side) => side.device === device);
+  for (const B of own) {
+    const A = own.find((side) => meets(side, B));
+    if (A) return { A, B };
+  }
+  for (const A of own) {
+    const B = sides.find((side) => meets(A, side));
+    if (B) return { A, B };
+  }
+  return null;
+}
+
+function changeDetails(A, B, op) {
+  if (A === NO_SIDE || B === NO_SIDE) {
+    return [
+      answer("No two runs have timed a problem in the same way."),
+      note("Run tilefit bench twice, or choose A and B."),
+    ];
+  }
+  const ofOperator = (timings) =>
+    timings.map((timing) => (op ? underName(timing, (name) => name === op) : timing)).filter(Boolean);
+  const [ofA, ofB] = [A, B].map((side) => groupBy(ofOperator([...side.timings.values()].flat()), problemKey));
+  const shared = [...ofB].filter(([key]) => ofA.has(key));
+  const pairs = shared.map(([key, afters]) => counterparts(ofA.get(key), afters)).filter(Boolean);
+  // A winner's time is the least of several, so a benchmark of the same config tends to look slower.
+  const isLike = pairs.some((pair) => pair.isLike);
+  const changes = pairs
+    .filter((pair) => pair.isLike === isLike)
+    .map(({ before, after }) => ({
+      ...after,
+      before,
+      after,
+      ratio: before.us / after.us,
+      tone: toneAgainst(after, before.us, before.noise + after.noise),
+    }))
     .sort((a, b) => a.ratio - b.ratio);
-  if (!shared.length) return answer("A and B have no problem in common.");
+  if (!shared.length) return answer(`A and B have no problem${op ? ` of ${op}` : ""} in common.`);
   if (!changes.length) return answer("A and B were timed by different methods, so their times cannot be compared.");
+  const [nameOfA, nameOfB] = A.device === B.device ? ["A", "B"] : [A.device.name, B.device.name];
   const count = (tone) => changes.filter((change) => change.tone === tone).length;
-  const isReconfigured = ({ before, after }) => words(before.config) !== words(after.config);
+  const isReconfigured = ({ before, after }) => !sameConfig(before.config, after.config);
   const points = changes.map(({ before, after, subject, ratio, tone }) => ({
     op: subject.op,
     ratio,
     colour: TONE_COLOURS[tone],
-    search: after.search,
+    subject,
     text: hover(titleOf(subject), `${micros(before.us)} → ${micros(after.us)}`),
   }));
   const columns = [
@@ -96,8 +127,13 @@ function changeDetails(A, B) {
   ];
   return [
     answer(
-      `B runs at ${times(geometricMean(changes.map((change) => change.ratio)))} A's speed, over ${counted(changes.length, "shared problem")}.`,
+      `${nameOfB} runs ${times(geometricMean(changes.map((change) => change.ratio)))} as fast as ${nameOfA}, ` +
+        `over ${counted(changes.length, "shared problem")}.`,
     ),
+    !isLike &&
+      notice(
+        "One side is a tuning run and the other a benchmark. A race keeps the least of several times, so it tends to look faster.",
+      ),
     block(
       "tiles",
       tile(whole(count("good")), "faster", "beyond the noise", count("good") ? "good" : ""),
@@ -106,7 +142,7 @@ function changeDetails(A, B) {
       tile(
         whole(changes.filter(isReconfigured).length),
         "with another config",
-        `${whole(A.timings.size - shared.length)} only in A, ${whole(B.timings.size - shared.length)} only in B` +
+        `${whole(ofA.size - shared.length)} only in A, ${whole(ofB.size - shared.length)} only in B` +
           (shared.length > changes.length ? `, ${whole(shared.length - changes.length)} timed differently` : ""),
       ),
     ),
@@ -121,11 +157,7 @@ function changeDetails(A, B) {
       ),
       ratioChart([{ title: "B's speed over A's", points }]),
     ),
-    card(
-      "Every shared problem, slow-downs first",
-      null,
-      table(columns, changes, { opener: (row) => opener(row.after.search) }),
-    ),
+    card("Every shared problem, slow-downs first", null, table(columns, changes, { name: "changes", opener })),
   ];
 }
 

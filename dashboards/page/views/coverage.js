@@ -3,18 +3,24 @@
 
 const STATUSES = new Map([
   ["failed", { colour: COLOURS.ink, tone: "bad", meaning: "no config passed" }],
-  ["untuned", { colour: COLOURS.vermilion, tone: "bad", meaning: "left to the heuristic" }],
+  ["untuned", { colour: COLOURS.vermilion, tone: "bad", meaning: "running the default config" }],
   ["nearest", { colour: COLOURS.orange, meaning: "borrowing a neighbour's config" }],
-  ["stale", { colour: COLOURS.sky, meaning: "in use, but due a recheck" }],
-  ["tuned", { colour: COLOURS.blue, tone: "good", meaning: "raced with the installed code" }],
+  ["stale", { colour: COLOURS.sky, meaning: "tuned under other code, so due a recheck" }],
+  ["tuned", { colour: COLOURS.blue, tone: "good", meaning: "with the installed code" }],
 ]);
 
 const problemsIn = (needs) => sum(needs.map((need) => Math.max(need.batches.length, 1)));
 const withStatus = (needs, ...statuses) => needs.filter((need) => statuses.includes(need.status));
 
 /** A shape's batch sizes borrow from different neighbours, and the detail is that of its first. */
-const detailOf = ({ status, batches, subject, detail }) =>
-  status === "nearest" && batches.length > 1 ? `${subject.batch.join("=")} ${detail}` : detail;
+function detailOf({ status, batches, subject, detail }) {
+  if (status === "untuned") return null;
+  return status === "nearest" && batches.length > 1 ? `${subject.batch.join("=")} ${detail}` : detail;
+}
+
+const shapeOf = ({ subject, batches }) =>
+  [subject.batch && `${subject.batch[0]}=${batches}`, subject.shape].filter(Boolean).join(" ");
+const commandOf = (need) => need.commands[need.subject.op];
 
 function coverageView(scope) {
   const { needs } = scope;
@@ -22,10 +28,9 @@ function coverageView(scope) {
   const stale = problemsIn(withStatus(needs, "stale"));
   const missing = problemsIn(withStatus(needs, "failed", "untuned", "nearest"));
   const total = counted(problemsIn(needs), "problem");
-  const open = [...STATUSES.keys()].slice(0, -1).flatMap((status) => withStatus(needs, status));
   return [
     answer(
-      open.length
+      missing + stale
         ? `Of ${total}, ${whole(missing)} still to tune and ${whole(stale)} stale.`
         : `Nothing is untuned or stale, of ${total}.`,
     ),
@@ -37,42 +42,40 @@ function coverageView(scope) {
       }),
     ),
     remedies(scope, stale, missing),
-    coverageChart(needs),
-    open.length > 0 &&
-      card(
-        "Shapes that need work",
-        "One command covers a shape's batch sizes.",
-        table(
-          [
-            textColumn("Status", (row) => row.status, { tone: (row) => STATUSES.get(row.status).tone }),
-            wideColumn("Detail", detailOf),
-            numberColumn("Problems", (row) => problemsIn([row]), whole),
-            wideColumn("Command", (row) => row.command, { node: (row) => row.command && command(row.command) }),
-          ],
-          open,
-        ),
+    card(
+      "Every shape, those that need work first",
+      "A shape is a problem at any batch size. One command covers its batch sizes.",
+      table(
+        [
+          SUBJECT_COLUMNS[0],
+          wideColumn("Problems", shapeOf),
+          textColumn("Status", (row) => row.status, { tone: (row) => STATUSES.get(row.status).tone }),
+          wideColumn("Detail", detailOf),
+          wideColumn("Command", commandOf, { node: (row) => commandOf(row) && command(commandOf(row)) }),
+        ],
+        [...STATUSES.keys()].flatMap((status) => withStatus(needs, status)),
+        { name: "coverage" },
       ),
+    ),
+    coverageChart(needs),
   ];
 }
 
 function remedies({ device, needs, op }, stale, missing) {
-  const tune = (...more) => ["tilefit tune", op && shellWord(op), ...more, DATA.selectors].filter(Boolean).join(" ");
-  const step = (purpose, text) => block("stack tight", element("p", {}, purpose), command(text));
+  const selectors = selectorsBut();
+  const step = (purpose, ...parts) => block("stack tight", element("p", {}, purpose), command(...parts));
+  const tune = ["tilefit tune", op && shellWord(op), selectors];
   const reasons = [...new Set(withStatus(needs, "stale").map((need) => need.detail))].join("; ");
   const usual = device.interprets ? "" : ", and each operator's usual ones";
   const steps = [
-    stale > 0 && step(`Recheck the stale ones: ${reasons}.`, tune("--stale")),
-    missing > 0 && DATA.selectors && step("Tune those that have no race.", tune()),
-    !DATA.selectors && step("See what a model needs.", "tilefit report --model path/to/config.json --tp 8"),
+    stale > 0 && step(`Recheck the stale ones: ${reasons}.`, ...tune, "--stale"),
+    missing > 0 && selectors && step("Tune the rest.", ...tune),
+    !selectors &&
+      step("See what a model needs, by its name or its config.json.", "tilefit report --model deepseek-v3 --tp 8"),
   ];
   return card(
     steps.some(Boolean) ? `What to run on ${device.name}` : "There is nothing to run",
-    [
-      DATA.selectors
-        ? `These are the problems of ${DATA.selectors}.`
-        : `These are the problems that this device has met${usual}.`,
-      stale + missing > 0 ? "The table below has a command for each shape." : "",
-    ].join(" "),
+    selectors ? `These are the problems of ${selectors}.` : `These are the problems that this device has met${usual}.`,
     block("columns", steps),
   );
 }

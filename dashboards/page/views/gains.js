@@ -1,21 +1,28 @@
 "use strict";
-// What tuning bought, and where a peer is ahead.
+// What tuning bought, and where another kernel is ahead.
 
-// A rival's spread and noise are taken to be like ours. Timed in the same run, it has had no time to drift.
+// An alternative's spread and noise are taken to be like ours. Timed in the same run, it has had no time to drift.
 const sameRunMargin = (timing) => Math.max(2 * timing.spread, 0.01 * timing.us);
 const gainTone = (timing) => toneAgainst(timing, timing.heuristic, sameRunMargin(timing));
 const leadTone = (timing) =>
   toneAgainst(timing, timing.peer.us, timing.peer.recorded ? 2 * timing.noise : sameRunMargin(timing));
 
+/** The options that named the report's model or workload, less those that a command does not take. */
+const selectorsBut = (...omitted) =>
+  Object.entries(DATA.selectors)
+    .filter(([flag]) => !omitted.includes(flag))
+    .flat()
+    .join(" ");
+
 function nothingTimed({ op }) {
-  const selector = op ? shellWord(op) : DATA.selectors || "--model path/to/config.json";
+  const named = op ? shellWord(op) : !selectorsBut() && "--suite";
   return [
-    answer(`Nothing has been timed on this device${op ? ` for ${op}` : ""}.`),
+    answer(`Nothing${selectorsBut() && " of this selection"} has been timed on this device${op ? ` for ${op}` : ""}.`),
     card(
-      "Tune, time against the peers, and report again",
+      "Tune, time against other kernels, and report again",
       null,
-      command(`tilefit tune ${selector}`),
-      command(`tilefit bench ${selector}`),
+      command("tilefit tune", named, selectorsBut()),
+      command("tilefit bench", named, selectorsBut("--engine")),
     ),
   ];
 }
@@ -25,18 +32,35 @@ function gainsView(scope) {
   const gained = scope.timings.filter((timing) => timing.gain);
   const rivalled = scope.timings.filter((timing) => timing.peer);
   const behind = rivalled.filter((timing) => leadTone(timing) === "bad");
-  const sentences = [
-    gained.length &&
-      `Tuned configs run at ${times(geometricMean(gained.map((timing) => timing.gain)))} the heuristic's speed.`,
-    rivalled.length
-      ? `A peer is ahead on ${behind.length || "none"} of ${counted(rivalled.length, "benchmarked problem")}.`
-      : "No peer has been timed: run tilefit bench.",
-  ];
+  const means = [
+    ...leadsByMaker(rivalled),
+    { rival: "tilefit untuned", ratios: gained.map(({ gain }) => gain) },
+  ].filter(({ ratios }) => ratios.length);
+  const worst = leastBy(behind, (timing) => timing.lead);
   const worstFirst = [...scope.timings].sort((a, b) => (a.lead ?? 1e9) - (b.lead ?? 1e9) || b.gain - a.gain);
   return [
-    answer(sentences.filter(Boolean).join(" ")),
-    gainTiles(gained, rivalled, behind),
-    gained.length + rivalled.length > 0 && gainChart(gained, rivalled),
+    answer(
+      means.length
+        ? `A call runs ${times(geometricMean(means[0].ratios))} as fast as with ${means[0].rival}, ` +
+            `over ${counted(means[0].ratios.length, "problem")}.`
+        : "Nothing has been timed against these configs.",
+    ),
+    note(
+      "A problem is an operator at one set of sizes. Untuned, tilefit runs a default config, which it derives from the sizes. " +
+        (rivalled.length ? "Means are geometric." : "To time other kernels too, run tilefit bench."),
+    ),
+    block(
+      "tiles",
+      means.map(meanTile),
+      worst &&
+        tile(
+          `${whole(behind.length)} of ${whole(rivalled.length)}`,
+          "behind an alternative",
+          `worst ${times(worst.lead)}, ${worst.subject.op}`,
+          "bad",
+        ),
+    ),
+    means.length > 0 && gainChart(gained, rivalled),
     card(
       "Every problem, losses first",
       "Times are µs a call. Click a row to see why its config won.",
@@ -44,45 +68,42 @@ function gainsView(scope) {
         [
           ...SUBJECT_COLUMNS,
           textColumn("Variant", (row) => row.config.variant),
-          numberColumn("Ours, µs", (row) => row.us),
-          numberColumn("Heuristic, µs", (row) => row.heuristic),
-          numberColumn("Over heuristic", (row) => row.gain, times, gainTone),
-          textColumn("Best peer", (row) => row.peer?.title),
-          numberColumn("Peer, µs", (row) => row.peer?.us),
-          numberColumn("Over peer", (row) => row.lead, times, leadTone),
+          numberColumn("tilefit, µs", (row) => row.us),
+          numberColumn("Untuned, µs", (row) => row.heuristic),
+          numberColumn("Over untuned", (row) => row.gain, times, gainTone),
+          wideColumn("Fastest alternative", (row) => row.peer?.title, { key: "alternative" }),
+          numberColumn("Its time, µs", (row) => row.peer?.us),
+          numberColumn("Over it", (row) => row.lead, times, leadTone),
         ],
         worstFirst,
-        { opener: (row) => opener(row.search) },
+        { name: "gains", opener },
       ),
     ),
   ];
 }
 
-function gainTiles(gained, rivalled, behind) {
-  function meanTile(ratios, meaning) {
-    if (!ratios.length) return null;
-    const mean = geometricMean(ratios);
-    const range = extent(ratios).map(times).join(" to ");
-    const detail = ratios.length > 1 ? `mean of ${whole(ratios.length)} problems, ${range}` : "on one problem";
-    return tile(times(mean), meaning, detail, mean < 0.995 ? "bad" : "good");
-  }
-  // Operators that no engine calls would inflate the mean, so they have one only when they are shown alone.
+/** Our speed over each maker's fastest kernel. An engine's come first, since they are what tilefit would replace. */
+function leadsByMaker(rivalled) {
+  // Operators that no engine calls would inflate a mean, so they have one only when they are shown alone.
   const called = rivalled.filter((timing) => !timing.subject.uncalled);
-  const leads = (recorded) =>
-    (called.length ? called : rivalled)
-      .map((timing) => timing.peers.find((peer) => peer.recorded === recorded)?.us / timing.us)
-      .filter(Boolean);
-  const worst = leastBy(behind, (timing) => timing.lead);
-  return block(
-    "tiles",
-    meanTile(
-      gained.map((timing) => timing.gain),
-      "over the heuristic",
+  const leads = (called.length ? called : rivalled).flatMap((timing) =>
+    [...groupBy(timing.peers, (peer) => (peer.recorded ? `${peer.maker}, timed earlier` : peer.maker))].map(
+      ([rival, [fastest]]) => ({ rival, ratio: fastest.us / timing.us, recorded: fastest.recorded }),
     ),
-    meanTile(leads(false), "over the best peer in the same run"),
-    meanTile(leads(true), "over the best recorded peer"),
-    worst && tile(whole(behind.length), "behind a peer", `worst ${times(worst.lead)}, ${worst.subject.op}`, "bad"),
   );
+  const rank = ({ rival, recorded }) => 2 * recorded + (rival === "PyTorch");
+  leads.sort((a, b) => rank(a) - rank(b));
+  return [...groupBy(leads, ({ rival }) => rival)].map(([rival, own]) => ({
+    rival,
+    ratios: own.map(({ ratio }) => ratio),
+  }));
+}
+
+function meanTile({ rival, ratios }) {
+  const mean = geometricMean(ratios);
+  const range = extent(ratios).map(times).join(" to ");
+  const detail = ratios.length > 1 ? `${whole(ratios.length)} problems, ${range}` : "on one problem";
+  return tile(times(mean), `over ${rival}`, detail, mean < 0.995 ? "bad" : "good");
 }
 
 function gainChart(gained, rivalled) {
@@ -90,16 +111,16 @@ function gainChart(gained, rivalled) {
     op: timing.subject.op,
     ratio,
     colour: TONE_COLOURS[tone],
-    search: timing.search,
-    text: hover(titleOf(timing.subject), `${times(ratio)}: ours ${micros(timing.us)}, ${rival} ${micros(us)}`),
+    subject: timing.subject,
+    text: hover(titleOf(timing.subject), `${times(ratio)}: tilefit ${micros(timing.us)}, ${rival} ${micros(us)}`),
   });
   const panels = [
     {
-      title: "Over the heuristic",
-      points: gained.map((timing) => point(timing, timing.gain, gainTone(timing), "heuristic", timing.heuristic)),
+      title: "Over tilefit untuned",
+      points: gained.map((timing) => point(timing, timing.gain, gainTone(timing), "untuned", timing.heuristic)),
     },
     {
-      title: "Over the best peer",
+      title: "Over the fastest alternative",
       points: rivalled.map((timing) => ({
         ...point(timing, timing.lead, leadTone(timing), timing.peer.title, timing.peer.us),
         symbol: timing.peer.recorded ? "diamond" : "circle",
@@ -110,13 +131,13 @@ function gainChart(gained, rivalled) {
     "Speed-up by operator",
     null,
     legend(
-      ["●", COLOURS.blue, "we are faster"],
+      ["●", COLOURS.blue, "tilefit is faster"],
       ["●", COLOURS.grey, "within the noise"],
-      ["●", COLOURS.vermilion, "we are slower"],
+      ["●", COLOURS.vermilion, "tilefit is slower"],
       rivalled.some((timing) => timing.peer.recorded) && [
         "◆",
         COLOURS.ink,
-        "peer recorded on another occasion, on the same kind of card",
+        "the alternative was timed earlier, on the same kind of card",
       ],
       ["┃", COLOURS.ink, "geometric mean"],
     ),

@@ -30,15 +30,15 @@ function limitsView(scope) {
       table(
         [
           ...SUBJECT_COLUMNS,
-          numberColumn("Ours, µs", (row) => row.us),
+          numberColumn("tilefit, µs", (row) => row.us),
           numberColumn("Limit, µs", (row) => row.limit),
-          numberColumn("Of limit", (row) => row.share, percent),
+          numberColumn("Share of limit", (row) => row.share, percent),
           textColumn("Bound by", (row) => (row.limit ? boundOf(row, ceilings) : null)),
           numberColumn("TB/s", terabytes),
           numberColumn("TFLOP/s", (row) => teraflops(row) || null),
         ],
         [...scope.timings].sort((a, b) => b.us - b.limit - (a.us - a.limit)),
-        { opener: (row) => opener(row.search) },
+        { name: "limits", opener },
       ),
     ),
   ];
@@ -90,7 +90,7 @@ function limitSummary(timings, ceilings) {
 const limitPoint = (timing, x, y) => ({
   x,
   y,
-  search: timing.search,
+  subject: timing.subject,
   text: hover(titleOf(timing.subject), `${micros(timing.us)}, ${percent(timing.share)} of the limit`),
 });
 
@@ -181,18 +181,30 @@ function batchCharts(timings) {
     .flatMap((own) => own.map((shape, turn) => ({ shape, turn })))
     .sort((a, b) => a.turn - b.turn);
   const grid = block("multiples");
-  const { controls, refresh } = pager({
-    items: () => turns.map(({ shape }) => shape),
-    textOf: ([{ subject }]) => `${subject.op} ${subject.shape}`,
+  const described = (shape) => ({
+    text: `${shape[0].subject.op} ${shape[0].subject.shape}`,
+    facts: shape.flatMap(factsOf),
+  });
+  const { controls } = pager({
+    name: "shapes",
+    find: (query) =>
+      matching(
+        turns.map(({ shape }) => underNamesIn(query, shape)),
+        query,
+        described,
+      ),
     size: 6,
     show: (shown) => fill(grid, shown.map(batchChart)),
   });
-  refresh();
   const entries = [
-    ["●", COLOURS.blue, "ours"],
-    ["×", COLOURS.grey, "heuristic"],
-    ["■", COLOURS.orange, "best peer in the same run"],
-    timings.some((timing) => timing.peers.some((peer) => peer.recorded)) && ["◇", COLOURS.vermilion, "recorded peer"],
+    ["●", COLOURS.blue, "tilefit"],
+    ["×", COLOURS.grey, "tilefit untuned"],
+    ["■", COLOURS.orange, "the fastest alternative"],
+    timings.some((timing) => timing.peers.some((peer) => peer.recorded)) && [
+      "◇",
+      COLOURS.vermilion,
+      "an alternative, timed earlier",
+    ],
     ["┄", COLOURS.ink, "limit"],
   ];
   return card("Time against batch size, for each weight shape", null, controls, legend(...entries), grid);
@@ -209,7 +221,7 @@ function batchChart(shape) {
         y: us,
         colour,
         symbol,
-        search: timing.search,
+        subject: timing.subject,
         text: hover(timing.subject.label, `${title}: ${micros(us)}`),
       };
     };
@@ -224,9 +236,9 @@ function batchChart(shape) {
     };
   }
   const measured = [
-    series((timing) => ({ title: "heuristic", us: timing.heuristic }), COLOURS.grey, "x"),
-    series((timing) => timing.peers.find((peer) => !peer.recorded), COLOURS.orange, "square"),
-    series((timing) => ({ title: "ours", us: timing.us }), COLOURS.blue, "circle"),
+    series((timing) => ({ title: "tilefit untuned", us: timing.heuristic }), COLOURS.grey, "x"),
+    series((timing) => timing.peers.find((peer) => !peer.recorded), COLOURS.orange, "square", "markers"),
+    series((timing) => ({ title: "tilefit", us: timing.us }), COLOURS.blue, "circle"),
     series((timing) => timing.peers.find((peer) => peer.recorded), COLOURS.vermilion, "diamond-open", "markers"),
   ];
   const limits = timings.map((timing) => timing.limit);

@@ -1,5 +1,5 @@
 "use strict";
-// One problem's search: its finalists, its progress, the knobs that mattered and the failures.
+// One problem's search: its progress, the knobs that mattered, its trials and their failures.
 
 const CAUSES = new Map([
   ["wrong", "wrong result"],
@@ -17,57 +17,13 @@ const VARIANT_LOOKS = [
 
 const causeOf = (trial) => CAUSES.get(trial.status) ?? "passed";
 
-function searchView(scope) {
-  if (!scope.searches.length) return nothingTimed(scope);
-  const interest = (search) => (search.trials > 0) * 2e6 + (search.state !== "superseded") * 1e6 + (search.gain ?? 0);
-  const searches = [...scope.searches].sort((a, b) => interest(b) - interest(a));
-  const search = searches.includes(scope.search) ? scope.search : searches[0];
-  const details = block("stack");
-  trialsOf(search).then((trials) => fill(details, searchDetails(search, trials)));
-  const columns = [
-    ...SUBJECT_COLUMNS,
-    textColumn("Variant", (row) => row.finalists[0]?.config.variant),
-    numberColumn("Winner, µs", (row) => row.us),
-    numberColumn("Over heuristic", (row) => row.gain, times),
-    numberColumn("Trials", (row) => row.trials, whole),
-    numberColumn("Failed", (row) => row.failures, whole),
-    textColumn("State", (row) => row.state, { tone: (row) => row.state === "failed" && "bad" }),
-    textColumn("When, UTC", (row) => row.run.created),
-  ];
-  const outcome = search.finalists.length
-    ? `won in ${micros(search.us)}${search.gain ? `, at ${times(search.gain)} the heuristic's speed` : ""}`
-    : "no config passed";
-  const { run } = search;
-  return [
-    element(
-      "details",
-      { className: "card" },
-      element("summary", {}, `Choose a problem (${whole(searches.length)})`),
-      table(columns, searches, { size: 10, opener }),
-    ),
-    answer(`${titleOf(search.subject)}: ${outcome}.`),
-    search.finalists.length > 0 &&
-      block(
-        "chips",
-        wordList(search.finalists[0].config).map((word) => element("code", {}, word)),
-      ),
-    note(
-      `${run.source === "user" ? "Your" : "Shipped"} run ${run.id.slice(0, 8)}, ${run.created} UTC, Triton ${run.triton}; ${search.state}.`,
-    ),
-    details,
-  ];
-}
-
 function searchDetails(search, trials) {
   const passed = trials.filter((trial) => trial.us);
   const failed = trials.filter((trial) => trial.status !== "ok");
   return [
     passed.length > 0 && block("columns", progressChart(search, trials, passed), knobChart(search, passed)),
-    search.finalists.length > 0 && finalistTable(search),
     failed.length > 0 && failureTable(failed),
-    trials.length
-      ? trialTable(trials, passed)
-      : card("Trials", "This race's trials were not kept. Tuning the problem with --force records new ones."),
+    trialTable(search, trials, passed),
   ];
 }
 
@@ -97,7 +53,7 @@ function progressChart(search, trials, passed) {
       ...variants.map((variant) => [lookOf(variant).sign, lookOf(variant).colour, variant ?? "trial"]),
       failures > 0 && ["×", COLOURS.vermilion, "failed"],
       ["—", COLOURS.ink, "best so far"],
-      search.heuristic && ["┄", COLOURS.muted, "heuristic"],
+      search.heuristic && ["┄", COLOURS.muted, "tilefit untuned"],
     ),
     chart(traces.filter(Boolean), { xaxis: axis("Trial", { dtick: trials.length < 8 ? 1 : undefined }), yaxis }, 280),
   );
@@ -134,25 +90,6 @@ function knobChart(search, passed) {
   );
 }
 
-function finalistTable({ finalists, us }) {
-  const columns = [
-    numberColumn("Place", (row) => finalists.indexOf(row) + 1, whole),
-    numberColumn("Time, µs", (row) => row.us),
-    numberColumn(
-      "Spread, ± µs",
-      (row) => row.spread,
-      (spread) => spread.toFixed(2),
-    ),
-    numberColumn("Behind", (row) => (row === finalists[0] || !us ? null : row.us / us - 1), signedPercent),
-    configColumn("Config", (row) => row.config),
-  ];
-  return card(
-    "The final race",
-    "The leaders were timed again, interleaved. A config that was already in use keeps a tie.",
-    table(columns, finalists, { filters: false }),
-  );
-}
-
 function failureTable(failed) {
   const causes = [...groupBy(failed, causeOf).values()].sort((a, b) => b.length - a.length);
   const columns = [
@@ -160,19 +97,19 @@ function failureTable(failed) {
     numberColumn("Trials", (row) => row.length, whole),
     wideColumn("First reason", (row) => row[0].reason),
   ];
-  return card("Failures by cause", null, table(columns, causes, { filters: false }));
+  return card("Failures by cause", null, table(columns, causes));
 }
 
-function trialTable(trials, passed) {
+function trialTable(search, trials, passed) {
   const best = leastBy(passed, (trial) => trial.us)?.us;
   const columns = [
     numberColumn("Trial", (row) => row.number + 1, whole),
     textColumn("Outcome", causeOf, { tone: (row) => row.status !== "ok" && "bad" }),
     numberColumn("Time, µs", (row) => row.us),
     numberColumn("Behind", (row) => (row.us ? row.us / best - 1 : null), signedPercent),
-    configColumn("Config", (row) => row.config),
+    configColumn(search.config),
     passed.length < trials.length && wideColumn("Reason", (row) => row.reason),
   ];
   const fastestFirst = [...trials].sort((a, b) => (a.us ?? Number.MAX_VALUE) - (b.us ?? Number.MAX_VALUE));
-  return card("Trials, fastest first", null, table(columns.filter(Boolean), fastestFirst, { size: 8 }));
+  return card("Trials, fastest first", null, table(columns.filter(Boolean), fastestFirst, { name: "trials", size: 8 }));
 }
