@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefit import kernels
-from tilefit.dashboards.page.data import Installed
+from tilefit.dashboards.page.inputs import PageInputs
 from tilefit.dashboards.results import Results, Selection
 from tilefit.dashboards.subjects import Call, KernelInfo, Subject
 from tilefit.db.location import Location
@@ -46,14 +46,18 @@ def repeated_flags(imports: Sequence[str] | None, location: Location | None) -> 
     return shlex.join([*words, "--db", str(location)] if location else words)
 
 
+def flags_of(keywords: Mapping[str, Any]) -> dict[str, str]:
+    """As command-line options, with files by their absolute paths."""
+    paths = {name: Path(keywords[name]).expanduser() for name in ("model", "workload") if name in keywords}
+    files = {name: path.absolute() for name, path in paths.items() if path.exists()}
+    return {f"--{name.replace('_', '-')}": str(value) for name, value in {**keywords, **files}.items()}
+
+
 def selection_of(selectors: Mapping[str, Any]) -> Selection:
     """What the keywords of `select` name."""
     calls = calls_of(select(**selectors))
-    paths = {name: Path(selectors[name]).expanduser() for name in ("model", "workload") if name in selectors}
-    files = {name: path.absolute() for name, path in paths.items() if path.exists()}
-    flags = {f"--{name.replace('_', '-')}": str(value) for name, value in {**selectors, **files}.items()}
     model = stored_name(selectors["model"], selectors.get("quant")) if "model" in selectors else None
-    return Selection(calls, flags, model)
+    return Selection(calls, flags_of(selectors), model)
 
 
 def calls_of(jobs: Iterable[Job]) -> list[Call]:
@@ -71,7 +75,7 @@ def wanted_problems(results: Results) -> list[Subject]:
     return [subjects.of(kernel.name, kernel.stored(problem)) for kernel in KERNELS.values() for problem in kernel.usual]
 
 
-def installed(results: Results, catalog: Catalog) -> Installed:
+def launch_inputs(results: Results, catalog: Catalog) -> PageInputs:
     launched, defaults = {}, {}
     winners = {winner.race.id for winner in results.winners}
     for race in results.races:
@@ -83,7 +87,7 @@ def installed(results: Results, catalog: Catalog) -> Installed:
                 launched[race.id] = config
             if race.heuristic_us and all(each.us != race.heuristic_us for each in race.finalists):
                 defaults[race.id] = kernel.heuristics(job.problem, device)[0]
-    return Installed(launched, defaults)
+    return PageInputs(launched=launched, defaults=defaults)
 
 
 def _instead_of_winner(race: Race, kernel: Kernel, problem: Problem, catalog: Catalog) -> Fields | None:

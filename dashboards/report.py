@@ -7,7 +7,8 @@ import pandas as pd
 
 from . import frames, page, text
 from .gaps import Need, needs
-from .page.data import Installed, PageData
+from .page.data import PageData
+from .page.inputs import PageInputs
 from .results import Results
 from .subjects import Subject
 
@@ -20,8 +21,8 @@ class Report:
     flags: str = ""
     """The `--db` and `--import` that every command in the report must repeat."""
 
-    def html(self, installed: Installed | None = None) -> str:
-        data = PageData(self.results, installed or Installed()).build(self._needs())
+    def html(self, inputs: PageInputs | None = None) -> str:
+        data = PageData(self.results, inputs or PageInputs()).build(self._needs())
         return page.as_html(data | {"flags": self.flags})
 
     def markdown(self, table: str | None = None) -> str:

@@ -17,28 +17,13 @@ from tilefit.tuner.results import Result, troubles
 from tilefit.tuner.run.session import Session, race_key
 from tilefit.tuner.settings import Settings
 from tilefit.tuner.workloads import Job, select, suite
-
-MODELS = (
-    ("deepseek-v3", 8, None),
-    ("deepseek-v3", 16, None),
-    ("qwen3-30b-a3b", 1, "fp8-block"),
-    ("llama-3.1-8b", 1, "fp8"),
-    ("llama-3.1-8b", 1, "int8"),
-    ("llama-3.1-8b", 1, "gptq"),
-)
-# These are listed as vLLM's plugin launches them, which adds the quantizers that take in a SiLU.
-VLLM_MODELS = (
-    ("qwen3-8b", "fp8-block"),
-    ("qwen3-8b", "fp8"),
-    ("qwen3-8b", "awq"),
-    ("llama-3.1-8b", "fp8"),
-)
+from tilefit.tuner.workloads.shipped import SHIPPED_MODELS
 
 
 def wanted() -> list[Job]:
     usual = [Job(kernel.name, kernel, problem) for kernel in KERNELS.values() for problem in kernel.usual]
-    models = [job for model, tp, quant in MODELS for job in select(model=model, tp=tp, quant=quant)]
-    in_vllm = [job for model, quant in VLLM_MODELS for job in select(model=model, quant=quant, engine="vllm")]
+    in_vllm = [job for model in SHIPPED_MODELS if "engine" in model for job in select(**model)]
+    models = [job for model in SHIPPED_MODELS if "engine" not in model for job in select(**model)]
     return [*(entry.job for entry in suite.entries()), *in_vllm, *usual, *models]
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import gc
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -70,6 +71,7 @@ def report(
     from tilefit.db.lookup import Catalog
 
     from .. import report_inputs as inputs
+    from ..report_models import bench_command, model_steps, shipped_calls
 
     shipped = uses_shipped() and not no_shipped
     results = Results(
@@ -80,12 +82,15 @@ def report(
         kernels=inputs.loaded_kernels(imports),
         here=inputs.local_gpu(),
         selection=inputs.selection_of(selectors) if selectors else None,
+        calls=shipped_calls(),
     )
     made = Report(
         results, inputs.wanted_problems(results), inputs.repeated_flags(imports, results.location if db else None)
     )
     if kind == "html":
-        text = made.html(inputs.installed(results, Catalog(db, shipped=shipped, strict=True)))
+        launches = inputs.launch_inputs(results, Catalog(db, shipped=shipped, strict=True))
+        models = list(model_steps(results, selectors, shipped))
+        text = made.html(replace(launches, models=models, bench_command=bench_command(selectors)))
     else:
         text = made.csv(table) if kind == "csv" else made.markdown(table)
     with replacing(target) as partial:

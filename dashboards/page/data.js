@@ -21,6 +21,15 @@ DATA.searches.forEach((search, index) => {
   search.gain = search.heuristic && search.us ? search.heuristic / search.us : null;
 });
 
+for (const model of DATA.models) {
+  model.device = DATA.devices[model.device];
+  for (const step of model.steps) {
+    step.parts = step.parts.map(([layer, position, count, source, peer, us, limit, peerUs]) => {
+      return { layer, subject: DATA.subjects[position], count, source, peer: peer || null, us, limit, peerUs };
+    });
+  }
+}
+
 const raceKey = ({ device, subject }) => `${device.id} ${subject.key}`;
 const problemKey = (timing) => `${timing.subject.op} ${timing.subject.key} ${timing.ordinal}`;
 const ALIASES = groupBy(DATA.subjects, (subject) => subject.key);

@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilefit.db.records import (
     TESTED_TRITONS,
@@ -26,6 +26,7 @@ from ..gaps import Need, by_shape
 from ..results import Results
 from ..subjects import Subject
 from ..timings import Timing
+from .inputs import ModelSteps, PageInputs
 from .names import card_name, peer_names
 
 Json = dict[str, Any]
@@ -33,19 +34,10 @@ Json = dict[str, Any]
 _REASON_LENGTH = 400
 
 
-class Installed(NamedTuple):
-    """What only the installed kernels can say."""
-
-    launched: Mapping[str, Fields] = {}
-    """By a race's id, the config that launches get, where they pass over its winner."""
-    defaults: Mapping[str, Fields] = {}
-    """By a race's id, the heuristic's config, where the race did not store it."""
-
-
 class PageData:
-    def __init__(self, results: Results, installed: Installed) -> None:
+    def __init__(self, results: Results, inputs: PageInputs) -> None:
         self._results = results
-        self._installed = installed
+        self._inputs = inputs
         self._winners = {winner.race.id: winner for winner in results.winners}
         self._devices, self._subjects, self._runs, self._configs, self._keys = (Positions() for _ in range(5))
 
@@ -63,6 +55,9 @@ class PageData:
             "searches": searches,
             "trials": _packed(trials),
             "needs": [self._need(need, batches) for need, batches in by_shape(needs)],
+            "models": [self._model(model) for model in self._inputs.models],
+            "benchCommand": self._inputs.bench_command,
+            "op": self._results.op,
             # These come last, since the above fill them.
             "runs": [self._run(self._results.runs[run_id]) for run_id in self._runs],
             "subjects": _finite([self._subject(subject) for subject in self._every_subject()]),
@@ -77,7 +72,7 @@ class PageData:
         """A winner that launches pass over is followed by the finalist that they get instead."""
         for timing in self._results.timings:
             yield self._timing(timing)
-            if launched := self._installed.launched.get(timing.id):
+            if launched := self._inputs.launched.get(timing.id):
                 for config, us, spread, _ in self._winners[timing.id].race.finalists:
                     if config == launched and us:
                         # The heuristic that was timed may be passed over too, so there is no gain to show.
@@ -113,9 +108,9 @@ class PageData:
 
     def _race(self, race: Race) -> Json:
         winner = self._winners.get(race.id)
-        launched = self._installed.launched.get(race.id)
+        launched = self._inputs.launched.get(race.id)
         stored = next((each.config for each in race.finalists if each.us == race.heuristic_us), None)
-        default = stored or self._installed.defaults.get(race.id)
+        default = stored or self._inputs.defaults.get(race.id)
         state = "superseded" if not winner else "passed over" if launched else "stale" if winner.staleness else "in use"
         return {
             **self._placed(race.device, self._results.subject_of(race)),
@@ -140,12 +135,36 @@ class PageData:
             "commands": {each.op: need._replace(subject=each).command(batches) for each in self._aliases(need.subject)},
         }
 
+    def _model(self, model: ModelSteps) -> Json:
+        return {
+            "id": model.selectors,
+            "name": model.title,
+            "device": self._devices[model.device],
+            "leftOut": model.steps[0]["left_out"],
+            "steps": [
+                {"tokens": step["tokens"], "phase": step["phase"], "parts": list(self._parts(step["parts"]))}
+                for step in model.steps
+            ],
+        }
+
+    def _parts(self, parts: Sequence[Mapping[str, Any]]) -> Iterator[tuple[object, ...]]:
+        for part in parts:
+            incidental = self._results.kernels[part["kernel"]].incidental
+            stored = {name: value for name, value in part["problem"].items() if name not in incidental}
+            subject = self._results.subjects.of(part["kernel"], stored, part["op"])
+            if self._results.keeps(subject):
+                name, recorded, _ = (part["peer"] or "").partition(", recorded")
+                peer = name and peer_names(name)[1] + (", timed earlier" if recorded else "")
+                times = (_rounded(part[key]) for key in ("us", "limit_us", "peer_us"))
+                yield part["layer"], self._subjects[subject], part["count"], part["source"], peer, *times
+
     def _run(self, run: Run) -> Json:
         return {
             "id": run.id,
             "kind": run.kind,
             "created": f"{run.created:%Y-%m-%d %H:%M}",
             "triton": minor_version(run.versions.get("triton", "?")),
+            "vllm": run.versions.get("vllm", "?"),
             "timing": run.timing,
             "source": self._results.sources[run.id],
         }

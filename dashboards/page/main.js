@@ -2,12 +2,15 @@
 // The filters, and the question that the address names.
 
 const VIEWS = new Map([
+  ["models", ["Where does a model's time go?", modelsView]],
   ["gains", ["What did tuning buy?", gainsView]],
   ["limits", ["How near is the limit?", limitsView]],
   ["coverage", ["What is untuned?", coverageView]],
   ["search", ["Why did this config win?", problemView]],
   ["changes", ["What changed?", changesView]],
 ]);
+
+if (DATA.selectors["--workload"]) VIEWS.delete("models"); // A workload has no layers.
 
 /** A GPU before the interpreter, the user's own before a shipped one, then the one with most peers' times. */
 const FIRST_DEVICE = leastBy(DATA.devices, (device) => {
@@ -54,7 +57,7 @@ function passedOverNotice(searches) {
 
 function render() {
   const address = readAddress();
-  const view = VIEWS.has(address.view) ? address.view : "gains";
+  const view = VIEWS.has(address.view) ? address.view : hasModels(FIRST_DEVICE) ? "models" : "gains";
   for (const [name, link] of LINKS) link.ariaCurrent = name === view ? "page" : "false";
   aim();
 

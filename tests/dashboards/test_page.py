@@ -1,93 +1,44 @@
 """The dashboard in headless Chromium."""
 
-import os
 import random
-import shutil
 
 import pytest
-from reported import KERNELS, MARKUP, benched, raced, read, run
+from browsing import QUESTIONS, ask, expect
+from reported import KERNELS, MARKUP, benched, model_benched, raced, read, run
 from results import with_trials
 
+from tilefit.dashboards.page.names import card_name, peer_names
 from tilefit.dashboards.report import Report
-from tilefit.db.records import Trial
+from tilefit.db.records import DeviceId, Trial
 from tilefit.db.store import Store
-
-QUESTIONS = ["gains", "limits", "coverage", "search", "changes"]
-
-if os.environ.get("CI"):
-    from playwright import sync_api
-else:
-    sync_api = pytest.importorskip("playwright.sync_api")
-expect = sync_api.expect
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a database's dashboard. The test fails on a console error, a dialog or a request for anything else."""
-    path = tmp_path / "report.html"
-    page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
-    page.set_default_timeout(120_000)
-    troubles = []
-    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-    page.on("pageerror", lambda error: troubles.append(error.stack))
-    page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
-
-    def opened(database):
-        path.write_text(Report(read(database)).html(), encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield opened
-    page.close()
-    assert troubles == []
-
-
-def ask(page, question):
-    page.click(f"nav a[href='#{question}']")
-    expect(page.locator("nav [aria-current=page]")).to_have_attribute("href", f"#{question}")
-    expect(page.locator("#view h2")).to_be_visible()
-    expect(page.locator(".chart:not(.js-plotly-plot)")).to_have_count(0)
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert not {"NaN", "undefined", "null", "Infinity"} & set(page.inner_text("#view").replace("×", " ").split())
-    return page.inner_text("#view h2")
 
 
 def test_each_question_is_answered(show, sample):
     page = show(sample)
     assert [ask(page, question) for question in QUESTIONS] == [
-        "Tuned configs run at 1.58× the heuristic's speed. A peer is ahead on 1 of 2 benchmarked problems.",
+        "No model has been timed on NVIDIA H100.",
+        "A call runs 2.45× as fast as with PyTorch, over 2 problems.",
         "The median problem that is large enough to fill the device runs at 67% of its limit.",
         "Of 4 problems, 1 still to tune and 1 stale.",
-        "fp8_mm m=16 n=4096 k=4096: won in 10.0 µs, at 2.00× the heuristic's speed.",
-        "B runs at 0.80× A's speed, over 1 shared problem.",
+        "fp8_mm m=16 n=4096 k=4096: runs in 10.0 µs, 2.00× as fast as tilefit untuned.",
+        "NVIDIA H200 runs 1.25× as fast as NVIDIA H100, over 1 shared problem.",
     ]
-    assert "cpu-interpreter" not in page.inner_html("#view")
+    assert "interpreter" not in page.inner_html("#view")
 
     page.select_option("#device", "cpu-interpreter")
     expect(page.locator("#interpreter")).to_be_visible()
     answers = [ask(page, question) for question in QUESTIONS]
-    assert "54,321 µs" in answers[3] and answers[4] == "There is nothing to compare yet."
+    assert "54,321 µs" in answers[4] and answers[5] == "There is nothing to compare yet."
 
 
 def test_sorting_filtering_and_drilling_down(show, sample):
     page = show(sample)
     times = page.locator("tbody td:nth-child(4)")
     expect(times).to_have_text(["200", "10.0", "12.0"])
-    expect(page.locator("tbody tr").first).to_contain_text(f"{MARKUP} (recorded)")
-    page.click("th:has-text('Ours')")
+    expect(page.locator("tbody tr").first).to_contain_text(f"{MARKUP}, timed earlier")
+    page.click("th:has-text('tilefit')")
     expect(times).to_have_text(["10.0", "12.0", "200"])
-    page.click("th:has-text('Ours')")
+    page.click("th:has-text('tilefit')")
     expect(times).to_have_text(["200", "12.0", "10.0"])
     page.select_option("#operator", "fp8_mm")
     expect(times).to_have_text(["200", "10.0"])
@@ -97,7 +48,7 @@ def test_sorting_filtering_and_drilling_down(show, sample):
     expect(times).to_have_text(["10.0"])
 
     page.click("tbody tr")
-    expect(page.locator("h2")).to_contain_text("fp8_mm m=16 n=4096 k=4096: won in 10.0 µs")
+    expect(page.locator("h2")).to_contain_text("fp8_mm m=16 n=4096 k=4096: runs in 10.0 µs")
     expect(page.locator("section:has-text('Which knobs mattered') .bartext")).to_have_text(["+10.0% at 64"])
     failures = page.locator("section:has-text('Failures by cause') tbody td")
     expect(failures).to_have_text(["did not compile", "1", MARKUP, "wrong result", "1", "=1+1"])
@@ -122,6 +73,41 @@ def test_an_operator_that_no_engine_calls_is_in_no_overall_mean(show, database, 
     called = benched(bench, 16, 10.0, ("peer", "torch", 11.0))
     Store(database).add([bench, *called, *benched(bench, 32, 10.0, ("peer", "torch", 90.0), op="int8_mm")])
     expect(show(database).locator(".tiles")).to_contain_text("1.10×")
+
+
+def test_the_first_view_has_the_readmes_mean_of_the_latest_model_benchmarks(show, database):
+    old, new = run("old", "bench"), run("new", "bench", day=1)
+    steps = ("decode", 1), ("decode", 16), ("decode", 64), ("decode", 256)
+    records = [
+        *model_benched(old, "a:fp8", "decode", 1, 100.0, stock=900.0),
+        *(each for step in steps for each in model_benched(new, "a:fp8", *step, 100.0, stock=300.0, other=200.0)),
+        *model_benched(new, "a:fp8", "prefill", 8192, 1000.0, stock=997.0),
+        *model_benched(new, "a:fp8", "prefill", 1024, 100.0, stock=5000.0),
+        *model_benched(old, MARKUP, "decode", 1, 100.0, stock=400.0),
+    ]
+    Store(database).add([old, new, *records])
+    page = show(database)
+    mean = (2**4 * 0.997 * 4) ** (1 / 6)
+    expect(page.locator("h2")).to_have_text(f"Inside vLLM on NVIDIA H100, layers run {mean:.2f}× as fast with tilefit.")
+    cells = page.locator("tr:has-text('a, fp8') td.number")
+    expect(cells).to_have_text([*["2.00×200 → 100"] * 4, "50.0×5,000 → 100", "0.997×997 → 1,000", "1.74×"])
+    expect(page.locator("#operator option")).to_have_text(["All"])
+    assert ask(page, "gains") == "Nothing has been timed on this device."
+    assert ask(page, "coverage") == "No problem is asked of this device."
+    assert ask(page, "changes") == "B runs 1.00× as fast as A, over 1 shared problem."
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [("h100-80gb-hbm3", "H100 80GB HBM3"), ("h100-pcie", "H100 PCIe"), ("geforce-rtx-4090", "GeForce RTX 4090")],
+)
+def test_cards_have_their_own_names(stored, shown):
+    assert card_name(DeviceId(stored, 90, 132)) == f"NVIDIA {shown}"
+
+
+def test_peers_go_by_their_makers():
+    titles = [peer_names(name)[1] for name in ("vLLM CUTLASS", "torch", "torch.mm, unpacked", "torchao")]
+    assert titles == ["vLLM's kernel (CUTLASS)", "PyTorch", "PyTorch (mm, unpacked)", "torchao"]
 
 
 def test_an_empty_database_says_what_to_run(show, database):

@@ -18,8 +18,11 @@ function detailOf({ status, batches, subject, detail }) {
   return status === "nearest" && batches.length > 1 ? `${subject.batch.join("=")} ${detail}` : detail;
 }
 
-const shapeOf = ({ subject, batches }) =>
-  [subject.batch && `${subject.batch[0]}=${batches}`, subject.shape].filter(Boolean).join(" ");
+function shapeOf({ subject, batches }) {
+  const sizes = batches.length > 4 ? `${batches[0]}…${batches.at(-1)} (${batches.length} sizes)` : batches;
+  return subject.batch ? `${subject.batch[0]}=${sizes} ${subject.shape}` : subject.shape;
+}
+
 const commandOf = (need) => need.commands[need.subject.op];
 
 function coverageView(scope) {
