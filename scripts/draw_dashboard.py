@@ -25,6 +25,7 @@ def main() -> None:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
         page = browser.new_page(viewport={"width": WIDTH, "height": 800})
         page.goto(report.as_uri())
+        page.wait_for_selector(".chart:not(.js-plotly-plot)", state="detached")
         bottom = page.locator("section:has(.point)").evaluate("card => card.getBoundingClientRect().bottom")
         page.screenshot(path=PICTURE, full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": bottom + MARGIN})
     print(f"Wrote {PICTURE}, {PICTURE.stat().st_size // 1000} KB.")

@@ -26,7 +26,7 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens a dashboard, or a database's. The test fails on a console error, a dialog or a request for anything else."""
+    """Opens a dashboard, or a database's. The test fails on a console error, a dialog or any other request."""
     page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
     page.set_default_timeout(120_000)
     troubles, opened = [], set()

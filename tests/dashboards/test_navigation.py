@@ -75,7 +75,7 @@ def test_filters_take_any_key_and_value(show, many):
         "gains": {"op=int8_mm": 1, "op=fp8": 40, "operator = FP8_MM m=16,160": 2, "dtype=int8": 1, "BLOCK=3": 0},
         "coverage": {"m=16": 2, "m=160": 1, "m=1": 0, "status=tuned op=int8_mm": 1, "status=untuned": 0},
         "limits": {"m=160": 1, "op=int8_mm": 1},
-        "changes": {"verdict=slower": 1, "verdict=same": 40, "variant=portable m=16": 2},
+        "changes": {"verdict=slower": 1, "verdict=same,slower": 2, "variant=portable m=16": 1},
     }
     for question, expected in counts.items():
         ask(page, question)

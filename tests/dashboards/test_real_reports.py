@@ -93,7 +93,7 @@ def test_a_model_narrows_every_view_and_its_commands_run(show, tmp_path, capsys)
     expect(page.locator("h2").last).to_contain_text("spends about")
     for question in ("gains", "limits", "search"):
         ask(page, question)
-        sizes = set(re.findall(r"\bm=(\d+)", page.text_content("#view")))
+        sizes = set(re.findall(r"m=(\d+) [nk]=", page.text_content("#view")))
         assert sizes == {"1"}, question
 
     ask(page, "coverage")

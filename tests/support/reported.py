@@ -35,7 +35,7 @@ def run(name, kind="tune", device=H100, day=0):
 def raced(during, m, us, *, heuristic_us=None, fingerprint="today", **changes):
     finalists = Finalist(config(32), us, 0.05, fingerprint), Finalist(config(64), us * 1.1, 0.05, fingerprint)
     origin = {"run_id": during.id, "device": during.device, "created": during.created}
-    return race(m, finalists=finalists, heuristic_us=heuristic_us, cost=cost(m), **origin | changes)
+    return race(m, heuristic_us=heuristic_us, cost=cost(m), **{"finalists": finalists} | origin | changes)
 
 
 def benched(during, m, us, *rivals, **changes):
