@@ -86,7 +86,7 @@ def launch_inputs(results: Results, catalog: Catalog) -> PageInputs:
             if race.id in winners and (config := _instead_of_winner(race, kernel, job.problem, catalog)):
                 launched[race.id] = config
             if race.heuristic_us and all(each.us != race.heuristic_us for each in race.finalists):
-                defaults[race.id] = kernel.heuristics(job.problem, device)[0]
+                defaults[race.id] = dict(sorted(kernel.heuristics(job.problem, device)[0].items()))
     return PageInputs(launched=launched, defaults=defaults)
 
 

@@ -1,6 +1,7 @@
 """The models of the dashboard's first view: the one that was named, or those whose problems are shipped."""
 
 import contextlib
+import logging
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -28,20 +29,21 @@ def shipped_calls() -> list[Call]:
     return calls_of(job for forward in passes for step in forward.steps for job in step.jobs(1, 1))
 
 
-def model_steps(results: Results, selectors: Mapping[str, Any], shipped: bool) -> Iterator[ModelSteps]:
+def model_steps(results: Results, selectors: Mapping[str, Any], shipped: bool) -> list[ModelSteps]:
     """A model that was not asked for is offered only on the GPUs that have timed its shapes."""
     devices = [device for device in results.devices if selectors or device.arch]
     if "workload" in selectors or not devices:
-        return
-    estimator = Estimator(results.location, shipped=shipped)
+        return []
+    estimator, found = Estimator(results.location, shipped=shipped), []
     for model in [selectors] if selectors else SHIPPED_MODELS:
         words = shlex.join(word for flag in flags_of(model).items() for word in flag)
         for device in devices:
             # The device may have no times to go by, or may not run the model's format.
-            with contextlib.suppress(ValueError, NotImplementedError):
+            with contextlib.suppress(ValueError, NotImplementedError), _unremarked():
                 steps = estimator.estimate(device=device, **model)
                 if selectors or all(part["source"] != "estimated" for step in steps for part in step["parts"]):
-                    yield ModelSteps(_title(model), words, device, steps)
+                    found.append(ModelSteps(_title(model), words, device, steps))
+    return found
 
 
 def bench_command(selectors: Mapping[str, Any]) -> str | None:
@@ -54,6 +56,16 @@ def bench_command(selectors: Mapping[str, Any]) -> str | None:
         return None
     flags = flags_of({"engine": "vllm", **named, "layers": layers})
     return shlex.join(["tilefit", "bench", *(word for flag in flags.items() for word in flag)])
+
+
+@contextlib.contextmanager
+def _unremarked() -> Iterator[None]:
+    """Listing the model's problems has given its warnings already, and each device would repeat them."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _title(model: Mapping[str, Any]) -> str:

@@ -41,7 +41,8 @@ class Results:
     """`kernels` adds what the database does not hold: operators' names, defaults and current fingerprints.
 
     `here` is a device that counts even if it has no results yet. With a `selection`, only its problems are kept.
-    Without one, `calls` and the benchmarks say which of a kernel's operators a race is listed under.
+    Without one, `calls` and the benchmarks say which of a kernel's operators a race is listed under. Tables and
+    comparisons pass no `calls`, since their names must not depend on what else a database holds.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Results:
         kernels: Mapping[str, KernelInfo] | None = None,
         here: DeviceId | None = None,
         selection: Selection | None = None,
-        calls: Sequence[Call] = (),
+        calls: Sequence[Call] | None = None,
     ) -> None:
         self.location = locate(db)
         self.kernels = kernels or {}
@@ -72,8 +73,9 @@ class Results:
         self.all_races = self._read(Store.races)
         self.all_benchmarks = self._read(Store.benchmarks)
         self.runs = {run.id: run for run in sorted(self._read(Store.runs), key=lambda run: recency(run.created))}
-        benchmarked = (Call(each.op, each.kernel, each.problem) for each in self.all_benchmarks)
-        self.subjects = Subjects(self.kernels, op, selection.calls if selection else [*calls, *benchmarked])
+        if calls is not None:
+            calls = [*calls, *(Call(each.op, each.kernel, each.problem) for each in self.all_benchmarks)]
+        self.subjects = Subjects(self.kernels, op, selection.calls if selection else calls or ())
         known = {record.device for record in self.runs.values()} | {race.device for race in self.all_races}
         self._known_devices = sorted(known | ({here} if here else set()))
         self.devices = self._devices_named(device)
@@ -85,10 +87,10 @@ class Results:
         return f"{device.name} ({device.sm_count} SMs)" if is_shared else device.name
 
     def keeps(self, subject: Subject) -> bool:
-        if self.selection and subject.key not in self._selected_operators:
-            return False
-        names = None, subject.op, subject.kernel, *self.operators_of(subject)
-        return self.op in names or subject.kernel in self._unloaded_kernels_of_op
+        names = None, subject.kernel, *self.operators_of(subject)
+        if self.selection:
+            return subject.key in self._selected_operators and self.op in names
+        return self.op in (*names, subject.op) or subject.kernel in self._unloaded_kernels_of_op
 
     def operators_of(self, subject: Subject) -> Sequence[str]:
         """Those that share its race, less those that cannot make the selection's calls."""

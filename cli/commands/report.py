@@ -82,14 +82,14 @@ def report(
         kernels=inputs.loaded_kernels(imports),
         here=inputs.local_gpu(),
         selection=inputs.selection_of(selectors) if selectors else None,
-        calls=shipped_calls(),
+        calls=shipped_calls() if kind == "html" else None,
     )
     made = Report(
         results, inputs.wanted_problems(results), inputs.repeated_flags(imports, results.location if db else None)
     )
     if kind == "html":
         launches = inputs.launch_inputs(results, Catalog(db, shipped=shipped, strict=True))
-        models = list(model_steps(results, selectors, shipped))
+        models = model_steps(results, selectors, shipped)
         text = made.html(replace(launches, models=models, bench_command=bench_command(selectors)))
     else:
         text = made.csv(table) if kind == "csv" else made.markdown(table)
@@ -102,7 +102,8 @@ def report(
     elif any(counts.values()):
         print(f"Wrote {target}, from {counts['winners']:,} winners and {counts['benchmarks']:,} benchmarks.")
     else:
-        print(f"Wrote {target}. There are no results yet: run `tilefit tune` or `tilefit bench`.")
+        narrowed = " for these problems" if selectors else ""
+        print(f"Wrote {target}. There are no results{narrowed} yet: run `tilefit tune` or `tilefit bench`.")
 
 
 COMMANDS = [report]

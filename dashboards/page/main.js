@@ -47,7 +47,7 @@ function passedOverNotice(searches) {
   if (!count) return null;
   return notice(
     `Under the tilefit and Triton ${DATA.triton} that made this report, launches pass over the winners of ` +
-      `${counted(count, "problem")}. Their times here are those of the configs that run instead, where those were timed.`,
+      `${counted(count, "problem")}. Times of single calls here are those of the configs that run instead, where those were timed.`,
     !DATA.isTritonTested && [
       " The fastest variants stay off until they have been checked under this Triton:",
       command("tilefit tune --suite --force"),

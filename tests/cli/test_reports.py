@@ -47,6 +47,21 @@ def test_a_models_coverage_has_commands_that_name_its_problems(tilefit, results)
         assert job["op"] == row["op"] and stored.items() <= job["problem"].items()
 
 
+def test_a_model_narrows_the_tables_and_their_commands_repeat_the_database(tilefit, results, database):
+    model = "--model llama-3.1-8b --quant int8 --batch-sizes 16"
+    assert "1 winners and 0 benchmarks" in tilefit(f"report --out a.csv {model}").out
+    assert "no results for these problems" in tilefit(f"report --out a.csv {model} --op fp8_scaled_mm").out
+    tilefit(f"report --out a.csv {model} --table coverage --db {database.name}")
+    assert pd.read_csv("a.csv")["command"].str.endswith(f" --db {database}").all()
+
+
+def test_a_races_name_in_a_table_does_not_depend_on_the_benchmarks(tilefit, database):
+    tune, named = run("tune"), {"kernel": "bf16_mm", "problem": {"m": 1, "n": 256, "k": 7168}}
+    Store(database).add([tune, raced(tune, 1, 4.0, **named), *benched(tune, 1, 4.0, op="dsv3_router_gemm", **named)])
+    tilefit("report --out a.csv")
+    assert list(pd.read_csv("a.csv")["op"]) == ["dsv3_fused_a_gemm"]
+
+
 def test_a_report_on_nothing_makes_no_database(tilefit, database):
     assert "run `tilefit tune`" in tilefit("report").out
     assert not database.exists()

@@ -2,7 +2,7 @@ import dataclasses
 
 import pandas as pd
 import pytest
-from reported import H200, MARKUP, benched, raced, read, run
+from reported import H200, MARKUP, benched, model_benched, raced, read, run
 from results import FACTS, H100, problem
 
 from tilefit import dashboards
@@ -63,6 +63,12 @@ def test_a_models_needs_follow_the_lookup(sample):
     assert commands["nearest"] == "tilefit tune fp8_mm m=12,24 n=4096 k=4096"
     assert commands["stale"] == "tilefit tune fp8_mm m=1024 n=4096 k=4096 --stale"
     assert commands["tuned"] is None
+
+
+def test_a_model_timed_inside_vllm_is_no_problem_to_tune(database):
+    bench = run("bench", "bench")
+    Store(database).add([bench, *model_benched(bench, "model", "decode", 1, 9.0, stock=10.0)])
+    assert len(dashboards.benchmarks(database)) == 2 and dashboards.coverage(database).empty
 
 
 def test_a_new_gpu_borrows_from_its_architecture_only(sample):

@@ -122,6 +122,7 @@ def test_a_winner_that_launches_pass_over_gives_way_to_the_config_that_runs(show
     triton_release("3.99.0")
     page = show(report(tmp_path, "--no-shipped --device h100"), "#gains?device=h100")
     expect(page.locator("#view .notice")).to_contain_text("tilefit tune --suite --force")
+    expect(page.locator("h2")).to_contain_text("Calls run 0.63× as fast without their winners")
     assert [row[2:4] for row in rows(page)] == [["triton", "80.0"]]
     page.click("tbody tr")
     expect(page.locator("h2")).to_contain_text("runs in 80.0 µs")

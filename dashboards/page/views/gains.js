@@ -39,16 +39,7 @@ function gainsView(scope) {
   const worst = leastBy(behind, (timing) => timing.lead);
   const worstFirst = [...scope.timings].sort((a, b) => (a.lead ?? 1e9) - (b.lead ?? 1e9) || b.gain - a.gain);
   return [
-    answer(
-      means.length
-        ? `A call runs ${times(geometricMean(means[0].ratios))} as fast as with ${means[0].rival}, ` +
-            `over ${counted(means[0].ratios.length, "problem")}.`
-        : "Nothing has been timed against these configs.",
-    ),
-    note(
-      "A problem is an operator at one set of sizes. Untuned, tilefit runs a default config, which it derives from the sizes. " +
-        (rivalled.length ? "Means are geometric." : "To time other kernels too, run tilefit bench."),
-    ),
+    gainSummary(scope.timings, means),
     block(
       "tiles",
       means.map(meanTile),
@@ -80,6 +71,28 @@ function gainsView(scope) {
       ),
     ),
   ];
+}
+
+function gainSummary(timings, means) {
+  const rivals = means.map(({ rival }) => rival);
+  const standIns = timings.filter((timing) => timing.standsIn);
+  function headline() {
+    // The means lack these, which would flatter them.
+    if (standIns.length) {
+      const ratio = geometricMean(standIns.map((timing) => decidingRace(timing).us / timing.us));
+      return `Calls run ${times(ratio)} as fast without their winners, over ${counted(standIns.length, "problem")} left out of the means below.`;
+    }
+    if (!means.length) return "Nothing has been timed against these configs.";
+    const [{ rival, ratios }] = means;
+    return `A call runs ${times(geometricMean(ratios))} as fast as with ${rival}, over ${counted(ratios.length, "problem")}.`;
+  }
+  const remarks = [
+    "A problem is an operator at one set of sizes. Untuned, tilefit runs a default config. Means are geometric.",
+    rivals.includes("PyTorch") && "PyTorch can take several unfused calls, so an engine's kernel is the harder test.",
+    rivals[0] === "PyTorch" && "None has been timed on this device.",
+    !timings.some((timing) => timing.peer) && "To time other kernels too, run tilefit bench.",
+  ];
+  return [answer(headline()), note(remarks.filter(Boolean).join(" "))];
 }
 
 /** Our speed over each maker's fastest kernel. An engine's come first, since they are what tilefit would replace. */
