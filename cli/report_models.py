@@ -9,6 +9,7 @@ from typing import Any
 from tilefit.dashboards.page.inputs import ModelSteps
 from tilefit.dashboards.results import Results
 from tilefit.dashboards.subjects import Call
+from tilefit.kernels.core.device import Device
 from tilefit.tuner.engines.model_bench.config import prepare_model, stored_name
 from tilefit.tuner.estimate import Estimator
 from tilefit.tuner.workloads.models import ForwardPass
@@ -40,7 +41,7 @@ def model_steps(results: Results, selectors: Mapping[str, Any], shipped: bool) -
         for device in devices:
             # The device may have no times to go by, or may not run the model's format.
             with contextlib.suppress(ValueError, NotImplementedError), _unremarked():
-                steps = estimator.estimate(device=device, **model)
+                steps = estimator.estimate(device=Device(*device), **model)
                 if selectors or all(part["source"] != "estimated" for step in steps for part in step["parts"]):
                     found.append(ModelSteps(_title(model), words, device, steps))
     return found

@@ -14,20 +14,33 @@ def sample(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """Tests share it, since opening one takes Chromium seconds."""
     from browsing import sync_api
 
     chromium = shutil.which("chromium")
     if chromium is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
     with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        options = ["--disable-background-networking", "--disable-gpu"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=options)
+        context = browser.new_context(viewport={"width": 1280, "height": 800}, offline=True)
+        context.new_page()  # The window would close with its last tab.
+        yield context
 
 
 @pytest.fixture
-def show(browser, tmp_path):
+def without_charts(monkeypatch):
+    """Starting Plotly takes most of a page's time, so tests that read no chart leave it out."""
+    script = "Plotly = { newPlot: (holder) => holder.classList.add('js-plotly-plot'), purge() {} }"
+    monkeypatch.setattr("tilefit.dashboards.page.get_plotlyjs", lambda: script)
+    return script
+
+
+@pytest.fixture
+def show(window, tmp_path):
     """Opens a dashboard, or a database's. The test fails on a console error, a dialog or any other request."""
-    page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
+    page = window.new_page()
     page.set_default_timeout(120_000)
     troubles, opened = [], set()
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))

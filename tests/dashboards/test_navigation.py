@@ -7,6 +7,8 @@ from reported import H200, benched, config, raced, run
 from tilefit.db.records import Finalist
 from tilefit.db.store import Store
 
+pytestmark = pytest.mark.usefixtures("without_charts")
+
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
@@ -113,7 +115,7 @@ def test_the_final_race_marks_the_default_the_incumbent_and_the_knobs_that_diffe
     runs = [run(f"run{day}", day=day) for day in range(3)]
 
     def race(during, m, heuristic_us, *times):
-        finalists = tuple(Finalist(config(block) | {"warps": 4}, us, 0.1, "today") for block, us in times)
+        finalists = tuple(Finalist(config(block) | {"warps": 4}, us, 0.1, "source") for block, us in times)
         return raced(during, m, 1.0, heuristic_us=heuristic_us, finalists=finalists)
 
     first, second = race(runs[0], 16, 12.0, (32, 11.0), (16, 12.0)), race(runs[1], 16, 13.0, (64, 10.0), (32, 11.0))

@@ -67,6 +67,7 @@ def test_markup_stays_text_in_charts(show, database):
     expect(page.locator("#view a, #view img")).to_have_count(0)
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_an_operator_that_no_engine_calls_is_in_no_overall_mean(show, database, monkeypatch):
     monkeypatch.setitem(KERNELS, "product", KERNELS["product"]._replace(uncalled=frozenset({"int8_mm"})))
     bench = run("bench", "bench")
@@ -75,6 +76,7 @@ def test_an_operator_that_no_engine_calls_is_in_no_overall_mean(show, database, 
     expect(show(database).locator(".tiles")).to_contain_text("1.10×")
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_the_first_view_has_the_readmes_mean_of_the_latest_model_benchmarks(show, database):
     old, new = run("old", "bench"), run("new", "bench", day=1)
     steps = ("decode", 1), ("decode", 16), ("decode", 64), ("decode", 256)

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 from browsing import QUESTIONS, ask, card, expect, rows
+from plotly.offline import get_plotlyjs
 from reported import benched, model_benched, raced, run
 
 from tilefit.cli import main
@@ -61,15 +62,17 @@ def test_it_opens_on_a_models_step_whose_layers_lead_to_their_problems(show, shi
 
 
 def test_every_view_uses_plain_words(show, shipped):
-    page = show(shipped)
+    page = show(shipped, "#gains?op=awq_gemm")
+    expect(page.locator("h2")).to_contain_text("as with vLLM's kernel")
     for question in QUESTIONS:
         ask(page, question)
         assert not re.findall(r"\b(?:peer|recorded|heuristic|h100-)", page.inner_text("body"), re.IGNORECASE)
-    assert "as with vLLM's kernel" in ask(page, "gains")
 
 
-def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, shipped):
-    page = show(shipped)
+def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, shipped, tmp_path, without_charts):
+    light = tmp_path / "light.html"
+    light.write_text(shipped.read_text("utf-8").replace(get_plotlyjs(), without_charts), "utf-8")
+    page = show(light)
     for op in ("dsv3_router_gemm", "awq_gemm"):
         ask(page, "gains")
         page.fill("input[type=search]", op)
@@ -84,6 +87,7 @@ def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, ship
         expect(page.locator("h2")).to_contain_text(f"{op} m=")
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_a_model_narrows_every_view_and_its_commands_run(show, tmp_path, capsys):
     db, bench = tmp_path / "my results.sqlite", run("bench", "bench", device=H100)
     timed = [model_benched(bench, name, "decode", 1, 10.0, stock=20.0) for name in ("deepseek-v3", "other")]
@@ -111,6 +115,7 @@ def test_a_model_narrows_every_view_and_its_commands_run(show, tmp_path, capsys)
         assert json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_a_winner_that_launches_pass_over_gives_way_to_the_config_that_runs(show, database, tmp_path, triton_release):
     kernel, tune, bench = KERNELS["blockwise_mm"], run("tune"), run("bench", "bench", day=1)
     problem = kernel.problem(1024, 4096, 7168)
@@ -131,6 +136,7 @@ def test_a_winner_that_launches_pass_over_gives_way_to_the_config_that_runs(show
     assert "in use" not in page.text_content("#view")
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_copy_the_command_tune_report_again_and_the_problem_reads_as_tuned(show, tmp_path, device, database):
     db, workload = tmp_path / "mine.sqlite", tmp_path / "traffic.csv"
     workload.write_text("op,m,k\nshuffle_rows,2,16\n")
