@@ -171,7 +171,9 @@ def test_presets_run_at_the_default_batch_sizes(preset):
     assert len({(job.kernel, job.problem) for job in jobs}) == len(jobs)
 
 
-@pytest.mark.parametrize("quant", ["none", "fp8", "fp8-block", "int8", "awq", "gptq", "qserve", "qserve-channel"])
+@pytest.mark.parametrize(
+    "quant", ["none", "fp8", "fp8-block", "fp8-tensor", "int8", "awq", "gptq", "qserve", "qserve-channel"]
+)
 def test_every_problem_has_a_config_that_an_h100_can_launch(quant):
     h100 = Device("h100", 90, 132)
     for job in select(model="deepseek-v3", tp=8, ep=2, quant=quant, batch_sizes=[1, 8192]):

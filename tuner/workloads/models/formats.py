@@ -26,6 +26,7 @@ FP8_BLOCK = Format("fp8-block", BLOCK)
 _NAMED = {
     "fp8": Format("fp8"),
     "fp8-block": FP8_BLOCK,
+    "fp8-tensor": Format("fp8", per_tensor=True),
     "int8": Format("int8"),
     "awq": Format("awq", 128, 4),
     "gptq": Format("gptq", 128, 4),
