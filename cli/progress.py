@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import typer
@@ -15,7 +15,6 @@ from .output import note
 
 if TYPE_CHECKING:
     from tilefit.kernels.core.device import Device
-    from tilefit.tuner.run.session import Session
 
 
 def follow(
@@ -45,13 +44,13 @@ def follow(
     return collected
 
 
-def note_time(session: "Session", began: float) -> None:
+def note_time(seconds_by_activity: Mapping[str, float], binaries: int, began: float) -> None:
     total = time.monotonic() - began
-    spent = session.seconds
+    spent = dict(seconds_by_activity)
     spent["the rest"] = total - sum(spent.values())
     parts = ", ".join(f"{activity} {seconds:.1f}" for activity, seconds in spent.items() if seconds >= 0.05)
-    binaries = f" with {session.binaries} binaries" if session.binaries else ""
-    note(f"{total:.1f} s{binaries}: {parts}.")
+    compiled = f" with {binaries} binaries" if binaries else ""
+    note(f"{total:.1f} s{compiled}: {parts}.")
 
 
 def exit_on_trouble(results: Sequence[Result], advice: str | None) -> None:

@@ -105,7 +105,7 @@ def bench(
     note_refusals(results, in_full=rival is not None)
     if not store.advice and any(result.us for result in results):
         note(f"Run {results[0].run_id} is stored in {store.location}.")
-    note_time(session, request.made)
+    note_time(session.seconds, session.binaries, request.made)
     exit_on_trouble(results, store.advice)
 
 

@@ -96,7 +96,7 @@ def tune(
     if not store.advice and any(result.trials and result.config for result in results):
         note(f"Winners are stored in {store.location}.")
     if ray is None:
-        note_time(session, request.made)
+        note_time(session.seconds, session.binaries, request.made)
     exit_on_trouble(results, store.advice)
 
 

@@ -16,6 +16,8 @@ Outputs = torch.Tensor | tuple[torch.Tensor, ...]
 # Engines trade accuracy for speed, as in long sums in the short fp8 accumulator. A wrong layout or a zero point that
 # is off by one gives errors of 15% and more.
 PRODUCT = Close(rms=2e-2, worst=0.15)
+# They round the gate and the up projection before SiLU, which moves a few of the intermediate's fp8 codes by a step.
+QUANTIZED_LAYER = Close(rms=5e-2, worst=0.5)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from .parts import Absorption, Experts, LatentCache, Linear, Part, Router, Split
 from .section import Section
 from .source import ModelConfig
 
-_MAX_LAYERS = 1024
+MAX_LAYERS = 1024
 _SOFTMAX_ATTENTION = ("full", "sliding", "chunked", "indexed", "deepseek_sparse")
 
 
@@ -18,7 +18,7 @@ def parts_of(config: ModelConfig, split: Split) -> list[list[Part]]:
     family, text = family_of(config)
     if split.experts.ranks > 1 and family.expert_width is None:
         raise ValueError(f"{split.experts.options} needs routed experts (num_experts), and this model has none")
-    layers = text.size("num_hidden_layers", most=_MAX_LAYERS)
+    layers = text.size("num_hidden_layers", most=MAX_LAYERS)
     kinds = zip(_attention_kinds(text, family, layers), _sparse_layers(text, family, layers), strict=True)
     layouts: dict[tuple[str, bool], list[Part]] = {}
     parts = []

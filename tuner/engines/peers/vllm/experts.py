@@ -7,18 +7,16 @@ import torch
 from triton import cdiv
 
 from tilefit.kernels.core.spec import Args, Problem
-from tilefit.kernels.core.tolerance import Close, bits
+from tilefit.kernels.core.tolerance import bits
 from tilefit.kernels.formats.fp8 import BLOCK
 
-from ..spec import PRODUCT, Outputs, Packed, Peer
+from ..spec import PRODUCT, QUANTIZED_LAYER, Outputs, Packed, Peer
 from .products import require_deep_gemm
 
-# vLLM rounds the gate and the up projection before SiLU, which moves a few of the intermediate's fp8 codes by a step.
-_QUANTIZED_LAYER = Close(rms=5e-2, worst=0.5)
 _TALLEST_TILE = 256
 
 
-def _global_ids(problem: Problem, args: Args) -> Packed:
+def global_ids(problem: Problem, args: Args) -> Packed:
     """We mark a choice of another rank's expert with -1. vLLM keeps its id, and has a map that gives -1."""
     if problem.ep == 1:
         return {"topk_ids": args.topk_ids}
@@ -83,9 +81,9 @@ PEERS = (
         name="vLLM Triton MoE",
         kernel="fused_experts",
         applies=lambda problem: problem.quant != "fp8-block" or problem.k % BLOCK == 0,
-        repack=_global_ids,
+        repack=global_ids,
         bind=_triton_moe,
-        tolerances=lambda problem: {"out": PRODUCT if problem.quant == "none" else _QUANTIZED_LAYER},
+        tolerances=lambda problem: {"out": PRODUCT if problem.quant == "none" else QUANTIZED_LAYER},
     ),
     Peer(
         name="vLLM DeepGEMM",
