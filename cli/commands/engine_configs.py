@@ -74,11 +74,10 @@ def engine_configs(
         require_installed(name)
         machine = Machine(pool, limit)
         folder = ConfigFolder(machine, ENGINES[name], root)
+        note(f"{folder.engine.title} {folder.installed.version} on {machine.host.device.name}")
         layers = []
         for problem in folder.one_for_each_file(problems):
-            note(
-                f"Tuning {folder.engine.title} {folder.installed.version} on {machine.host.device.name}: {_shape(problem)}"
-            )
+            note(f"Tuning {_shape(problem)}")
             layers.append(folder.tune(problem, sizes, settings, _note_search))
             if not as_json:
                 _print_layer(layers[-1])
@@ -149,7 +148,13 @@ def _document(layer: "TunedLayer") -> dict[str, Any]:
         for size in layer.sizes
     ]
     problem = {key: value for key, value in layer.problem._asdict().items() if key != "m"}
-    return {"problem": problem, "files": layer.files, "backups": layer.backups, "sizes": sizes}
+    return {
+        "problem": problem,
+        "files": layer.files,
+        "backups": layer.backups,
+        "failures": layer.failures,
+        "sizes": sizes,
+    }
 
 
 def _advise(engine: "MoeEngine", root: Path, show: Callable[[str], None]) -> None:

@@ -29,7 +29,7 @@ class Sglang(MoeEngine):
         return root / "configs" / "_".join(["triton", *re.findall(r"\d+", triton.__version__)[:3]])
 
     def carried_over(self, shipped: Path, root: Path) -> dict[Path, Path]:
-        """The variable hides the shipped folder. Layers that `root` has files for get none, which might outrank them."""
+        """The variable hides the shipped folder. A layer that `root` has files for gets no copy to outrank them."""
 
         def layer_of(path: Path) -> str:
             return path.stem.removesuffix("_down")
