@@ -33,7 +33,10 @@ only_vllm, only_sglang = (pytest.mark.skipif(name != NAME, reason=f"only {name}"
 SMALL = Problem(5, 128, 256, 4, 2, dtype="fp16")
 FORMATS = {
     **dict.fromkeys(("none", "fp8-tensor", "fp8", "int8"), 0),
-    **{"fp8-block": 128, "w4a16": 32, "w4a16-zeros": 128, "w8a16": 64},
+    "fp8-block": 128,
+    "w4a16": 32,
+    "w4a16-zeros": 128,
+    "w8a16": 64,
 }
 LAYERS = [
     *(SMALL._replace(quant=quant, block=block, ep=ep) for quant, block in FORMATS.items() for ep in (1, 2)),

@@ -86,7 +86,7 @@ class Vllm(vllm.Vllm):
         hopper = mock.Mock(wraps=platform, is_cuda=lambda: True)
         hopper.is_device_capability = hopper.is_device_capability_family = lambda capability: capability == 90
         self.loader.current_platform = hopper
-        self.loader.get_device_name_as_file_name = lambda: os.environ.get("GPU", GPU).replace(" ", "_")
+        self.loader.get_device_name_as_file_name = lambda: GPU.replace(" ", "_")
         self.loader.enable_swap_ab = lambda height, width: height < 64 <= width
 
 
@@ -97,13 +97,17 @@ class Sglang(sglang.Sglang):
         def align(ids, experts, height, sorted_ids, expert_ids, padded, *others):
             sort_by_expert(ids, height, sorted_ids, expert_ids, padded, -1)
 
+        def add_up(rows, out, factor):
+            if rows.shape[1] > 1:  # One choice is written straight to `out`, which only its GPU branches know.
+                out.copy_(rows.float().sum(1) * factor)
+
         version = super().start()
         self._layer.moe_align_block_size.__globals__["sgl_moe_align_block_size"] = align
-        self._layer.moe_sum_reduce_triton = lambda rows, out, factor: out.copy_(rows.float().sum(1) * factor)
+        self._layer.moe_sum_reduce_triton = add_up
         self._launcher.scaled_fp8_quant = fp8_rows
         self._launcher.per_token_group_quant_fp8 = fp8_groups
         self._launcher.per_token_quant_int8 = int8_rows
         self._launcher.should_enable_swap_ab = lambda height, width: height < 64 <= width
         self._launcher.is_arch_support_pdl = lambda: os.environ.get("TRITON_INTERPRET") != "1"
-        self.loader.get_device_name = lambda: os.environ.get("GPU", GPU)
+        self.loader.get_device_name = lambda: GPU
         return version

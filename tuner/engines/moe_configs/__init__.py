@@ -8,4 +8,4 @@ MEASURER = f"{__name__}.measurer:EngineMeasurer"
 USUAL_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 """Those of the files that both engines ship."""
 
-TRIALS = 20
+TRIALS = 24

@@ -114,7 +114,8 @@ class MoeEngine(ABC):
         """Spells out what is implied, so that equal configs are tried once."""
         if not all(isinstance(value, int | str) for value in entry.values()):
             raise ValueError(f"the entry {entry} holds something other than whole numbers")
-        return {**entry, **(_TRITON_DEFAULTS | dict(self.fixed_knobs) | entry)}
+        implied = {**_TRITON_DEFAULTS, **self.fixed_knobs}
+        return entry | {knob: value for knob, value in implied.items() if knob not in entry}
 
     @contextlib.contextmanager
     def _results_of(self, name: str) -> Iterator[list[Any]]:

@@ -62,7 +62,7 @@ class _EngineLayer(Kernel):
 
 def kernel_of(contests: Mapping[int, Contest]) -> Kernel:
     return _EngineLayer(
-        name="engine_moe",
+        name="the MoE kernel",
         summary="An engine's Triton MoE layer",
         operators={},
         problem=Problem,

@@ -1,5 +1,6 @@
 """The Triton MoE layer of SGLang 0.5.23."""
 
+import filecmp
 import importlib
 import os
 import re
@@ -29,14 +30,15 @@ class Sglang(MoeEngine):
         return root / "configs" / "_".join(["triton", *re.findall(r"\d+", triton.__version__)[:3]])
 
     def carried_over(self, shipped: Path, root: Path) -> dict[Path, Path]:
-        """The variable hides the shipped folder. A layer that `root` has files for gets no copy to outrank them."""
+        """The variable hides the shipped folder. A layer with files of its own gets no copy to outrank them."""
 
         def layer_of(path: Path) -> str:
             return path.stem.removesuffix("_down")
 
-        present = {layer_of(path) for path in root.glob("configs/triton_*/*.json")}
-        missing = (path for path in shipped.glob("triton_*/*.json") if layer_of(path) not in present)
-        return {path: root / "configs" / path.relative_to(shipped) for path in missing}
+        places = {root / "configs" / path.relative_to(shipped): path for path in shipped.glob("triton_*/*.json")}
+        present = filter(Path.is_file, root.glob("configs/triton_*/*.json"))
+        own = {layer_of(path) for path in present if path not in places or not filecmp.cmp(path, places[path])}
+        return {source: target for target, source in places.items() if layer_of(source) not in own}
 
     def start(self) -> str:
         os.environ.update(OFFLINE, SGLANG_HOST_IP="127.0.0.1")

@@ -11,7 +11,7 @@ from ...workloads.models.engine_rules import rules_of
 from ...workloads.models.families import EXPERT_COUNT_KEYS, model_type_of
 from ...workloads.models.formats import Format
 from ...workloads.models.layout import MAX_LAYERS, parts_of
-from ...workloads.models.parts import Experts, Split, Ways
+from ...workloads.models.parts import Experts, Part, Split, Ways
 from ...workloads.models.section import Section
 from ...workloads.models.source import ModelConfig, load_config
 from .layer import Problem
@@ -25,6 +25,7 @@ _WIDTH_KEYS = (
     *("intermediate_size", "ffn_hidden_size"),
 )
 _HIDDEN_KEYS = ("moe_latent_size", "hidden_size", "d_model")
+_NESTED_KEYS = ("thinker_config", "text_config", "ffn_config")
 _SHARED_KEYS = ("n_shared_experts", "num_shared_experts")
 # What checkpoints call an expert's first matrix, which their lists of unquantized modules go by.
 _MODULES = ("mlp.experts.0.gate_proj", "block_sparse_moe.experts.0.w1", "feed_forward.experts.0.gate_proj")
@@ -42,7 +43,7 @@ def layers_of(engine: str, model: str | Path, tp: int, ep: int, quant: str | Non
         read = _by_layout if _has_known_layout(config) else _by_fields
         layers = Counter(read(engine, config, quantization, split))
         if not layers:
-            raise ValueError("it has no routed experts, and these files are only for MoE layers")
+            raise ValueError(f"it has no routed experts ({', '.join(_COUNT_KEYS)}), and the files are for MoE layers")
         return list(dict.fromkeys(_in_format(engine, *layer, quantization) for layer, _ in layers.most_common()))
 
 
@@ -67,7 +68,7 @@ def _by_layout(
             yield problem, quantization.of(layer, routed.module)
 
 
-def _experts(parts: list) -> list[Experts]:
+def _experts(parts: list[Part]) -> list[Experts]:
     return [part for part in parts if isinstance(part, Experts)]
 
 
@@ -76,8 +77,9 @@ def _by_fields(
 ) -> Iterator[tuple[Problem, Format]]:
     """Where the config leaves open what the engine will ask for, every answer is tuned."""
     text = config.text
-    if text.has("ffn_config"):
-        text = Section({**text.fields, **text.section("ffn_config").fields}, text.prefix)
+    for key in _NESTED_KEYS:
+        if text.has(key):
+            text = Section({**text.fields, **text.section(key).fields}, text.prefix)
     if not any(map(text.get, _COUNT_KEYS)):
         return
     gated = text.get("mlp_hidden_act") != "relu2"
@@ -85,15 +87,21 @@ def _by_fields(
     modules = _MODULES if gated else (_UNGATED_MODULE,)
     formats = [quantization.of(layer, module) for layer in layers or [0] for module in modules]
     ep = split.experts.ranks
-    stated = next((text.size(key) for key in _SHARED_KEYS if text.get(key)), 0)
     may_fuse = engine == "sglang" and gated and ep == 1
     for fields, (count, topk, width, hidden) in _sizes(text):
         if fields.size(topk) > fields.size(count):
             raise fields.unsupported(topk, f"at most {count} ({fields.size(count)})")
         sizes = split.each_expert.of(fields, width), fields.size(hidden), split.experts.of(fields, count)
-        for shared in {0, stated if may_fuse else 0}:
+        for shared in (0, _shared_experts(fields, width) if may_fuse else 0):
             problem = Problem(1, *sizes, fields.size(topk), ep=ep, shared=shared, gated=gated)
             yield from ((problem, each) for each in formats)
+
+
+def _shared_experts(text: Section, width_key: str) -> int:
+    """How many there are of the routed ones' size."""
+    if key := next(filter(text.get, _SHARED_KEYS), None):
+        return text.size(key)
+    return int(text.get("shared_expert_intermediate_size") == text.get(width_key))
 
 
 def _sizes(text: Section) -> Iterator[tuple[Section, list[str]]]:

@@ -66,7 +66,9 @@ class ConfigFolder:
             if path := self.engine.unraced_file(name, [self._root, self.installed.shipped]):
                 raise ValueError(f"{self.engine.title} runs this layer with {path}, which this command cannot time")
             if fault := self._machine.pool.wait(self._ask_loader(problem, [], self._root)).fault:
-                raise ValueError(f"{self.engine.title} cannot read {name} in {self._root}: {fault.reason}")
+                raise ValueError(
+                    f"{self.engine.title} cannot read {name} in {self._root}; mend or move it. {fault.reason}"
+                )
             firsts.setdefault(name, problem)
         return list(firsts.values())
 
