@@ -5,13 +5,13 @@ import shlex
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.db.records import words
+from tilefit.db.records import Fields, Trial, words
 from tilefit.db.settings import seconds
 from tilefit.tuner.engines import require_installed
 from tilefit.tuner.engines.moe_configs import ENGINES, MEASURER, TRIALS, USUAL_BATCH_SIZES
@@ -25,6 +25,7 @@ from ..selection import Ep, Quant, Tp
 
 if TYPE_CHECKING:
     from tilefit.tuner.engines.moe_configs.engine import MoeEngine
+    from tilefit.tuner.engines.moe_configs.layer import Problem
     from tilefit.tuner.engines.moe_configs.search import Outcome
     from tilefit.tuner.engines.moe_configs.tuning import TunedLayer
 
@@ -53,11 +54,8 @@ def engine_configs(
 ) -> None:
     """Tune the Triton MoE kernel of vLLM or SGLang, and write the config files that the engine loads."""
     began = time.monotonic()
-    settings, limit, root = (
-        Settings(trials=trials, seed=seed),
-        seconds("--timeout", timeout),
-        out.expanduser().absolute(),
-    )
+    settings, limit = Settings(trials=trials, seed=seed), seconds("--timeout", timeout)
+    root = out.expanduser().absolute()
     if (name := engine.strip().lower()) not in ENGINES:
         raise ValueError(f"--engine must be {' or '.join(ENGINES)}, got {engine!r}")
     if root.exists() and not root.is_dir():
@@ -73,6 +71,7 @@ def engine_configs(
         problems = layers_of(name, model, tp, ep, quant)
         require_installed(name)
         machine = Machine(pool, limit)
+        machine.seconds["starting"] = time.monotonic() - began
         folder = ConfigFolder(machine, ENGINES[name], root)
         note(f"{folder.engine.title} {folder.installed.version} on {machine.host.device.name}")
         layers = []
@@ -85,17 +84,14 @@ def engine_configs(
         print_json({"environment": {folder.engine.variable: root}, "layers": list(map(_document, layers))})
     if any(layer.files for layer in layers):
         _advise(folder.engine, root, note if as_json else print)
-    if failures := sum((layer.failures for layer in layers), Counter()):
-        note(f"Failed trials: {', '.join(f'{count} {cause}' for cause, count in failures.items())}.")
+    _note_failures([trial for layer in layers for trial in layer.failed])
     note_time(machine.seconds, len(machine.builds), began)
-    if errors := [
-        f"error: {size.tokens} tokens: {size.error}" for layer in layers for size in layer.sizes if size.error
-    ]:
-        note("\n".join(errors))
+    if failed := [size for layer in layers for size in layer.sizes if size.error]:
+        note("\n".join(f"error: {size.tokens} tokens: {size.error}" for size in failed))
         raise typer.Exit(1)
 
 
-def _shape(problem: Any) -> str:
+def _shape(problem: "Problem") -> str:
     implied = {**problem._field_defaults, "m": problem.m, "dtype": None}
     return words({key: value for key, value in problem._asdict().items() if implied.get(key) != value})
 
@@ -103,6 +99,12 @@ def _shape(problem: Any) -> str:
 def _note_search(tokens: int, outcome: "Outcome") -> None:
     tuned = outcome.tuned
     note(f"  {tokens} tokens, {tuned.trials} trials: {f'{microseconds(tuned.us)} µs' if tuned.us else tuned.status}")
+
+
+def _note_failures(failed: Sequence[Trial]) -> None:
+    for status, count in Counter(trial.status for trial in failed).items():
+        first = next(trial for trial in failed if trial.status == status)
+        note(f"Failed trials: {count} {status}, such as {words(_knobs(first.config))}: {first.reason}")
 
 
 def _print_layer(layer: "TunedLayer") -> None:
@@ -132,7 +134,7 @@ def _print_layer(layer: "TunedLayer") -> None:
         print(f"Kept the earlier file as {path}")
 
 
-def _knobs(config: dict[str, Any]) -> dict[str, Any]:
+def _knobs(config: Fields) -> dict[str, Any]:
     return {knob: value for knob, value in config.items() if knob != "variant"}
 
 
@@ -152,7 +154,7 @@ def _document(layer: "TunedLayer") -> dict[str, Any]:
         "problem": problem,
         "files": layer.files,
         "backups": layer.backups,
-        "failures": layer.failures,
+        "failures": Counter(trial.status for trial in layer.failed),
         "sizes": sizes,
     }
 

@@ -15,9 +15,11 @@ from tilefit.tuner.engines.moe_configs import layer
 from tilefit.tuner.engines.moe_configs.engine import by_product, joined
 from tilefit.tuner.engines.moe_configs.files import copy_missing, write_table
 from tilefit.tuner.engines.moe_configs.layer import Problem
+from tilefit.tuner.engines.moe_configs.search import kernel_of
 from tilefit.tuner.engines.moe_configs.sglang import Sglang
 from tilefit.tuner.engines.moe_configs.shapes import layers_of
 from tilefit.tuner.engines.moe_configs.space import tilings
+from tilefit.tuner.measure.inputs import Inputs
 
 QWEN = Problem(1, 768, 2048, 128, 8, "fp8-block", 128)
 DEEPSEEK = Problem(1, 256, 7168, 256, 8, "fp8-block", 128)
@@ -133,7 +135,9 @@ def test_the_reference_agrees_with_that_of_our_own_layer(quant, block):
 @given(st.sampled_from(FORMATS), st.integers(1, 3), st.sampled_from([1, 16]), st.booleans(), st.integers(0, 1))
 def test_inputs_give_every_rank_a_result_of_ordinary_size(weights, tokens, ep, gated, shared):
     problem = Problem(tokens, 128, 128, 2, 2, *weights, ep, shared, gated)
-    args = layer.make_args(problem, Draw("cpu"))
+    inputs = Inputs(kernel_of({}), problem, torch.device("cpu"), 8 << 20)
+    assert len(inputs.copies) > 1
+    args = inputs.copies[-1]
     layer.reference(problem, args)
     assert 0.02 < args.out[0].float().std() < 5
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilefit.db.lookup import Catalog
-from tilefit.db.records import Run, canonical
+from tilefit.db.records import Run, Trial, canonical
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.spec import Config, Kernel, Variant
 
@@ -44,6 +44,7 @@ class Outcome(NamedTuple):
     tuned: Tuned
     times: Mapping[str, float]
     """The µs of each config in the final race, by its canonical spelling."""
+    failed: Sequence[Trial]
 
     def us_of(self, config: Config) -> float | None:
         return self.times.get(canonical(config))
@@ -152,7 +153,7 @@ def search(
     def tune(sized: SizedJob) -> Task[Outcome]:
         trials = _EngineTrials(machine, sized, engine, kernels)
         tuned = yield from Tuning(trials, settings, priors, log, math.inf).run()
-        return Outcome(tuned, trials.final_times)
+        return Outcome(tuned, trials.final_times, [trial for trial in trials.ended if not trial.us])
 
     for sized, outcome in run_all(machine, jobs, tune, keep_order=True):
         assert outcome is not None

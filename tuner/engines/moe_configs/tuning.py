@@ -2,12 +2,12 @@
 
 import pkgutil
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tilefit.db.records import Trial
 from tilefit.kernels.core.spec import Config
 
 from ...run.machine import Machine
@@ -36,9 +36,8 @@ class TunedSize(NamedTuple):
 @dataclass
 class TunedLayer:
     problem: Problem
-    sizes: list[TunedSize]
-    failures: Counter[str]
-    """How many trials failed, by cause."""
+    sizes: list[TunedSize] = field(default_factory=list)
+    failed: list[Trial] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     backups: list[Path] = field(default_factory=list)
 
@@ -77,38 +76,37 @@ class ConfigFolder:
     ) -> TunedLayer:
         """Writes the layer's files, unless no size found a config. `on_search` hears of each search that ends."""
         # The engine takes the nearest size's entry however far that is, so the untuned sizes need entries too.
-        covered = sorted({*sizes, *USUAL_BATCH_SIZES})
-        current, shipped = self._look_up(problem, covered, self._root), self._look_up(problem, covered, None)
-        asked = self._machine.measurer.call(EngineMeasurer.defaults, self._location, problem, sizes)
-        baselines = {"default": self._answer(asked)}
-        if shipped.has_file:
-            baselines["shipped"] = shipped.configs
-        if current.has_file and current.configs != shipped.configs:
-            baselines["previous"] = current.configs
-
-        layer = TunedLayer(problem, [], Counter())
-        incumbents = {size: current.configs[size] for size in sizes}
+        current = self._look_up(problem, sorted({*sizes, *USUAL_BATCH_SIZES}), self._root)
+        baselines = self._baselines(problem, sizes, current)
+        layer = TunedLayer(problem)
         results: dict[int, TunedSize] = {}
-        for space_of in (self._for_both, self._for_down)[: 1 + self.engine.has_down_files]:
+        best = {size: current.configs[size] for size in sizes}
+        for space_of in [self._for_both, self._for_down] if self.engine.has_down_files else [self._for_both]:
             contests = {
-                size: Contest(
-                    [config, *(each[size] for each in baselines.values())], space_of(problem._replace(m=size), config)
-                )
-                for size, config in incumbents.items()
+                size: Contest([config, *baselines[size].values()], space_of(problem._replace(m=size), config))
+                for size, config in best.items()
             }
-            incumbents = {}
-            for size, outcome in search(
-                self._machine, self._location, self.installed.kernels, problem, contests, settings
-            ):
+            outcomes = search(self._machine, self._location, self.installed.kernels, problem, contests, settings)
+            for size, outcome in outcomes:
                 on_search(size, outcome)
-                layer.failures.update(outcome.tuned.failures)
-                results[size] = _result(size, outcome, {name: each[size] for name, each in baselines.items()})
-                if winner := results[size].config:
-                    incumbents[size] = winner
+                layer.failed += outcome.failed
+                results[size] = _result(size, outcome, baselines[size])
+            best = {size: result.config for size, result in results.items() if result.config}
         layer.sizes = [results[size] for size in sorted(results)]
-        if incumbents:
-            self._write(layer, current.names, current.configs | incumbents)
+        if best:
+            self._write(layer, current.names, current.configs | best)
         return layer
+
+    def _baselines(self, problem: Problem, sizes: Sequence[int], current: Lookup) -> dict[int, dict[str, Config]]:
+        """For each size, the configs that ours must not be slower than."""
+        asked = self._machine.measurer.call(EngineMeasurer.defaults, self._location, problem, sizes)
+        tables = {"default": self._answer(asked)}
+        shipped = self._look_up(problem, list(current.configs), None)
+        if shipped.has_file:
+            tables["shipped"] = shipped.configs
+        if current.has_file and current.configs != shipped.configs:
+            tables["previous"] = current.configs
+        return {size: {name: table[size] for name, table in tables.items()} for size in sizes}
 
     def _for_both(self, problem: Problem, incumbent: Config) -> list[Config]:
         return [joined({**each, **self.engine.fixed_knobs}) for each in tilings(problem, self._machine.host.device)]
