@@ -23,7 +23,21 @@ from .output import note
 
 _FAILED, _BAD_INPUT = 1, 2
 _ALLOCATIONS_PER_COLLECTION = 200_000
-_HELP_ORDER = "run ops tune bench estimate explain shapes warmup replay report compare serve".split()
+_HELP_ORDER = [
+    "run",
+    "ops",
+    "tune",
+    "bench",
+    "estimate",
+    "explain",
+    "shapes",
+    "warmup",
+    "replay",
+    "report",
+    "compare",
+    "engine-configs",
+    "serve",
+]
 _PASSWORD = re.compile(r"postgres\S*[:/]\S*:\S*@|\bpassword=", re.IGNORECASE)
 
 

@@ -69,6 +69,8 @@ def _without_race(results: Results, catalog: Catalog, device: DeviceId, subject:
         return Need(device, subject, "untuned")
     match = next(catalog.matches(kernel.facts, subject.fields, device), None)
     if match is None:
-        return Need(device, subject, "untuned", "runs the heuristic")
+        return Need(
+            device, subject, "untuned", "runs Triton's choice" if subject.is_autotuned else "runs the heuristic"
+        )
     place = "" if match.race.device == device else f" on {results.device_name(match.race.device)}"
     return Need(device, subject, "nearest", f"borrows from {results.subject_of(match.race).label}{place}")

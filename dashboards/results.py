@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from tilefit.db import location as locations
+from tilefit.db.autotuned import autotuned_kernels
 from tilefit.db.location import Where, locate
 from tilefit.db.preference import Match, holds_under, preferred
 from tilefit.db.records import WHOLE_MODEL, Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version, recency
@@ -40,6 +41,7 @@ class Selection(NamedTuple):
 class Results:
     """`kernels` adds what the database does not hold: operators' names, defaults and current fingerprints.
 
+    Kernels under `triton.autotune` are known by their races, and by their `fingerprints` where they were imported.
     `here` is a device that counts even if it has no results yet. With a `selection`, only its problems are kept.
     Without one, `calls` and the benchmarks say which of a kernel's operators a race is listed under. Tables and
     comparisons pass no `calls`, since their names must not depend on what else a database holds.
@@ -53,12 +55,13 @@ class Results:
         device: str | None = None,
         op: str | None = None,
         kernels: Mapping[str, KernelInfo] | None = None,
+        fingerprints: Mapping[str, str] | None = None,
         here: DeviceId | None = None,
         selection: Selection | None = None,
         calls: Sequence[Call] | None = None,
     ) -> None:
         self.location = locate(db)
-        self.kernels = kernels or {}
+        self.kernels = dict(kernels or {})
         self.op = op
         self.selection = selection
         self._stores = {} if self.location.is_missing else {"user": Store(self.location, read_only=True)}
@@ -73,6 +76,8 @@ class Results:
         self.all_races = self._read(Store.races)
         self.all_benchmarks = self._read(Store.benchmarks)
         self.runs = {run.id: run for run in sorted(self._read(Store.runs), key=lambda run: recency(run.created))}
+        for name, facts in autotuned_kernels(self.all_races, self.triton, fingerprints or {}).items():
+            self.kernels.setdefault(name, KernelInfo(facts, {}, is_autotuned=True))
         if calls is not None:
             calls = [*calls, *(Call(each.op, each.kernel, each.problem) for each in self.all_benchmarks)]
         self.subjects = Subjects(self.kernels, op, selection.calls if selection else calls or ())

@@ -22,6 +22,8 @@ class KernelInfo(NamedTuple):
     """Operators that no engine calls, which stay out of an overall mean against peers."""
     incidental: Fields = MappingProxyType({})
     """The defaults of the fields that are not stored."""
+    is_autotuned: bool = False
+    """Under `triton.autotune`, so that only its own program can tune it."""
 
 
 class Call(NamedTuple):
@@ -51,6 +53,7 @@ class Subject:
     """Its other sizes, but for those left at 1, and the options that neither a default nor the operator implies."""
     incidental: Fields
     """What its callers are known to pass, beyond the stored fields and the defaults."""
+    is_autotuned: bool
 
     @property
     def label(self) -> str:
@@ -63,8 +66,8 @@ class Subject:
         return self.op, [(each, "") if isinstance(each, int) else (0, str(each)) for each in values]
 
     def tune_command(self, batches: Iterable[object] = ()) -> str | None:
-        """For this problem, or for its shape at other batch sizes. None if it has a key that no kernel can have."""
-        if not all(name.isidentifier() for name in self.fields):
+        """For this problem, or for its shape at other batch sizes. None if `tilefit tune` cannot take it."""
+        if self.is_autotuned or not all(name.isidentifier() for name in self.fields):
             return None
         listed = ",".join(map(str, batches))
         fields = {**{name: listed or size for name, size in self.batch.items()}, **self.shape, **self.incidental}
@@ -126,6 +129,7 @@ class Subjects:
             batch={name: value for name, value in shown.items() if name == batch},
             shape={name: value for name, value in shown.items() if name != batch},
             incidental={name: value for name, value in callers.get(op, {}).items() if implied.get(name) != value},
+            is_autotuned=info is not None and info.is_autotuned,
         )
 
     def _shape_key(self, kernel: str, problem: Fields) -> tuple[str, str]:

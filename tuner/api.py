@@ -157,7 +157,7 @@ def study(
     """
     from .search.stored import stored_study
 
-    return stored_study(Request(op=op, fields={**(problem or {}), **fields}).job("study"), device, run, db)
+    return stored_study(Request(op=op, fields={**(problem or {}), **fields}, db=db), device, run)
 
 
 def _warn(messages: Iterable[str]) -> None:

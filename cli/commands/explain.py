@@ -16,11 +16,12 @@ _SOURCES = {
     "shipped": "a race in the shipped database",
     "nearest": "the race of the nearest tuned problem",
     "heuristic": "since no race applies",
+    "triton": "whose own autotuner chooses, since no race applies",
 }
 
 
 def explain(
-    op: Annotated[str, typer.Argument(metavar="OP", help="An operator.")],
+    op: Annotated[str, typer.Argument(metavar="OP", help="An operator, or a kernel that `tilefit run` has tuned.")],
     fields: Annotated[
         list[str] | None, typer.Argument(metavar="KEY=VALUE", help="One problem, as in m=24 n=4096 k=7168.")
     ] = None,
@@ -32,14 +33,17 @@ def explain(
     """Show which config a launch gets, from where, and on what evidence."""
     from tilefit.db.lookup import Catalog
     from tilefit.tuner.run.devices import target_device
-    from tilefit.tuner.run.explanation import explanation
+    from tilefit.tuner.run.explanation import autotuned_explanation, explanation
 
-    job = Request(op=op, words=fields or (), imports=imports or ()).job("explain")
+    request = Request(op=op, words=fields or (), imports=imports or (), db=db)
     warn_if_missing(db)
     catalog = Catalog(db, strict=True)
-    flags = [word for module in imports or () for word in ("--import", module)]
-    flags += ["--db", str(locate(db))] if db else []
-    found = explanation(job, target_device(device, catalog), catalog, flags)
+    if key := request.autotuned_key():
+        found = autotuned_explanation(key, target_device(device, catalog), catalog)
+    else:
+        flags = [word for module in imports or () for word in ("--import", module)]
+        flags += ["--db", str(locate(db))] if db else []
+        found = explanation(request.job("explain"), target_device(device, catalog), catalog, flags)
     if as_json:
         print_json(found)
     else:
@@ -48,7 +52,8 @@ def explain(
 
 def _print(found: dict[str, Any]) -> None:
     print_text(f"{found['op']} {words(found['problem'])} on {found['device']}")
-    print_text(f"config: {words(found['config'])}")
+    if found["config"]:
+        print_text(f"config: {words(found['config'])}")
     print(f"source: {found['source']}, {_SOURCES[found['source']]}")
     if race := found["race"]:
         print_text(

@@ -69,6 +69,7 @@ def report(
     from tilefit.db.files import replacing
     from tilefit.db.location import uses_shipped
     from tilefit.db.lookup import Catalog
+    from tilefit.tuner.autotune.stored import imported_fingerprints
 
     from .. import report_inputs as inputs
     from ..report_models import bench_command, model_steps, shipped_calls
@@ -80,6 +81,7 @@ def report(
         device=device,
         op=op,
         kernels=inputs.loaded_kernels(imports),
+        fingerprints=imported_fingerprints() if imports else None,
         here=inputs.local_gpu(),
         selection=inputs.selection_of(selectors) if selectors else None,
         calls=shipped_calls() if kind == "html" else None,

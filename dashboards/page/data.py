@@ -185,6 +185,7 @@ class PageData:
             "op": subject.op,
             "kernel": subject.kernel,
             "isModel": subject.kernel == WHOLE_MODEL,
+            "isAutotuned": subject.is_autotuned,
             "uncalled": kernel is not None and subject.op in kernel.uncalled,
             "key": self._keys[subject.key],
             "fields": subject.fields,

@@ -130,3 +130,13 @@ def test_100_000_trials_stay_under_15_mb(database):
     for m in range(1, 101):
         store.add(with_trials(raced(tune, m, 5.0), map(trial, range(1000))))
     assert len(Report(read(database)).html().encode()) < 15e6
+
+
+def test_a_kernel_under_tritons_autotuner_is_shown_and_never_sent_to_tune(show, database):
+    first, second = run("first"), run("second", day=1)
+    own = {"kernel": "app.add_kernel", "offered": ("a", "b")}
+    Store(database).add([first, second, raced(first, 16, 5.0, fingerprint="old", **own), raced(second, 32, 6.0, **own)])
+    page = show(database)
+    assert all(ask(page, question) for question in QUESTIONS)
+    assert "1 stale" in ask(page, "coverage")
+    assert "tilefit run --tune" in (text := page.inner_text("#view")) and "tilefit tune" not in text

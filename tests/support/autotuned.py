@@ -24,6 +24,9 @@ def config(block, skew=0, **options):
     return triton.Config({"BLOCK": block, "SKEW": skew}, **options)
 
 
+FOUR = [config(16), config(32), config(64), config(128)]
+
+
 @triton.jit
 def add_kernel(total_ptr, x_ptr, n, BLOCK: tl.constexpr, SKEW: tl.constexpr):
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

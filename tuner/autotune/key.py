@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.runtime import Autotuner, Heuristics, KernelInterface
 
+from tilefit.db.autotuned import autotuned_facts
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import Match
 from tilefit.db.records import DeviceId, Fields, KernelFacts, canonical, words
@@ -49,7 +50,8 @@ class Key(NamedTuple):
         by_digest: dict[str, triton.Config] = {}
         for config in configs:
             by_digest.setdefault(digest(stored(config)), config)
-        facts = facts_of(kernel_name(autotuner), problem, source_fingerprint(autotuner))
+        fingerprints = {VARIANT: source_fingerprint(autotuner)}
+        facts = autotuned_facts(kernel_name(autotuner), problem, fingerprints, triton.__version__)
         return cls(facts, problem, device, by_digest)
 
     def __str__(self) -> str:
@@ -71,14 +73,6 @@ class Key(NamedTuple):
 
     def is_settled_by(self, match: Match | None) -> bool:
         return match is not None and match.source != "nearest" and not match.stale and bool(self.allowed(match))
-
-
-def facts_of(name: str, problem: Fields, source: str) -> KernelFacts:
-    """Every integer is a size, so the nearest key may be any distance away."""
-    sizes = tuple(sorted(field for field, value in problem.items() if type(value) is int))
-    return KernelFacts(
-        name=name, batch=None, sizes=sizes, defaults={}, fingerprints={VARIANT: source}, triton=triton.__version__
-    )
 
 
 def kernel_name(autotuner: Autotuner) -> str:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from tilefit.db.autotuned import HOW_TO_TUNE
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import source_changed
-from tilefit.db.records import Race, minor_version, words
+from tilefit.db.records import KernelFacts, Race, minor_version, words
 from tilefit.kernels.core.arguments import map_tensors
 from tilefit.kernels.core.choice import Choice, deterministic, ranked
 from tilefit.kernels.core.device import Device
@@ -16,6 +17,7 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.plan import Unsupported, span
 from tilefit.kernels.core.program import plan_config
 
+from ..autotune.stored import StoredKey
 from ..results import label
 from ..workloads import Job
 
@@ -44,6 +46,27 @@ def explanation(job: Job, device: Device, catalog: Catalog, flags: Sequence[str]
         "stale": chosen.stale,
         "race": chosen.race and _evidence(chosen.race),
         "other_layouts": reason and {"config": fallback.config, "reason": reason},
+        "notes": notes,
+    }
+
+
+def autotuned_explanation(key: StoredKey, device: Device, catalog: Catalog) -> dict[str, Any]:
+    """For a kernel under `triton.autotune`. Only its program knows what pruning leaves."""
+    match = next(catalog.matches(key.facts, key.problem, device.id), None)
+    notes = ["Launches under `tilefit run` get it, unless the kernel's pruning removes it."] if match else []
+    if match and match.stale:
+        notes.append(_staleness(match.race, key.facts))
+    if not match or match.stale or match.source == "nearest":
+        notes.append(f"To tune this very key, {HOW_TO_TUNE}.")
+    return {
+        "op": key.facts.name,
+        "problem": dict(key.problem),
+        "device": device.name,
+        "config": match and dict(match.race.finalists[0].config),
+        "source": match.source if match else "triton",
+        "stale": bool(match and match.stale),
+        "race": match and _evidence(match.race),
+        "other_layouts": None,
         "notes": notes,
     }
 
@@ -93,10 +116,7 @@ def _notes(job: Job, device: Device, chosen: Choice, first: Choice, flags: Seque
             f"{words(first.config)} comes first, but its variant has not passed a race under Triton {release}."
         )
     if chosen.race and chosen.stale:
-        changed = source_changed(chosen.race, job.kernel.facts)
-        raced_under = minor_version(chosen.race.triton)
-        cause = "the kernel has changed" if changed else f"Triton is now {release}, not {raced_under}"
-        notes.append(f"The race is stale: {cause}.")
+        notes.append(_staleness(chosen.race, job.kernel.facts))
 
     # Each of these commands also does the work of those below it.
     problem = " ".join([job.op, label(job), *map(shlex.quote, flags)])
@@ -107,3 +127,8 @@ def _notes(job: Job, device: Device, chosen: Choice, first: Choice, flags: Seque
     elif chosen.stale:
         notes.append(f"To recheck it: tilefit tune --stale {problem}")
     return notes
+
+
+def _staleness(race: Race, kernel: KernelFacts) -> str:
+    upgrade = f"Triton is now {minor_version(kernel.triton)}, not {minor_version(race.triton)}"
+    return f"The race is stale: {'the kernel has changed' if source_changed(race, kernel) else upgrade}."

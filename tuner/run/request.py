@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tilefit.db.fallback import FallbackStore
     from tilefit.kernels.core.device import Device
 
+    from ..autotune.stored import StoredKey
     from ..service.actor_pool import ActorPool
     from ..workloads import Job
     from .session import Session
@@ -76,6 +77,18 @@ class Request:
                 f"write one, as in `{first.op} {label(first)}`"
             )
         return first
+
+    def autotuned_key(self) -> "StoredKey | None":
+        """The key that it names, if its operator is a kernel that was tuned under `triton.autotune`."""
+        from tilefit.kernels.custom import load_user_kernels
+
+        from ..autotune.stored import imported_fingerprints, stored_key
+        from ..workloads import parse_words
+
+        load_user_kernels(self.imports)
+        # A key's value may be a tuple's text, so commas separate nothing here.
+        fields = {**self.fields, **{key: ", ".join(values) for key, values in parse_words(self.words).items()}}
+        return stored_key(self._op_name or "", fields, self.db, imported_fingerprints() if self.imports else {})
 
     @contextlib.contextmanager
     def open(self) -> "Iterator[tuple[Session, FallbackStore, list[Job]]]":

@@ -1,7 +1,11 @@
 """The problems whose races predate this Triton release or the installed kernels."""
 
+import warnings
 from dataclasses import replace
 
+import triton
+
+from tilefit.db.autotuned import HOW_TO_TUNE, autotuned_kernels
 from tilefit.db.location import SHIPPED, Location, uses_shipped
 from tilefit.db.preference import preferred
 from tilefit.db.records import Race
@@ -14,28 +18,32 @@ from ..workloads.jobs import belongs, crossed
 from .session import race_key
 
 
-def _stale_jobs(location: Location, device: Device) -> list[Job]:
-    """The user's and the shipped ones, for this device and the kernels that are loaded."""
+def _stale_races(location: Location, device: Device) -> list[Race]:
+    """The user's and the shipped ones, for this device and the kernels that are loaded or autotuned."""
 
     def races(where: Location | None) -> list[Race]:
         if where is None or where.is_missing:
             return []
         stored = Store(where, read_only=True).races()
-        return [race for race in stored if race.device == device.id and race.kernel in KERNELS]
+        return [race for race in stored if race.device == device.id]
 
     shipped = Location(str(SHIPPED), SHIPPED) if uses_shipped() else None
-    facts = {name: kernel.facts for name, kernel in KERNELS.items()}
-    matches = preferred(races(location), races(shipped), facts)
-    return [job for match in matches if match.stale and (job := _job_of(match.race))]
+    own = races(location)
+    facts = autotuned_kernels(own, triton.__version__, {}) | {name: kernel.facts for name, kernel in KERNELS.items()}
+    return [match.race for match in preferred(own, races(shipped), facts) if match.stale]
 
 
 def select_stale(location: Location, device: Device, op: str | None, selected: list[Job] | None) -> list[Job]:
     """The stale ones among `selected`, or else all of `op`, or else all."""
-    stale = _stale_jobs(location, device)
+    races = _stale_races(location, device)
+    stale = [job for race in races if race.kernel in KERNELS and (job := _job_of(race))]
     if selected is not None:
         keys = set(map(race_key, stale))
         return [job for job in selected if race_key(job) in keys]
     if op is None:
+        if others := sorted({race.kernel for race in races} - KERNELS.keys()):
+            named = others[0] + (f" and {len(others) - 1} more have" if others[1:] else " has")
+            warnings.warn(f"tilefit: {named} stale races that this cannot recheck; {HOW_TO_TUNE}", stacklevel=1)
         return stale
     target = find(op)
     return [replace(job, op=target.op) for job in stale if belongs(job.kernel, job.problem, target)]

@@ -44,7 +44,7 @@ function coverageView(scope) {
         return tile(whole(count), status, meaning, count ? tone : "");
       }),
     ),
-    remedies(scope, stale, missing),
+    remedies(scope, missing),
     card(
       "Every shape, those that need work first",
       "A shape is a problem at any batch size. One command covers its batch sizes.",
@@ -64,14 +64,16 @@ function coverageView(scope) {
   ];
 }
 
-function remedies({ device, needs, op }, stale, missing) {
+function remedies({ device, needs, op }, missing) {
   const selectors = selectorsBut();
   const step = (purpose, ...parts) => block("stack tight", element("p", {}, purpose), command(...parts));
   const tune = ["tilefit tune", op && shellWord(op), selectors];
-  const reasons = [...new Set(withStatus(needs, "stale").map((need) => need.detail))].join("; ");
+  const stale = withStatus(needs, "stale").filter((need) => !need.subject.isAutotuned);
+  const reasons = [...new Set(stale.map((need) => need.detail))].join("; ");
   const usual = device.interprets ? "" : ", and each operator's usual ones";
   const steps = [
-    stale > 0 && step(`Recheck the stale ones: ${reasons}.`, ...tune, "--stale"),
+    stale.length > 0 && step(`Recheck the stale ones: ${reasons}.`, ...tune, "--stale"),
+    needs.some((need) => need.subject.isAutotuned && need.status !== "tuned") && element("p", {}, TUNING_IN_PLACE),
     missing > 0 && selectors && step("Tune the rest.", ...tune),
     !selectors &&
       step("See what a model needs, by its name or its config.json.", "tilefit report --model deepseek-v3 --tp 8"),

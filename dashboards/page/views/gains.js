@@ -14,16 +14,20 @@ const selectorsBut = (...omitted) =>
     .flat()
     .join(" ");
 
+const TUNING_IN_PLACE = "To tune a kernel under triton.autotune, run its program under tilefit run --tune.";
+
 function nothingTimed({ op }) {
   const named = op ? shellWord(op) : !selectorsBut() && "--suite";
   return [
     answer(`Nothing${selectorsBut() && " of this selection"} has been timed on this device${op ? ` for ${op}` : ""}.`),
-    card(
-      "Tune, time against other kernels, and report again",
-      null,
-      command("tilefit tune", named, selectorsBut()),
-      command("tilefit bench", named, selectorsBut("--engine")),
-    ),
+    DATA.subjects.some((subject) => subject.op === op && subject.isAutotuned)
+      ? note(TUNING_IN_PLACE)
+      : card(
+          "Tune, time against other kernels, and report again",
+          null,
+          command("tilefit tune", named, selectorsBut()),
+          command("tilefit bench", named, selectorsBut("--engine")),
+        ),
   ];
 }
 

@@ -1,9 +1,15 @@
-import pytest
+import dataclasses
 
+import pytest
+import triton
+from autotuned import FOUR, config, tuned_add
+
+from tilefit.db.records import Cost, Finalist, Race, Run
 from tilefit.db.store import Store
+from tilefit.kernels.core.device import default_torch_device, identify
 from tilefit.kernels.core.operator import forget
 from tilefit.tuner import patch_triton
-from tilefit.tuner.autotune import first_call, workers
+from tilefit.tuner.autotune import first_call, key, workers
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,3 +43,26 @@ def searches(database):
         return [store.searches(race_id=race.id)[0].trials for race in store.races()]
 
     return read
+
+
+@pytest.fixture
+def store(database, restart):
+    def add_race(n, *blocks, **changes):
+        device = identify(default_torch_device()).id
+        run = Run(kind="tune", device=device, versions={})
+        source = key.source_fingerprint(tuned_add(FOUR))
+        race = Race(
+            run_id=run.id,
+            kernel="autotuned.add_kernel",
+            problem={"n": n, "dtypes": "fp32/fp32"},
+            device=device,
+            triton=triton.__version__,
+            finalists=tuple(Finalist(key.stored(config(block)), 5.0, 0.0, source) for block in blocks),
+            heuristic_us=None,
+            cost=Cost(0),
+            offered=tuple(key.digest(key.stored(each)) for each in FOUR),
+        )
+        Store(database).add([run, dataclasses.replace(race, **changes)])
+        restart(tune=False)
+
+    return add_race

@@ -1,44 +1,16 @@
 """What `tilefit run` does with stored races."""
 
-import dataclasses
 import runpy
 
 import pytest
 import torch
-import triton
-from autotuned import add, add_kernel, config, tuned_add
+from autotuned import FOUR, add, add_kernel, config, tuned_add
 from triton.runtime.errors import OutOfResources
 
-from tilefit.db.records import Cost, Finalist, Race, Run
 from tilefit.db.store import Store
-from tilefit.kernels.core.device import default_torch_device, identify
 from tilefit.tuner.autotune import key
 
 pytestmark = pytest.mark.kernel
-FOUR = [config(16), config(32), config(64), config(128)]
-
-
-@pytest.fixture
-def store(database, restart):
-    def add_race(n, *blocks, **changes):
-        device = identify(default_torch_device()).id
-        run = Run(kind="tune", device=device, versions={})
-        source = key.source_fingerprint(tuned_add(FOUR))
-        race = Race(
-            run_id=run.id,
-            kernel="autotuned.add_kernel",
-            problem={"n": n, "dtypes": "fp32/fp32"},
-            device=device,
-            triton=triton.__version__,
-            finalists=tuple(Finalist(key.stored(config(block)), 5.0, 0.0, source) for block in blocks),
-            heuristic_us=None,
-            cost=Cost(0),
-            offered=tuple(key.digest(key.stored(each)) for each in FOUR),
-        )
-        Store(database).add([run, dataclasses.replace(race, **changes)])
-        restart(tune=False)
-
-    return add_race
 
 
 def choice(n, configs=FOUR, dtype=torch.float32, **options):
