@@ -7,6 +7,11 @@ from .records import Fields, KernelFacts, Race, recency
 HOW_TO_TUNE = "run its program under `tilefit run --tune`"
 
 
+def is_autotuned(name: str) -> bool:
+    """They are named `module.function`, and every other kernel's name is an identifier."""
+    return "." in name
+
+
 def autotuned_facts(name: str, problem: Fields, fingerprints: Mapping[str, str], triton: str) -> KernelFacts:
     """Every integer is a size, so the nearest key may be any distance away."""
     sizes = tuple(sorted(field for field, value in problem.items() if type(value) is int))

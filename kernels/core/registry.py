@@ -3,7 +3,7 @@
 import difflib
 from typing import NamedTuple
 
-from tilefit.db.autotuned import HOW_TO_TUNE
+from tilefit.db.autotuned import HOW_TO_TUNE, is_autotuned
 from tilefit.db.records import Fields
 
 from .spec import Kernel
@@ -35,7 +35,7 @@ def find(name: str) -> Target:
         return OPERATORS[name]
     if name in KERNELS:
         return Target(name, KERNELS[name], {})
-    if "." in name:
+    if is_autotuned(name):
         raise ValueError(f"there is no operator {name!r}; to tune a kernel under triton.autotune, {HOW_TO_TUNE}")
     similar = difflib.get_close_matches(name, [*OPERATORS, *KERNELS], n=1)
     advice = f"did you mean {similar[0]}?" if similar else "`tilefit ops` lists them."

@@ -108,7 +108,8 @@ def test_value_goes_first_and_rows_are_only_data(item, tmp_path):
     store, marker, notes = Store(), tmp_path / "evaluated", []
     code = f"open({str(marker)!r}, 'w')"
     nonsense = [item(1)._replace(problem=code), item(code), item("1,2"), item(-1), item(2**30, 2**30), item([1])]
-    strangers = [item(1)._replace(kernel="os.system"), item(1)._replace(device=item(1).device._replace(name="other"))]
+    unknown = [item(1)._replace(kernel=name) for name in ("unloaded", "os.system")]
+    strangers = [*unknown, item(1)._replace(device=item(1).device._replace(name="other"))]
     wanted = {item(1): 1, item(1, 16): 1000, item(100, 4): 20, item(96, 4): 10}
     report(store.location, wanted | dict.fromkeys(nonsense + strangers, 5))
 
@@ -117,7 +118,7 @@ def test_value_goes_first_and_rows_are_only_data(item, tmp_path):
 
     assert [(each.problem["m"], each.problem["k"]) for each in results] == [(1, 16), (100, 4), (1, 8)]
     states = {entry.item: entry.state for entry in Queue(store).entries(item(1).device)}
-    assert states == dict.fromkeys(wanted, "done") | dict.fromkeys(nonsense, "failed") | {strangers[0]: "open"}
+    assert states == dict.fromkeys(wanted, "done") | dict.fromkeys(nonsense, "failed") | dict.fromkeys(unknown, "open")
     assert sum("passing over" in note for note in notes) == len(nonsense)
     assert notes[-1].startswith("Left open: 1 of kernels that are not loaded")
     assert not marker.exists()

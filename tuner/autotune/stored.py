@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.runtime import Autotuner
 
-from tilefit.db.autotuned import autotuned_facts, autotuned_kernels
+from tilefit.db.autotuned import autotuned_facts, autotuned_kernels, is_autotuned
 from tilefit.db.location import Where
 from tilefit.db.records import Fields, KernelFacts, words
 from tilefit.db.store import readable_stores
@@ -34,7 +34,7 @@ def imported_fingerprints() -> dict[str, str]:
 
 def stored_key(name: str, given: Mapping[str, Any], db: Where, imported: Mapping[str, str]) -> StoredKey | None:
     """None unless `name` was tuned under `triton.autotune`. Fields that its races leave in no doubt may be omitted."""
-    if "." not in name:
+    if not is_autotuned(name):
         return None
     races = [race for store in readable_stores(db).values() for race in store.races(kernel=name) if race.offered]
     if not races:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from tilefit.db import rows
+from tilefit.db.autotuned import is_autotuned
 from tilefit.db.demand import Item
 from tilefit.db.errors import DatabaseError, SetupError
 from tilefit.db.lookup import Catalog
@@ -140,7 +141,8 @@ class QueueTuner:
         kernels = [entry.item.kernel for entry in self._client.queue().entries(self._device) if entry.state == "open"]
         if leased := sum(kernel in KERNELS for kernel in kernels):
             self._note(f"Left open: {leased:,} leased by other workers. A lost worker's are free after {LEASE_S} s.")
-        if unknown := len(kernels) - leased:
+        # An autotuned kernel's key is in the queue only as its program's lock.
+        if unknown := sum(kernel not in KERNELS and not is_autotuned(kernel) for kernel in kernels):
             self._note(f"Left open: {unknown:,} of kernels that are not loaded; name their modules with --import.")
 
     def _watch_gpu(self, idle: bool) -> None:
