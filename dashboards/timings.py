@@ -23,6 +23,7 @@ class Timing:
     device: DeviceId
     triton: str
     method: str
+    is_race: bool
     subject: Subject
     config: Fields
     us: float
@@ -50,6 +51,7 @@ def of_race(race: Race, run: Run, subject: Subject) -> Timing:
         device=race.device,
         triton=race.triton,
         method=run.timing,
+        is_race=True,
         subject=subject,
         config=winner.config,
         us=winner.us,
@@ -86,6 +88,7 @@ def of_benchmarks(benchmarks: Iterable[Benchmark], runs: Mapping[str, Run], subj
             device=run.device,
             triton=run.versions.get("triton", ""),
             method=run.timing,
+            is_race=False,
             subject=subject,
             config=ours.config or {},
             us=ours.us,

@@ -93,7 +93,10 @@ def _summary(found: "Comparison") -> str:
     ]
     if found.by_other_method:
         counts.append(f"{found.by_other_method} not compared because A and B were timed by different methods")
-    return f"{', '.join(counts)}."
+    summary = f"{', '.join(counts)}."
+    if mixed := sum(change.before.is_race != change.after.is_race for change in found.changes):
+        summary += f" In {mixed}, a time from `tune` meets one from `bench`, and those can differ with nothing changed."
+    return summary
 
 
 COMMANDS = [compare]

@@ -78,6 +78,11 @@ def test_a_regression_past_the_threshold_exits_1(tilefit, results):
     assert (change["before"]["us"], change["after"]["us"], change["regression"]) == (10, 12, True)
 
 
+def test_a_race_set_against_a_benchmark_is_pointed_out(tilefit, results):
+    assert "In 1, a time from `tune` meets one from `bench`" in tilefit("compare tune 1111").out
+    assert "`tune`" not in tilefit("compare latest previous").out
+
+
 def test_the_manuals_ci_recipe_benchmarks_the_baselines_winners(tilefit, results, database):
     manual = (Path(__file__).parents[2] / "docs/reports.md").read_text()
     prepare, bench, compare = re.findall(r"^tilefit (.* --db ci\.sqlite)$", manual, re.MULTILINE)
