@@ -84,7 +84,8 @@ def _print_step(step: Mapping[str, Any]) -> None:
 
 def _print_totals(steps: Sequence[Mapping[str, Any]]) -> None:
     def share(step: Mapping[str, Any], source: str) -> str:
-        return f"{sum(part['share'] for part in step['parts'] if part['source'] == source):.0%}"
+        total = sum(part["share"] for part in step["parts"] if part["source"] == source)
+        return "<1%" if 0 < total < 0.01 else f"{total:.0%}"
 
     headers = ["phase", "tokens", "µs", "of limit", *_MARKS]
     rows = (
