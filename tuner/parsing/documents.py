@@ -1,5 +1,6 @@
 """Reads JSON and YAML that came from anywhere, within limits that keep a bad file from stalling the process."""
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -8,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from .values import shown
+from .values import located, require_plain_list, shown
 
 MAX_DEPTH = 32
 _MAX_YAML_VALUES = 200_000
@@ -70,7 +71,7 @@ def load_yaml(text: str) -> tuple[list[Any], dict[int, Lines]]:
         loader, documents = _YamlLoader(text), []
         while loader.check_node():
             node = loader.get_node()
-            _check_keys(node)
+            _check_slips(node)
             documents.append(loader.construct_document(node))
         return [document for document in documents if document is not None], loader.lines
     except RecursionError:  # Aliases can nest without end.
@@ -81,11 +82,14 @@ def load_yaml(text: str) -> tuple[list[Any], dict[int, Lines]]:
         raise ValueError(_TOO_DEEP if "nesting depth" in reason else f"it is not valid YAML: {reason}") from None
 
 
-def _check_keys(node: yaml.Node) -> None:
-    """Refuses a key that is repeated, and one that a comma has cut off the value before it."""
+def _check_slips(node: yaml.Node) -> None:
+    """Refuses a key that is repeated, a value that a comma has cut, and entries that a stray quote has swallowed."""
+    if isinstance(node, yaml.ScalarNode) and node.style in ('"', "'") and node.end_mark.line > node.start_mark.line:
+        if re.search(r"\s- [^:=]{1,100}[:=]", node.value):
+            raise ValueError(f"line {node.start_mark.line + 1} opens a quote that takes in the next entry")
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _check_keys(item)
+            _check_slips(item)
     if not isinstance(node, yaml.MappingNode):
         return
     seen = set()
@@ -99,7 +103,20 @@ def _check_keys(node: yaml.Node) -> None:
         if name in seen and name != "<<":
             raise ValueError(f"line {line}: {shown(name)} is given twice in one mapping")
         seen.add(name)
-        _check_keys(value)
+        if isinstance(value, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in value.value):
+            if ", " in (typed := _as_typed(value.value)):  # Brackets make [7,168] a list.
+                with located(f"line {line}"):
+                    require_plain_list(name, typed)
+        _check_slips(value)
+
+
+def _as_typed(items: list[yaml.ScalarNode]) -> str:
+    """A list's text, with a space after each comma but those between two bare values that touch it."""
+    text = [item.value for item in items[:1]]
+    for before, item in itertools.pairwise(items):
+        touches = item.start_mark.index == before.end_mark.index + 1 and not (before.style or item.style)
+        text += ["," if touches else ", ", item.value]
+    return "".join(text)
 
 
 def _require_modest(text: str) -> None:

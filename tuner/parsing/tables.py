@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -24,6 +25,8 @@ _NUMBERS = {
     )
     for point, group in (".,", ",.")
 }
+
+_logger = logging.getLogger(__name__)
 
 Row = dict[str, str | None]
 """The cell of each named column, or None where the line ends before it."""
@@ -48,12 +51,16 @@ def read_table(text: str, column_of: Callable[[str], str], is_known: Callable[[s
 
     def is_header(filled: list[str]) -> bool:
         """Whether it repeats the main header, or most of its cells are known titles."""
-        if _COMMENT.match(filled[0]) or any(map(str.isdigit, filled)):
-            return False
         titles = list(map(column_of, filled))
+        if _COMMENT.match(filled[0]):  # Where the main header has a #, so may the others.
+            is_style = bool(_COMMENT.match(lines[main_line - 1].lstrip()))
+            return is_style and sum(map(is_known, titles)) >= max(2, sum(map(is_known, main)) - 1)
+        if any(map(str.isdigit, filled)):
+            return False
         return titles == list(filter(None, main)) or sum(map(is_known, titles)) > max(1, len(titles) / 2)
 
     header: list[str] = []
+    untitled: set[int] = set()
     for line, last, cells in _split(lines, delimiter):
         if last > line and not _is_one_row(lines[line - 1 : last], delimiter, len(main)):
             raise ValueError(f"line {line} opens a quote and does not close it")
@@ -67,17 +74,22 @@ def read_table(text: str, column_of: Callable[[str], str], is_known: Callable[[s
                 raise ValueError(f"line {line} has two columns for {repeated[0]}")
             table.columns.extend(column for column in known if column not in table.columns)
         elif _COMMENT.match(filled[0]):
-            if header and re.match(r"#[^#\s]", cells[0]) and not is_known(header[0]) and holds_numbers(filled[1:]):
+            is_label = header and not any(map(is_known, header[cells.index(filled[0]) :][:1]))
+            if is_label and re.match(r"#[^#\s]", filled[0]) and holds_numbers(filled[1:]):
                 raise ValueError(
-                    f"line {line} starts with {shown(cells[0])}, which may be a label or a comment; "
+                    f"line {line} starts with {shown(filled[0])}, which may be a label or a comment; "
                     "remove the # to keep the row, or put a space after it to leave the row out"
                 )
         elif _TOTAL.fullmatch(filled[0]):
             continue
         elif header:
             table.rows[line] = _row(line, cells, header, delimiter)
+            # Before the first title they are row numbers, as pandas writes them.
+            untitled |= {at + 1 for at, cell in enumerate(cells) if cell and not header[at] and any(header[:at])}
         elif holds_numbers(filled):
             raise ValueError(f"line {line} looks like a row, but is above the header on line {main_line}")
+    if untitled:
+        _logger.warning(f"ignoring column {', '.join(map(str, sorted(untitled)))}, which has no title")
     return table
 
 
@@ -98,9 +110,10 @@ def holds_numbers(cells: list[str]) -> bool:
 def _row(line: int, cells: list[str], header: list[str], delimiter: str) -> Row:
     if any(cells[len(header) :]):
         raise ValueError(f"line {line} has more cells than its header")
-    for pair in itertools.pairwise(cells if delimiter == "," else ()):
-        if cut := CUT_NUMBER.fullmatch(",".join(pair)):
-            raise ValueError(f"line {line}: commas separate cells, so write {cut[0]} without one")
+    for pair in itertools.pairwise(cells if delimiter in ", " else ()):
+        if CUT_NUMBER.fullmatch(",".join(pair)):
+            marks = "commas" if delimiter == "," else "spaces"
+            raise ValueError(f"line {line}: {marks} separate cells, so write {delimiter.join(pair)} without one")
     return {column: cell for column, cell in itertools.zip_longest(header, cells) if column}
 
 
@@ -123,7 +136,11 @@ def _is_one_row(lines: list[str], delimiter: str, columns: int) -> bool:
         cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         return False
-    return not any("\n" in cell and cell.count(delimiter) >= max(1, columns - 1) for cell in cells)
+    broken = (cell for cell in cells if "\n" in cell)
+    return not any(
+        cell.count(delimiter) >= max(1, columns - 1) or holds_numbers(cell.partition("\n")[2].split(delimiter))
+        for cell in broken
+    )
 
 
 def _main_header(

@@ -11,6 +11,7 @@ from tilefit.db.settings import BOOLEANS
 
 CUT_NUMBER = re.compile(r"\b[1-9]\d{0,2},0\d\d\b")
 """A comma that can only mark thousands, since nobody pads the next value with a zero."""
+THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 _DTYPES = {
     "bfloat16": "bf16",
@@ -71,6 +72,21 @@ def as_list(key: str, values: Any) -> list[Any]:
 def powers_of_two(text: str) -> bool:
     """Whether digits between commas are all powers of two, and so more likely a list than one number."""
     return all(int(each).bit_count() == 1 and not each.startswith("0") for each in text.split(","))
+
+
+def require_plain_list(key: str, text: str) -> None:
+    """Refuses a list in which a comma may mark thousands: in a round size, or where other commas have a space."""
+    runs = re.split(r",\s+", text)
+    for run in runs:
+        if THOUSANDS.fullmatch(run) and not powers_of_two(run):
+            if runs[1:] or int(run.replace(",", "")[-9:]) % 64 == 0:
+                raise ambiguous(key, run)
+
+
+def ambiguous(key: str, text: str) -> ValueError:
+    return ValueError(
+        f"{key} is {shown(text)}, which may be one number or several; leave its commas out, or put a space after each"
+    )
 
 
 def whole_number(key: str, value: Any) -> int:

@@ -92,14 +92,18 @@ def _decimal_point(times: dict[int, str], usual: str) -> str:
     """The mark under which most times are numbers. If both do as well, times must not hold the less usual one."""
     other = "." if usual == "," else ","
     readable = {point: sum(number_in(us, point) is not None for us in times.values()) for point in (usual, other)}
-    if readable[usual] == readable[other]:
+    point = max(readable, key=readable.__getitem__)
+    # Among decimal commas, a point may be a typed decimal one, unless some time has both marks.
+    has_doubtful_points = point == "," and not any("." in us and "," in us for us in times.values())
+    if readable[usual] == readable[other] or has_doubtful_points:
+        mark = "." if point == "," else ","
         for line, us in times.items():
-            if other in us and number_in(us, other) is not None:
+            if mark in us and None not in (number_in(us, "."), number_in(us, ",")):
                 raise ValueError(
-                    f"line {line}: us is {us}, whose {other!r} may mark thousands or decimals; "
-                    f"write decimals with {usual!r}, and thousands without a mark"
+                    f"line {line}: us is {us}, whose {mark!r} may mark thousands or decimals; "
+                    f"write decimals with {point!r}, and thousands without a mark"
                 )
-    return max(readable, key=readable.__getitem__)
+    return point
 
 
 def _values(cells: dict[str, str], prefix: str, point: str) -> Frozen:

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 from tilefit.kernels.core.registry import KERNELS, OPERATORS, Target, find
 
 from ..parsing.documents import unique_keys
-from ..parsing.values import CUT_NUMBER, as_list, parse_words, powers_of_two, shown
+from ..parsing.values import (
+    CUT_NUMBER,
+    THOUSANDS,
+    ambiguous,
+    as_list,
+    parse_words,
+    powers_of_two,
+    require_plain_list,
+    shown,
+)
 from .jobs import Job, crossed, merged, require_few
 
 _SYNONYMS = {
@@ -23,7 +32,6 @@ _SYNONYMS = {
 }
 _OWN_KEYS = {"op", "kernel", "problem", "count", "missed", "alternative"}
 _REMARKS = {"name", "layer", "layers", "model", "note", "notes", "comment", "comments", "description"}
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 _logger = logging.getLogger(__name__)
 
@@ -48,7 +56,7 @@ def unwrapped(document: Any) -> list[tuple[str | None, Any]]:
             return [(op, entry) for op, entries in document.items() for entry in listed(entries)]
         lists = [value for value in document.values() if isinstance(value, list)]
         if len(lists) == 1 and known_columns().isdisjoint(column_of(str(key)) for key in document):
-            if others := [key for key, value in document.items() if isinstance(value, dict)]:
+            if others := [key for key, value in document.items() if value is not lists[0] and key not in _REMARKS]:
                 _logger.warning(f"ignoring {shown(others)} in the workload: only its list is read")
             document = lists[0]
     return [(None, entry) for entry in listed(document)]
@@ -115,28 +123,20 @@ def _jobs_of(entry: Entry, default: Target | None, ignored: set[str]) -> list[Jo
 
 
 def _words(text: str) -> dict[str, list[str]]:
-    """Commas make lists here, so only a round size such as k=7,168 is in doubt."""
     fields = parse_words([text])
     for key, values in fields.items():
-        joined = ",".join(values)
-        if _THOUSANDS.fullmatch(joined) and joined in text and not powers_of_two(joined):
-            if int("".join(values)[-9:]) % 64 == 0:
-                raise _ambiguous(key, joined)
+        if typed := re.search(r",\s*".join(map(re.escape, values)), text):
+            require_plain_list(key, typed[0])
     return fields
 
 
 def _require_unambiguous(key: str, value: Any) -> None:
-    if isinstance(value, str) and _THOUSANDS.fullmatch(text := value.strip()):
-        if text.count(",") == 1 or not powers_of_two(text):
-            raise _ambiguous(key, text)
+    if isinstance(value, str):
+        if THOUSANDS.fullmatch(text := value.strip()) and (text.count(",") == 1 or not powers_of_two(text)):
+            raise ambiguous(key, text)
+        require_plain_list(key, text)
     elif isinstance(value, list) and (cut := CUT_NUMBER.search(",".join(map(str, value)))):
         raise ValueError(f"{key}: commas separate values, so write {cut[0]} without one")
-
-
-def _ambiguous(key: str, text: str) -> ValueError:
-    return ValueError(
-        f"{key} is {shown(text)}, which may be one number or several; leave its commas out, or put a space after each"
-    )
 
 
 def _count(value: Any) -> float:

@@ -82,6 +82,7 @@ def test_a_repeated_config_gets_its_median_unless_it_ever_failed(saved):
         ("problem.m,knob.x,us\n1,2\n", "line 2 has no cell for us"),
         ("problem.m,knob.x,us\n1,2,3\n,4,5\n", "line 3 has no problem values"),
         ("problem.m;knob.x;us\n1;16;6.215\n1;32;7.050\n", "line 2: us is 6.215, whose '.' may mark thousands"),
+        ("problem.m;knob.x;us\n1;16;6.215\n1;32;7,05\n", "line 2: us is 6.215, whose '.' may mark thousands"),
         ("problem.m\tknob.x\tus\n1\t16\t950\n1\t32\t7,050\n", "line 3: us is 7,050, whose ',' may mark thousands"),
         ('knob.x,us,note\n1,2,"cold\n2,3,\n', "line 2 opens a quote"),
         ("problem.dtype,knob.x,us\nfp8,1,2\nfp8;2;3\n", "line 3 has no cell for knob.x"),

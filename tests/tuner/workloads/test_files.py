@@ -84,6 +84,7 @@ def test_a_note_added_in_another_encoding(read):
         ("{m: '128,256,512'}", [128, 256, 512]),
         ("{m: '7, 168'}", [7, 168]),
         ("{m: [7,168]}", [7, 168]),
+        ("{m: [1,128, 256]}", [1, 128, 256]),
         ("m=1,128", [1, 128]),
         ("m=50,100,200", [50, 100, 200]),
         ("m=7, 168", [7, 168]),
@@ -115,6 +116,19 @@ def test_columns_of_no_operator_are_reported_and_passed_over(read, caplog):
     assert "owner" in caplog.text
 
 
+def test_values_without_a_title_or_beside_the_list_are_reported(read, caplog):
+    assert read("pandas.csv", ",op,m,n,k\n0,int8_scaled_mm,16,512,256") == EXPECTED[1:] and not caplog.text
+    assert read("untitled.csv", "op,m,n,k,\nint8_scaled_mm,16,512,256,5") == EXPECTED[1:]
+    assert read("beside.json", json.dumps({"name": "a", "repeat": 100, "problems": [SECOND]})) == EXPECTED[1:]
+    assert "column 5, which has no title" in caplog.text and "['repeat']" in caplog.text
+
+
+@pytest.mark.parametrize(("mark", "second"), [("# ", (2, 32, 16)), ("", (2, 16, 32))])
+def test_a_commented_header_counts_where_the_first_is_commented_too(read, mark, second):
+    found = read("two.csv", f"{mark}op,m,n,k\nbmm_fp8,1,8,8\n# op,m,k,n\nbmm_fp8,2,16,32")
+    assert [problem for _, problem, _ in found] == [(1, 8, 8), second]
+
+
 ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 REFUSED = {
     "empty.csv": ("\n", "holds no problems"),
@@ -133,6 +147,16 @@ REFUSED = {
     "last-quote.csv": ('op,m,n,k,note,count\nbmm_fp8,1,8,8,"qkv,5', "line 2 opens a quote"),
     "two-quotes.csv": ('op,m,n,k,note\nbmm_fp8,1,8,8,"qkv\nbmm_fp8,2,8,8,"o"\n', "line 2 opens a quote"),
     "hash-label.csv": ("layer,op,m,n,k\n#1,bmm_fp8,1,8,8\nlast,bmm_fp8,2,8,8", "line 2 starts with '#1'"),
+    "hash-label.md": ("| layer | op | m | n | k |\n| #1 | bmm_fp8 | 1 | 8 | 8 |", "line 2 starts with '#1'"),
+    "closed-later.csv": ('op,m,n,k,note\nbmm_fp8,1,8,8,"qkv\nbmm_fp8,2,8,8"\n', "line 2 opens a quote"),
+    "closed-later.yaml": (
+        '- op: bmm_fp8\n  note: "qkv\n- op: bmm_fp8\n  note: o"\n  m: 1',
+        "line 2 opens a quote that takes in the next entry",
+    ),
+    "spaced.txt": ("op m n k count\nbmm_fp8 16 4 096 7168", "line 2: spaces separate cells, so write 4 096"),
+    "listed.yaml": ("- op: bmm_fp8\n  k: [7,168, 14,336]", "line 2: k is '7,168', which may be one"),
+    "unbracketed.yaml": ("- {op: bmm_fp8, m: '512, 1,500', n: 8, k: 8}", "line 1: m is '1,500', which may be one"),
+    "spaced-words.yaml": ("- bmm_fp8 m=512, 1,500 n=8 k=8", "line 1: m is '1,500', which may be one"),
     "formula.csv": (PLAIN + "#REF!,1,8,8\n", "line 4: .*#ref!"),
     "sorted.csv": ("bmm_fp8,1,8,8\n" + PLAIN, "line 1 looks like a row, but is above the header on line 2"),
     "two-delimiters.csv": ("op;m;n;k\nbmm_fp8;1;8;8\n" + PLAIN, "line 2 looks like a row"),
@@ -141,7 +165,8 @@ REFUSED = {
     "thousands.yaml": ("# sizes\n- op: bmm_fp8\n  m: 1\n  n: 8\n  k: 7,168", "line 5: k is '7,168', which may be one"),
     "thousands.json": (json.dumps([FIRST | {"n": "128,256"}]), "entry 1: n is '128,256', which may be one"),
     "words.yaml": ("- bmm_fp8 m=1 n=8 k=8\n- bmm_fp8 m=1 n=8 k=7,168", "line 2: k is '7,168', which may be one"),
-    "cut.yaml": ("- {op: bmm_fp8, m: [1, 2,048], n: 8, k: 8}", "line 1: m: .* write 2,048 without one"),
+    "cut-apart.yaml": ("- {op: bmm_fp8, m: [1, 2,048], n: 8, k: 8}", "line 1: m is '2,048', which may be one"),
+    "cut.yaml": ("- {op: bmm_fp8, m: [1,2,048], n: 8, k: 8}", "line 1: m: .* write 2,048 without one"),
     "flow-list.yaml": ("- {op: bmm_fp8, m: 1,16,64, n: 8, k: 8}", "line 1: '16' has no value"),
     "no-space.yaml": ("- {op: bmm_fp8, m: 1, n: 8, k: 8, count:5}", "line 1: 'count:5' has no value"),
     "same-op.yaml": ("bmm_fp8: m=1 n=8 k=8\nbmm_fp8: m=2 n=8 k=8", "line 2: 'bmm_fp8' is given twice"),

@@ -22,14 +22,15 @@ def typed(number, rng, marks=",. '"):
 
 def table(rows, rng):
     delimiter, lines, header = rng.choice(",;\t|"), rng.choice([[], ["Shapes of 2 models", ""]]), []
+    margin = rng.choice(["", "", delimiter])
     for number, row in enumerate(rows):
         if not header or rng.random() < 0.2:
             header = rng.sample(["layer", "op", *KEYS], 6)
-            lines.append(delimiter.join(rng.choice([title, title.upper(), f" {title} "]) for title in header))
+            lines.append(margin + delimiter.join(rng.choice([title, title.upper(), f" {title} "]) for title in header))
         label = rng.choice(["qkv"] * 6 + [f"#{number}", '"qkv', '"o"', 'down"', "average", "", "-"])
         numbers = {key: typed(value, rng) for key, value in row.items()}
         cells = {key: f'"{text}"' if delimiter in text else text for key, text in numbers.items()}
-        lines.append(delimiter.join((cells | {"op": OP, "layer": label})[title] for title in header))
+        lines.append(margin + delimiter.join((cells | {"op": OP, "layer": label})[title] for title in header))
         lines += rng.choice([[], [], [""], ["# done, for now"], [delimiter * 5]])
     return "table.csv", lines
 
@@ -81,6 +82,37 @@ def test_workloads(write, tmp_path):
         name, lines = write(rows, rng)
         if jobs := outcome(tmp_path / name, lines, rng, lambda path: select(workload=path)):
             assert {(job.problem.m, job.problem.n, job.problem.k): job.count for job in jobs} == meant, lines
+            accepted += 1
+    assert FILES / 10 < accepted < FILES
+
+
+def test_lists_of_sizes(tmp_path):
+    rng, accepted = random.Random(0), 0
+    for _ in range(FILES):
+        sizes = rng.sample(SIZES, rng.randint(2, 4))
+        listed = ", ".join(f"{size:,}" if rng.random() < 0.3 else str(size) for size in sizes)
+        entry = rng.choice([f"m: [{listed}]\n  n: 8\n  k: 8", f"m: {listed}\n  n: 8\n  k: 8", f"m={listed} n=8 k=8"])
+        if jobs := outcome(tmp_path / "a.yaml", [f"{OP}:", f"- {entry}"], rng, lambda path: select(workload=path)):
+            assert [job.problem.m for job in jobs] == sizes, entry
+            accepted += 1
+    assert FILES / 10 < accepted < FILES
+
+
+def test_recordings(tmp_path, caplog):
+    rng, accepted = random.Random(0), 0
+    for _ in range(FILES):
+        counts = {m: rng.choice(SIZES) for m in rng.sample(SIZES, 3)}
+        # The first row stays whole, since a recording with none is refused as empty.
+        edited = {m: typed(count, rng, marks=", ") for m, count in [*counts.items()][1:]}
+        rows = (
+            f'{{"op": "{OP}", "problem": {{"m": {m}, "n": 8, "k": 8}}, "count": {count}}}'
+            for m, count in (counts | edited).items()
+        )
+        lines = ['{"format": "tilefit-traffic", "version": 1}', *rows, ""]
+        caplog.clear()
+        jobs = outcome(tmp_path / "a.jsonl", lines, rng, lambda path: select(workload=path))
+        if jobs and "damaged" not in caplog.text:
+            assert {job.problem.m: job.count for job in jobs} == counts, lines
             accepted += 1
     assert FILES / 10 < accepted < FILES
 
