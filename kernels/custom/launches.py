@@ -34,6 +34,11 @@ class Launcher:
 
         return launch
 
+    def run(self, /, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
+        """What `kernel[grid](...)` is short for in Triton."""
+        if not warmup:
+            self[grid](*args, **keywords)
+
     def _launch(self, grid: Any, positional: dict[str, Any], keywords: dict[str, Any]) -> None:
         pass
 

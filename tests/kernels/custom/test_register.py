@@ -88,6 +88,16 @@ def test_empty_like_keeps_the_strides_that_the_wrapper_relies_on(x):
     assert out.stride() == (1, 20) and torch.equal(out, x.T * 2)
 
 
+def test_a_wrapper_may_launch_with_run(x):
+    def by_run(kernel, x):
+        out = torch.empty_like(x)
+        for factor, warmup in ((2.0, False), (3.0, True)):
+            kernel.run(x, out, x.numel(), factor, grid=(4,), warmup=warmup)
+        return out
+
+    assert torch.equal(registered(by_run)(x), x * 2)
+
+
 def test_a_returned_view_and_a_workspace(x):
     def twice(kernel, x):
         spare = x.new_empty(kernel.config["BLOCK"] + x.numel())[kernel.config["BLOCK"] :]
