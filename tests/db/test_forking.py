@@ -78,3 +78,32 @@ def test_a_child_finishes_reading_a_large_database(database, monkeypatch):
         return found + sources(catalog, range(3, 20))
 
     assert in_forked_child(look_up) == ["user"] * 18
+
+
+FORK_IN_A_FIRST_LAUNCH = """
+import os, signal, threading, time, torch
+from tilefit.db.location import Location
+from tilefit.kernels import shuffle_rows
+
+def launch():
+    return shuffle_rows(torch.eye(2).half(), torch.tensor([1, 0], dtype=torch.int32), (2, 2)).tolist()
+
+def slowly(location, write):
+    reading.set()
+    time.sleep(0.2)
+    return connect(location, write=write)
+
+connect, Location.connect, reading = Location.connect, slowly, threading.Event()
+threading.Thread(target=launch).start()
+reading.wait()
+if not os.fork():
+    signal.alarm(60)
+    print(launch(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_child_can_launch_after_a_fork_in_another_threads_first_launch(python, database):
+    filled(database, race())
+    assert python("-c", FORK_IN_A_FIRST_LAUNCH, TRITON_INTERPRET="1") == "[[0.0, 1.0], [1.0, 0.0]]\n"

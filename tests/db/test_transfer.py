@@ -199,6 +199,7 @@ def test_moving_results_needs_no_recent_sqlite(exported, database, tmp_path, db,
     monkeypatch.setattr(sqlite3, "connect", traced)
     assert "Added 3 races, 6 trials, 2 benchmarks" in db("import", exported)[1]
     assert "Wrote 3 races" in db("export", tmp_path / "winners.sqlite")[1]
+    assert "Added 3 races" in db("merge", tmp_path / "winners.sqlite", "--db", tmp_path / "merged.sqlite")[1]
     ours = "\n".join(each for each in statements if "alembic_version" not in each)  # Alembic asks for the version.
     assert "INSERT INTO races" in ours and "RETURNING" not in ours and "VACUUM INTO" not in ours
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 22, 0))
