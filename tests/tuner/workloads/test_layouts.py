@@ -24,15 +24,19 @@ OPTIONS = {
     "glm4v_moe": {"head_dim": 128},
     "exaone4": {"sliding_window_pattern": 2},
 }
+BIAS_FIELDS = "attention_bias", "mlp_bias", "qkv_bias", "use_bias", "bias"
+BIASES = [{}, dict.fromkeys(BIAS_FIELDS, False), *({key: True} for key in BIAS_FIELDS)]
 
 
+@pytest.mark.parametrize("biases", BIASES, ids=["default", "none", *BIAS_FIELDS])
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"deepseek", "kimi_k2"}))
-def test_layers_have_the_weights_that_transformers_gives_them(model_type, tmp_path):
+def test_layers_have_the_weights_that_transformers_gives_them(model_type, biases, tmp_path):
     names = [name for name in (f"{model_type}_text", model_type) if name in transformers.CONFIG_MAPPING]
     if not names:
         pytest.skip("this release of transformers lacks the model")
-    config = transformers.AutoConfig.for_model(names[0], num_hidden_layers=4, **OPTIONS.get(model_type, {}))
-    (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+    config = transformers.AutoConfig.for_model(names[0], num_hidden_layers=4, **OPTIONS.get(model_type, {}), **biases)
+    written = {key: value for key, value in config.to_dict().items() if key not in BIAS_FIELDS} | biases
+    (tmp_path / "config.json").write_text(json.dumps(written))
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config)
 
@@ -40,9 +44,9 @@ def test_layers_have_the_weights_that_transformers_gives_them(model_type, tmp_pa
         ours = Counter()
         for part in parts:
             for module, width in part.outputs if isinstance(part, Linear) else ():
-                ours[module, part.k] += width
+                ours[module, part.k, part.bias] += width
         linears = {name: each for name, each in layer.named_modules() if isinstance(each, torch.nn.Linear)}
-        theirs = {(name, each.in_features): each.out_features for name, each in linears.items()}
+        theirs = {(name, each.in_features, each.bias is not None): each.out_features for name, each in linears.items()}
         assert ours == {key: width for key, width in theirs.items() if not NOT_QUANTIZED.search(key[0])}
         stacked = [weight.numel() for name, weight in layer.named_parameters() if ".experts." in name]
         assert sum(stacked) == sum(3 * p.total * p.width * p.hidden for p in parts if isinstance(p, Experts))

@@ -122,6 +122,31 @@ def test_formats(jobs_of, config, quant, product, activations):
     assert counts(jobs, activations, "k") == ({(4096,): 96, (14336,): 32} if activations else {})
 
 
+@pytest.mark.parametrize(
+    ("fields", "stored", "by_vllm", "by_sglang"),
+    [
+        ({"attention_bias": True}, "qkv o", "qkv o", "qkv o"),
+        ({"mlp_bias": True}, "up down", "up down", ""),
+        ({"bias": True}, "", "", "qkv o"),
+        ({"model_type": "glm4"}, "qkv", "qkv", "qkv"),
+        ({"model_type": "glm4", "attention_bias": False}, "", "", ""),
+        ({"model_type": "qwen2", "attention_bias": True, "qkv_bias": False}, "qkv", "qkv", "qkv"),
+        ({"model_type": "qwen3", "attention_bias": True}, "qkv o", "qkv", "qkv o"),
+        ({"model_type": "ernie4_5", "use_bias": True}, "qkv o up down", "qkv o up down", "qkv o"),
+        ({"model_type": "granite", "attention_bias": True, "mlp_bias": True}, "qkv o up down", "qkv o up down", ""),
+        ({"model_type": "cohere", "attention_bias": True}, "qkv o", "", ""),
+        ({"model_type": "mistral", "attention_bias": True}, "", "qkv o", "qkv o"),
+        ({"model_type": "phimoe", "num_local_experts": 8, "num_experts_per_tok": 2}, "", "qkv o", ""),
+    ],
+)
+def test_biases(jobs_of, fields, stored, by_vllm, by_sglang):
+    names = dict(zip(LLAMA_SHAPES, ("qkv", "o", "up", "down"), strict=True))
+    for engine, expected in (None, stored), ("vllm", by_vllm), ("sglang", by_sglang):
+        jobs = jobs_of(LLAMA | fields, quant="fp8", engine=engine)
+        found = counts(jobs, "cutlass_scaled_mm" if engine else "fp8_scaled_mm", "n k bias")
+        assert [names[n, k] for n, k, bias in found if bias] == expected.split(), engine
+
+
 def test_gptq_options_and_their_exceptions(jobs_of):
     dynamic = {r"-:.*\.o_proj": {}, r"+:.*\.0\..*down_proj": {"bits": 8, "group_size": -1}}
     jobs = jobs_of(quantized(LLAMA, quant_method="gptq", bits=3, group_size=64, desc_act=True, dynamic=dynamic))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ...parsing.values import shown
+from .biases import Biases, biases_of
 from .section import Section
 from .source import ModelConfig
 
@@ -15,8 +16,8 @@ EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
 @dataclass(frozen=True, kw_only=True)
 class Family:
     attention: Literal["grouped", "latent", "hybrid"] = "grouped"
-    qkv_bias: bool = False
-    """Whether it has one without `attention_bias` saying so."""
+    biases: Biases = field(default_factory=Biases)
+    """Those of one config, which `family_of` fills in."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What `transformers` takes for fields that published configs leave out."""
 
@@ -34,6 +35,7 @@ class Family:
     gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
+_FUSED_MLP = "gate_up_proj", "gate_up_proj", "down_proj"
 _LLAMA = Family(defaults={"num_key_value_heads": None})
 _WIDE_HEADS = Family(defaults={"head_dim": 128})
 _MIXTRAL = Family(expert_width="intermediate_size", mlp="block_sparse_moe", gate_up_down=("w1", "w3", "w2"))
@@ -44,21 +46,21 @@ _DEEPSEEK = replace(_FINE_GRAINED, attention="latent", fp32_router=True)
 
 _GROUPS = {
     "llama granite olmo olmo2 olmo3 cohere cohere2": _LLAMA,
-    "mistral ministral smollm3 exaone4": Family(),
-    "qwen2 qwen2_vl qwen2_5_vl": Family(qkv_bias=True),
+    "mistral ministral smollm3 exaone4 qwen2 qwen2_vl qwen2_5_vl": Family(),
     "qwen3 qwen3_vl ministral3 ernie4_5": _WIDE_HEADS,
-    "glm glm4": replace(_WIDE_HEADS, gate_up_down=("gate_up_proj", "gate_up_proj", "down_proj")),
+    "glm glm4": Family(defaults={"head_dim": 128, "attention_bias": True}, gate_up_down=_FUSED_MLP),
     "gemma gemma2": Family(defaults={"head_dim": 256}),
     "gemma3": Family(defaults={"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}),
-    "phi3": replace(_LLAMA, qkv=("qkv_proj",) * 3, gate_up_down=("gate_up_proj", "gate_up_proj", "down_proj")),
+    "phi3": replace(_LLAMA, qkv=("qkv_proj",) * 3, gate_up_down=_FUSED_MLP),
     "mixtral phimoe": _MIXTRAL,
     "minimax_m2": replace(_MIXTRAL, defaults={"head_dim": 128}, fp32_router=True),
     "olmoe": replace(_LLAMA, expert_width="intermediate_size"),
-    "qwen2_moe": replace(_QWEN_SHARED, qkv_bias=True),
+    "qwen2_moe": replace(_QWEN_SHARED, defaults={"qkv_bias": True}),
     "qwen3_moe qwen3_vl_moe deepseek": _FINE_GRAINED,
     "qwen3_next qwen3_5_moe": _QWEN_NEXT,
     "qwen3_5": Family(attention="hybrid", defaults={"head_dim": 256}),
-    "glm4_moe glm4v_moe": replace(_FINE_GRAINED, fp32_router=True),
+    "glm4_moe": replace(_FINE_GRAINED, fp32_router=True),
+    "glm4v_moe": replace(_FINE_GRAINED, defaults={"attention_bias": True}, fp32_router=True),
     "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 glm4_moe_lite glm_moe_dsa": _DEEPSEEK,
     "llama4": Family(
         defaults={"head_dim": 128},
@@ -88,7 +90,7 @@ def model_type_of(config: ModelConfig) -> str:
     return model_type
 
 
-def family_of(config: ModelConfig) -> tuple[Family, Section]:
+def family_of(config: ModelConfig, engine: str | None = None) -> tuple[Family, Section]:
     """The language model's family, and its fields with the family's defaults filled in."""
     name = model_type_of(config)
     family = FAMILIES[name]
@@ -98,4 +100,4 @@ def family_of(config: ModelConfig) -> tuple[Family, Section]:
     for key in [*foreign, "block_configs", "cross_attention_layers"]:
         if text.get(key):
             raise ValueError(f"{text.named(key)} is set, but the known layout of {name} has no such thing")
-    return family, text
+    return replace(family, biases=biases_of(name, text, engine)), text

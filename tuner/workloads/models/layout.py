@@ -13,9 +13,9 @@ MAX_LAYERS = 1024
 _SOFTMAX_ATTENTION = ("full", "sliding", "chunked", "indexed", "deepseek_sparse")
 
 
-def parts_of(config: ModelConfig, split: Split) -> list[list[Part]]:
+def parts_of(config: ModelConfig, split: Split, engine: str | None = None) -> list[list[Part]]:
     """Each decoder layer's parts, in the order that they run."""
-    family, text = family_of(config)
+    family, text = family_of(config, engine)
     if split.experts.ranks > 1 and family.expert_width is None:
         raise ValueError(f"{split.experts.options} needs routed experts (num_experts), and this model has none")
     layers = text.size("num_hidden_layers", most=MAX_LAYERS)
@@ -86,6 +86,11 @@ def _unfused(module: str, n: int, k: int, **traits: Any) -> Linear:
     return Linear(module.partition(".")[2], ((module, n),), k, **traits)
 
 
+def _output(text: Section, family: Family, k: int, ways: Ways) -> Linear:
+    hidden, field = text.size("hidden_size"), text.named("num_attention_heads")
+    return _unfused("self_attn.o_proj", hidden, k, bias=family.biases.output, field=field, ranks=ways.ranks)
+
+
 def _grouped_attention(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
     hidden, all_heads = text.size("hidden_size"), text.size("num_attention_heads")
     if not text.has("head_dim") and hidden % all_heads:
@@ -101,9 +106,8 @@ def _grouped_attention(text: Section, family: Family, ways: Ways) -> Iterator[Pa
     gated = family.attention == "hybrid" and text.flag("attn_output_gate", True)
     widths = (2 * query if gated else query, key, key)
     outputs = tuple((f"self_attn.{name}", width) for name, width in zip(family.qkv, widths, strict=True))
-    bias = text.flag("qkv_bias", family.qkv_bias) or text.flag("attention_bias")
-    yield Linear("qkv_proj", outputs, hidden, bias=bias)
-    yield _unfused("self_attn.o_proj", hidden, query, field=text.named("num_attention_heads"), ranks=ways.ranks)
+    yield Linear("qkv_proj", outputs, hidden, bias=family.biases.qkv)
+    yield _output(text, family, query, ways)
 
 
 def _latent_attention(text: Section, family: Family, ways: Ways, indexed: bool = False) -> Iterator[Part]:
@@ -114,11 +118,12 @@ def _latent_attention(text: Section, family: Family, ways: Ways, indexed: bool =
     if "q_lora_rank" not in text.fields:
         raise ValueError(f"{text.named('q_lora_rank')} is missing; it is null if queries are not compressed")
     if query_rank := text.size("q_lora_rank", 0, least=0):
-        yield Linear("fused_qkv_a_proj", (("self_attn.q_a_proj", query_rank), compressed), hidden, always_ours=True)
+        outputs = ("self_attn.q_a_proj", query_rank), compressed
+        yield Linear("fused_qkv_a_proj", outputs, hidden, bias=family.biases.qkv, always_ours=True)
         yield _unfused("self_attn.q_b_proj", query, query_rank)
     else:
         yield _unfused("self_attn.q_proj", query, hidden)
-        yield _unfused(*compressed, hidden)
+        yield _unfused(*compressed, hidden, bias=family.biases.qkv)
     if indexed:  # Sparse attention's indexer, which every rank holds whole.
         index_head = text.size("index_head_dim")
         yield _unfused("self_attn.indexer.wq_b", text.size("index_n_heads") * index_head, text.size("q_lora_rank"))
@@ -126,8 +131,7 @@ def _latent_attention(text: Section, family: Family, ways: Ways, indexed: bool =
     yield LatentCache(rank, rope)
     yield _unfused("self_attn.kv_b_proj", heads * (key + value), rank, phase="prefill")
     yield Absorption("self_attn.kv_b_proj", heads, rank, key, value)
-    field = text.named("num_attention_heads")
-    yield _unfused("self_attn.o_proj", hidden, heads * value, field=field, ranks=ways.ranks)
+    yield _output(text, family, heads * value, ways)
 
 
 def _linear_attention(text: Section, family: Family, ways: Ways) -> Iterator[Part]:
@@ -153,11 +157,11 @@ _ATTENTION: dict[str, Callable[[Section, Family, Ways], Iterator[Part]]] = {
 
 
 def _mlp(text: Section, family: Family, module: str, whole: int, field: str, ways: Ways) -> Iterator[Part]:
-    hidden, width, bias = text.size("hidden_size"), ways.share(whole, field), text.flag("mlp_bias")
+    hidden, width = text.size("hidden_size"), ways.share(whole, field)
     gate, up, down = (f"{module}.{name}" for name in family.gate_up_down)
     role: Literal["down", "shared_down"] = "down" if module == family.mlp else "shared_down"
     prefix = "" if role == "down" else "shared_"
-    linear = partial(Linear, bias=bias, in_attention=False)
+    linear = partial(Linear, bias=family.biases.mlp, in_attention=False)
     yield linear(f"{prefix}gate_up_proj", ((gate, width), (up, width)), hidden)
     yield linear(f"{prefix}down_proj", ((down, hidden),), width, field=field, ranks=ways.ranks, role=role)
 

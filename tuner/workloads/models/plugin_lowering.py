@@ -20,7 +20,8 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
     """The plugin's launches in one forward pass and at load time, and what stays with the engine."""
     if not rules.quantization.rules:
         raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
-    found = lower(parts_of(config, rules.split()), lambda part, layer: _lowered(part, layer, rules))
+    layers = parts_of(config, rules.split(), rules.name.lower())
+    found = lower(layers, lambda part, layer: _lowered(part, layer, rules))
     if not any(isinstance(each, Step) for each in found):
         left = ", ".join([*map(str, found), *NEVER_OURS])
         raise ValueError(f"the {rules.name} plugin launches nothing, and leaves to the engine: {left}")
