@@ -31,7 +31,9 @@ def modelopt_file(algorithm, **more):
     return {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm, **more}}
 
 
-CHANNEL = compressed(FP8_DYNAMIC=["Linear"])
+CHANNEL, INT4 = compressed(FP8_DYNAMIC=["Linear"]), compressed(W4A16=["Linear"])
+ZEROS = {"format": "dense", "sparsity_structure": "unstructured", "targets": ["Linear"]}
+TWO_OF_FOUR = ZEROS | {"sparsity_structure": "2:4"}
 
 
 @pytest.fixture
@@ -82,6 +84,13 @@ def test_formats(listed, quantization, op):
         (compressed(NVFP4=["Linear"]), None, "config_groups.NVFP4 is not one of the presets"),
         (FP8 | {"store_dtype": "mxfp4"}, None, "store_dtype is 'mxfp4'"),
         (GPTQ | {"is_marlin_format": True}, None, "is_marlin_format is True"),
+        (GPTQ | {"format": "marlin"}, None, "format is 'marlin'"),
+        (INT4 | {"format": "marlin-24"}, None, "quantization_config.format is 'marlin-24'"),
+        (compressed(own={"format": "marlin-24", "weights": {"num_bits": 4}}), None, "own.format is 'marlin-24'"),
+        (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "format is 'sparse-24-bitmask'"),
+        (CHANNEL | {"sparsity_config": ZEROS | {"format": "sparse-bitmask"}}, "sglang", "format is 'sparse-bitmask'"),
+        (CHANNEL | {"sparsity_config": TWO_OF_FOUR}, None, "sparsity_structure is 2:4"),
+        (CHANNEL | {"sparsity_config": ZEROS}, "vllm", "sparsity_config.targets is .* empty for vLLM"),
         (compressed(FP8=["re:vision.*"]), None, "leaves every module out"),
         ({"quant_method": "w8a8_int8"}, "vllm", "w8a8_int8, which vllm does not load"),
         (modelopt_file("FP8_PB_WO"), "sglang", "must be FP8 for SGLang"),
@@ -91,6 +100,22 @@ def test_formats(listed, quantization, op):
 def test_refusals(listed, quantization, engine, message):
     with pytest.raises(ValueError, match=message):
         listed(SPARSE, quantization, engine=engine)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "sparsity", "engines"),
+    [
+        (CHANNEL | {"format": "float-quantized"}, {}, (None, "vllm", "sglang")),
+        (CHANNEL, None, (None, "vllm", "sglang")),
+        (CHANNEL, TWO_OF_FOUR | {"targets": []}, (None, "vllm", "sglang")),
+        (CHANNEL, ZEROS, (None, "sglang")),
+        (INT4 | {"format": "pack-quantized"}, TWO_OF_FOUR, (None, "sglang")),
+    ],
+)
+def test_zeros_among_dense_weights_change_nothing(listed, quantization, sparsity, engines):
+    for engine in engines:
+        jobs = listed(DENSE, quantization | {"sparsity_config": sparsity}, engine=engine)
+        assert products(jobs) == dict.fromkeys(SHAPES, 12)
 
 
 LAYER = dict.fromkeys(SHAPES, 1)

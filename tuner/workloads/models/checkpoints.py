@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from .section import Section
 from .source import ModelConfig
 
 _Rule = tuple[Modules, Format]
+_Reader = Callable[[Section, str | None], list[_Rule]]
 _EVERY = Modules([""], Match.SUBSTRING, "")
 _EXPERTS = Modules([".experts"], Match.SUBSTRING, "")
 _STATIC_FP8 = Format("fp8", static=True, per_tensor=True)
@@ -29,6 +30,7 @@ _COMPRESSED_PRESETS = {
     "W4A16_ASYM": Format("gptq", 128, 4),
     "UNQUANTIZED": NONE,
 }
+_DENSE_STORAGE = "dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def _read(section: Section, engine: str | None, plain: Quantization) -> Quantiza
     read, skip_keys, matches = _METHODS[name]
     if engine is not None and engine not in matches:
         raise ValueError(f"{section.named('quant_method')} is {name}, which {engine} does not load")
-    rules = read(section)
+    rules = read(section, engine)
     if (engine, name) == ("sglang", "modelopt") and rules[0][1] != _STATIC_FP8:
         raise section.unsupported("quant_algo", "FP8 for SGLang")
     match = matches[engine] if engine else functools.reduce(operator.or_, matches.values())
@@ -101,7 +103,7 @@ def _group_size(section: Section, key: str = "group_size", default: int | None =
     return max(0, section.size(key, default, least=-1))
 
 
-def _fp8(section: Section) -> list[_Rule]:
+def _fp8(section: Section, engine: str | None) -> list[_Rule]:
     section.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     for key in ("store_dtype", "expert_dtype"):
         section.choice(key, ("fp8",), "fp8")
@@ -111,28 +113,29 @@ def _fp8(section: Section) -> list[_Rule]:
     return [(_EVERY, Format("fp8", static=static, per_tensor=True))]
 
 
-def _per_channel(weights: Format) -> Callable[[Section], list[_Rule]]:
-    return lambda _: [(_EVERY, weights)]
+def _per_channel(weights: Format) -> _Reader:
+    return lambda section, engine: [(_EVERY, weights)]
 
 
-def _modelopt(section: Section) -> list[_Rule]:
+def _modelopt(section: Section, engine: str | None) -> list[_Rule]:
     return [(_EVERY, _MODELOPT_FORMATS[section.choice("quant_algo", _MODELOPT_FORMATS)])]
 
 
-def _awq(section: Section) -> list[_Rule]:
+def _awq(section: Section, engine: str | None) -> list[_Rule]:
     section.choice("version", ("gemm",), "gemm")
     bits = section.choice("w_bit" if section.has("w_bit") else "bits", (4,))
     group = _group_size(section, "q_group_size" if section.has("q_group_size") else "group_size")
     return [(_EVERY, Format("awq", group, bits))]
 
 
-def _gptq(section: Section) -> list[_Rule]:
+def _gptq(section: Section, engine: str | None) -> list[_Rule]:
     def read(settings: Section) -> Format:
         group, bits = _group_size(settings), settings.choice("bits", (2, 3, 4, 8))
         act_order = settings.flag("desc_act") and group > 0
         return Format("gptq", group, bits, act_order, symmetric=bool(settings.get("sym", True)))
 
-    section.choice("checkpoint_format", ("gptq", "gptq_v2"), "gptq")  # They differ only in the zeros' values.
+    for key in ("checkpoint_format", "format"):
+        section.choice(key, ("gptq", "gptq_v2"), "gptq")  # They differ only in the zeros' values.
     section.choice("is_marlin_format", (False,), False)
     rules: list[_Rule] = []
     key = "modules_in_block_to_quantize"
@@ -152,9 +155,10 @@ def _gptq(section: Section) -> list[_Rule]:
     return [*rules, (_EVERY, read(section))]
 
 
-def _compressed_tensors(section: Section) -> list[_Rule]:
+def _compressed_tensors(section: Section, engine: str | None) -> list[_Rule]:
     """A target that names a module counts before one that names its class."""
     groups = section.section("config_groups")
+    section.choice("format", _DENSE_STORAGE, "dense")
     by_name: list[_Rule] = []
     by_class: dict[str, Format] = {}
     for name, written in groups.fields.items():
@@ -171,10 +175,25 @@ def _compressed_tensors(section: Section) -> list[_Rule]:
         by_class |= dict.fromkeys(targets, weights)
     classes = {"RoutedExperts": _EXPERTS, "FusedMoE": _EXPERTS, "Linear": _EVERY}
     rest = [(modules, by_class[name]) for name, modules in classes.items() if name in by_class]
+    if section.get("sparsity_config"):
+        _require_dense(section.section("sparsity_config"), by_class.values(), engine)
     return [*by_name, *rest, (_EVERY, NONE)]
 
 
+def _require_dense(sparsity: Section, formats: Iterable[Format], engine: str | None) -> None:
+    """Many dense checkpoints have this section, which then only reports how many weights are zero."""
+    sparsity.choice("format", ("dense",), "dense")
+    if not sparsity.get("targets"):
+        return
+    # SGLang runs the rest as dense weights.
+    if sparsity.get("sparsity_structure") == "2:4" and any(each.kind in ("fp8", "int8") for each in formats):
+        raise ValueError(f"{sparsity.named('sparsity_structure')} is 2:4, which neither engine loads in 8 bits")
+    if engine == "vllm":
+        raise sparsity.unsupported("targets", "empty for vLLM")
+
+
 def _compressed_format(group: Section) -> Format:
+    group.choice("format", _DENSE_STORAGE, "dense")
     weights = group.section("weights")
     if not group.has("input_activations"):
         weights.choice("type", ("int",), "int")
@@ -197,7 +216,7 @@ def _compressed_format(group: Section) -> Format:
 
 
 class _Method(NamedTuple):
-    read: Callable[[Section], list[_Rule]]
+    read: _Reader
     skip_keys: tuple[str, ...]
     """Where the unquantized modules may be listed. The first list counts."""
     matches: dict[str, Match]
