@@ -134,6 +134,9 @@ LAYER = dict.fromkeys(SHAPES, 1)
         (modelopt_file("FP8", exclude_modules=["*.0.mlp*"]), {GATE_UP: 1, DOWN: 1}, {GATE_UP: 1, DOWN: 1}),
         (AWQ | {"modules_to_not_convert": ["gate"]}, {GATE_UP: 12}, {GATE_UP: 12}),
         (GPTQ | {"dynamic": {"-:.*qkv_proj": {}}}, {QKV: 12}, {QKV: 12}),
+        (GPTQ | {"dynamic": {r"-:.*\.(q|k|v)_proj": {}}}, {QKV: 12}, {}),
+        (GPTQ | {"dynamic": {r"-:.*\.(gate|up|down)_proj": {}}}, {GATE_UP: 12, DOWN: 12}, {DOWN: 12}),
+        (GPTQ | {"modules_in_block_to_quantize": [["self_attn", "mlp.down_proj"]]}, {GATE_UP: 12}, {}),
     ],
 )
 def test_each_engine_reads_the_list_of_unquantized_modules_its_own_way(listed, quantization, by_vllm, by_sglang):
@@ -158,6 +161,63 @@ def test_each_engine_reads_the_list_of_unquantized_modules_its_own_way(listed, q
 def test_which_layers_have_unquantized_experts(listed, quantization, unquantized):
     jobs = listed(SPARSE, quantization)
     assert sum(job.count for job in jobs if job.op == "fused_experts" and job.problem.quant == "none") == unquantized
+
+
+@pytest.mark.parametrize("engine", [None, "vllm", "sglang"])
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        CHANNEL | {"ignore": ["re:.*down_proj"]},
+        CHANNEL | {"ignore": [r"re:.*\.up_proj"]},
+        compressed(W4A16=["re:.*experts.*down_proj"], FP8_DYNAMIC=["Linear"]),
+    ],
+)
+def test_an_experts_matrices_need_one_format(listed, quantization, engine):
+    with pytest.raises(ValueError, match=r"layer 0 has .*experts\.0\.down_proj in different formats"):
+        listed(SPARSE, quantization, engine=engine)
+
+
+def test_only_vllm_knows_mixtrals_names_for_them(listed):
+    mixtral, quantization = PRESETS["mixtral-8x7b"], CHANNEL | {"ignore": ["re:.*w2"]}
+    assert "fused_experts" in ops(listed(mixtral, quantization, engine="sglang"))
+    with pytest.raises(ValueError, match=r"experts\.0\.w2 in different formats"):
+        listed(mixtral, quantization, engine="vllm")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_gptqs_other_settings_go_by_the_name_in_the_engine(listed, engine):
+    def groups(config, pattern):
+        jobs = listed(config, GPTQ | {"dynamic": {pattern: {"group_size": 64}}}, engine=engine)
+        return {(job.problem.n, job.problem.k) for job in jobs if job.op == "awq_gemm" and job.problem.group == 64}
+
+    assert groups(DENSE, r"+:.*\.qkv_proj") == {QKV}
+    assert groups(DENSE, r"+:.*\.(q|k|v)_proj") == set()
+    assert groups(LATENT | {"q_lora_rank": None}, r"+:.*\.q_proj") == {(24576, 7168)}
+
+
+@pytest.mark.parametrize(("engine", "described"), [("vllm", "unquantized"), ("sglang", "4-bit gptq")])
+def test_sglang_makes_no_exception_for_gptq_experts(listed, caplog, engine, described):
+    listed(SPARSE, GPTQ | {"dynamic": {"-:.*experts": {}}}, engine=engine)
+    assert f"{described} MoE layers" in caplog.text
+
+
+HYBRID = {"full_attention_interval": 1, "head_dim": 128}
+
+
+@pytest.mark.parametrize(
+    ("config", "quantized"),
+    [
+        (DENSE | {"model_type": "qwen2_vl"}, 11),
+        (DENSE | {"model_type": "qwen2_5_vl"}, 11),
+        ({"model_type": "qwen2_5_vl", "text_config": DENSE | {"model_type": "qwen2_5_vl_text"}}, 11),
+        (DENSE | HYBRID | {"model_type": "qwen3_5_text"}, 11),
+        (DENSE | {"model_type": "qwen2"}, 12),
+    ],
+)
+def test_a_flat_config_may_have_a_wrappers_names(listed, config, quantized):
+    quantization = CHANNEL | {"ignore": ["model.language_model.layers.0.mlp.down_proj"]}
+    for engine in (None, "vllm"):
+        assert products(listed(config, quantization, engine=engine))[DOWN] == quantized
 
 
 def test_vllm_pads_modelopts_blocks_and_keeps_its_experts(listed):

@@ -1,5 +1,6 @@
 """Which format each module of a model is in, read from its `quantization_config` as vLLM and SGLang read it."""
 
+import contextlib
 import functools
 import operator
 import re
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from tilefit.kernels.formats.fp8 import BLOCK
 
 from ...parsing.values import dtype_name
+from .families import model_type_of
 from .formats import FP8_BLOCK, NONE, Format, named_format
-from .modules import Match, Modules, experts_of, names_of
+from .modules import Match, Modules, experts_of, matrices_of, names_of
 from .section import Section
 from .source import ModelConfig
 
@@ -38,7 +40,9 @@ class Quantization:
     rules: Sequence[_Rule]
     """The first that names a module gives its format. Without any, the model is not quantized."""
     stated_dtype: str | None
-    wrapped: bool
+    prefixes: tuple[str, ...]
+    """What may stand before `layers` in a module's name."""
+    engine: str | None
     fp8_cache: bool = False
     method: str | None = None
     """The checkpoint's `quant_method`, unless `--quant` has replaced it."""
@@ -50,27 +54,51 @@ class Quantization:
         """Of the activations between products."""
         return "fp16" if self.stated_dtype == "fp16" else "bf16"
 
-    def of(self, layer: int, module: str) -> Format:
-        # Only for compressed-tensors do engines look up an expert's own name.
-        names = names_of(layer, module if self.method == "compressed-tensors" else experts_of(module), self.wrapped)
+    def of(self, layer: int, module: str, fused: bool = False) -> Format:
+        """An expert's first matrix stands for the layer's routed experts. A `fused` module shares its product."""
+        # Only for compressed-tensors do engines look up an expert's own names.
+        modules = matrices_of(module, self.engine) if self.method == "compressed-tensors" else [experts_of(module)]
+        weights, *others = {self._find(layer, each, fused) for each in modules}
+        if others:
+            raise ValueError(
+                f"layer {layer} has {', '.join(modules)} in different formats, but engines need one for all. "
+                "--quant replaces the checkpoint's format"
+            )
+        return weights
+
+    def _find(self, layer: int, module: str, fused: bool) -> Format:
+        names = names_of(layer, module, self.prefixes, fused)
         return next((found for modules, found in self.rules if modules.holds(names)), NONE)
 
 
 def quantization_of(config: ModelConfig, quant: str | None, engine: str | None = None) -> Quantization:
     """Without an engine, a module stays unquantized if either engine would leave it so."""
     stated = config.holder("dtype", "torch_dtype")
-    plain = Quantization([], stated and dtype_name(str(stated[0].get(stated[1]))), config.text is not config.whole)
+    plain = Quantization([], stated and dtype_name(str(stated[0].get(stated[1]))), _prefixes(config, engine), engine)
     if quant is not None:
         return plain if (named := named_format(quant)) == NONE else replace(plain, rules=[(_EVERY, named)])
     if (section := config.quantization) is None:
         return plain
     try:
-        return _read(section, engine, plain)
+        return _read(section, plain)
     except ValueError as error:
         raise ValueError(f"{error}. --quant replaces the checkpoint's format") from None
 
 
-def _read(section: Section, engine: str | None, plain: Quantization) -> Quantization:
+def _prefixes(config: ModelConfig, engine: str | None) -> tuple[str, ...]:
+    """Engines rename by the model's class, so some types have a wrapper's names even in a flat config."""
+    model_type = None
+    with contextlib.suppress(ValueError):  # Only the experts of an unknown layout are ever looked up.
+        model_type = model_type_of(config)
+    if config.text is not config.whole or model_type in ("qwen2_vl", "qwen2_5_vl", "glm4v_moe"):
+        return "model", "model.language_model", "language_model.model"
+    if model_type in ("qwen3_5", "qwen3_5_moe") and engine != "sglang":
+        return "model", "model.language_model"
+    return ("model",)
+
+
+def _read(section: Section, plain: Quantization) -> Quantization:
+    engine = plain.engine
     if isinstance(section.get("quantization"), dict):  # The layout of ModelOpt's own file.
         section = section.section("quantization")
     fp8_cache = bool(section.get("kv_cache_scheme")) or section.get("kv_cache_quant_algo") == "FP8"
@@ -137,17 +165,22 @@ def _gptq(section: Section, engine: str | None) -> list[_Rule]:
     for key in ("checkpoint_format", "format"):
         section.choice(key, ("gptq", "gptq_v2"), "gptq")  # They differ only in the zeros' values.
     section.choice("is_marlin_format", (False,), False)
-    rules: list[_Rule] = []
+    # SGLang applies no exception to routed experts, and does not read the list of quantized modules.
+    rules: list[_Rule] = [(_EXPERTS, read(section))] if engine == "sglang" else []
     key = "modules_in_block_to_quantize"
     groups = (each if isinstance(each, list) else [each] for each in section.items(key, object))
-    if listed := [str(name) for names in groups for name in names]:
+    if listed := [str(name) for names in groups for name in names if engine != "sglang"]:
         # A list that names no routed experts leaves them all quantized.
         experts = {experts_of(name) for name in listed if ".experts" in name} or {".experts"}
         rules.append((Modules([*listed, *experts], Match.SUBSTRING, section.named(key), inverted=True), NONE))
     exceptions = section.section("dynamic") if section.has("dynamic") else Section({})
     for pattern in exceptions.fields:
-        modules = Modules(["re:" + re.sub(r"^[+-]:", "", pattern)], Match.REGEX, section.named("dynamic"))
-        if pattern.startswith("-:"):
+        excludes = pattern.startswith("-:")
+        # Engines match the fused name. Without that list, vLLM sees in the weights' dtypes what else was left out.
+        by_stored_name = engine is None or (engine == "vllm" and excludes and not listed)
+        match = Match.REGEX if by_stored_name else Match.REGEX | Match.BUILT
+        modules = Modules(["re:" + re.sub(r"^[+-]:", "", pattern)], match, section.named("dynamic"))
+        if excludes:
             rules.append((modules, NONE))
         else:
             changed = exceptions.section(pattern)

@@ -77,7 +77,7 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
     """All that our operators could run in one forward pass."""
     if not quantization.rules:
         _logger.warning("the model is not quantized, so its products are listed in bf16; --quant chooses a format")
-    elif all(quantization.of(layer, module) == NONE for layer, module in _modules(layers)):
+    elif all(weights == NONE for weights in _formats(layers, quantization)):
         raise ValueError("quantization_config leaves every module out; --quant replaces it")
     steps = lower(layers, lambda part, layer: _lowered(part, layer, quantization))
     cut = {
@@ -94,13 +94,13 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
     return steps
 
 
-def _modules(layers: list[list[Part]]) -> Iterator[tuple[int, str]]:
+def _formats(layers: list[list[Part]], quantization: Quantization) -> Iterator[Format]:
     for layer, parts in enumerate(layers):
         for part in parts:
             if isinstance(part, Linear):
-                yield from ((layer, module) for module, _ in part.outputs)
+                yield from widths_by_format(part, layer, quantization)
             elif isinstance(part, Experts):
-                yield layer, part.module
+                yield quantization.of(layer, part.module)
 
 
 def _lowered(part: Part, layer: int, quantization: Quantization) -> Lowered:
@@ -132,7 +132,7 @@ def widths_by_format(part: Linear, layer: int, quantization: Quantization) -> Co
     """Only modules of one format can share a product."""
     widths: Counter[Format] = Counter()
     for module, width in part.outputs:
-        widths[quantization.of(layer, module)] += width
+        widths[quantization.of(layer, module, fused=len(part.outputs) > 1)] += width
     return widths
 
 

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from enum import Flag, auto
+from typing import NamedTuple
 
 from ...parsing.values import shown
 
@@ -13,7 +14,16 @@ _FUSED = {
     **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa")),
     **dict.fromkeys(("in_proj_qkv", "in_proj_z"), ("in_proj_qkvz",)),
 }
-_LAYER_PREFIXES = ("model", "language_model.model", "model.language_model")
+_GATED = "gate_proj", "up_proj", "down_proj"
+_EXPERT_MATRICES = {"gate_proj": _GATED, "w1": ("w1", "w3", "w2"), "up_proj": _GATED[1:]}
+
+
+class Names(NamedTuple):
+    """What a module may be called."""
+
+    stored: list[str]
+    built: list[str]
+    """In an engine, where it may be fused into a product with others."""
 
 
 class Match(Flag):
@@ -30,6 +40,8 @@ class Match(Flag):
     """By a pattern after `re:`."""
     ANY_EXPERT = auto()
     """A layer's routed experts, by one of them."""
+    BUILT = auto()
+    """Only by the name that it has in an engine."""
 
 
 class Modules:
@@ -52,9 +64,10 @@ class Modules:
             if Match.ANY_EXPERT in match and ".experts." in entry:
                 self._entries.add(experts_of(entry))
 
-    def holds(self, names: Iterable[str]) -> bool:
+    def holds(self, names: Names) -> bool:
         """Whether the module with these names is one of them."""
-        return any(map(self._lists, names)) != self._inverted
+        known = names.built if Match.BUILT in self._match else {*names.stored, *names.built}
+        return any(map(self._lists, known)) != self._inverted
 
     def _lists(self, name: str) -> bool:
         if any(pattern.match(name) for pattern in self._patterns):
@@ -72,8 +85,17 @@ def experts_of(module: str) -> str:
     return re.sub(r"(\.experts)\..*", r"\1", module)
 
 
-def names_of(layer: int, module: str, wrapped: bool) -> list[str]:
-    """What a checkpoint or an engine may call a layer's module, which includes the product that it is fused into."""
+def matrices_of(module: str, engine: str | None) -> list[str]:
+    """All of an expert's matrices, for its first. Any other module is itself."""
+    if experts_of(module) == module:
+        return [module]
+    expert, _, first = module.rpartition(".")
+    # SGLang looks these names up whatever the checkpoint's are.
+    return [f"{expert}.{name}" for name in (_GATED if engine == "sglang" else _EXPERT_MATRICES[first])]
+
+
+def names_of(layer: int, module: str, prefixes: Iterable[str], fused: bool) -> Names:
     parent, _, own = module.rpartition(".")
-    prefixes = _LAYER_PREFIXES if wrapped else _LAYER_PREFIXES[:1]
-    return [f"{prefix}.layers.{layer}.{parent}.{name}" for prefix in prefixes for name in (own, *_FUSED.get(own, ()))]
+    parents = [f"{prefix}.layers.{layer}.{parent}" for prefix in prefixes]
+    built = _FUSED.get(own, (own,)) if fused else (own,)
+    return Names([f"{each}.{own}" for each in parents], [f"{each}.{name}" for each in parents for name in built])
