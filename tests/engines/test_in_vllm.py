@@ -1,10 +1,15 @@
 """What is particular to vLLM: its compile cache, its MoE options, and the layers that must stay with it."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from engine_layers import checkpoints
 from engine_layers.checkpoints import FP8, TOLERANCE, error, tokens
 from engine_layers.session import chosen_engine
+
+from tilefit.db.store import Store
 
 engine = chosen_engine("vllm")
 pytestmark = pytest.mark.usefixtures("serving")
@@ -81,3 +86,12 @@ def test_a_user_who_asks_for_deepgemm_is_not_overruled(monkeypatch, variable, va
     monkeypatch.setenv(variable, value)
     scheme = kFp8Static128BlockSym, kFp8Dynamic128Sym, TilefitExperts.activation_format()
     assert TilefitExperts.is_supported_config(TilefitExperts, config, *scheme)[0] == is_ours
+
+
+def test_its_autotuned_kernels_are_tuned_in_place_and_then_looked_up(python, database):
+    """Without a GPU Triton's own autotuner fails, so the second run shows that nothing was left to it."""
+    program = Path(checkpoints.__file__).with_name("vllm_autotuned.py")
+    for options in (["--tune"], []):
+        python("-m", "tilefit.cli", "run", *options, "--", sys.executable, program, TRITON_INTERPRET="1")
+        kernels = [race.kernel.rpartition(".")[2] for race in Store(database).races()]
+        assert kernels == ["_chunk_cumsum_fwd_kernel", "chunk_scaled_dot_kkt_fwd_kernel"]
