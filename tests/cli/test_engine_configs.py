@@ -60,7 +60,8 @@ def run(tilefit, pool, monkeypatch):
 def test_it_prints_the_gain_and_the_variable_and_stores_no_race(run, database, monkeypatch):
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", "/etc/elsewhere")
     printed = run("vLLM")
-    assert "gain over default" in printed.out and "Gain over the default configs: " in printed.out
+    assert {"gain", "over", "default"} <= set(printed.out.partition("─")[0].split())  # The header may wrap.
+    assert "Gain over the default configs: " in printed.out
     assert f"export VLLM_TUNED_CONFIG_FOLDER='{Path.cwd()}/my configs'" in printed.out
     assert "now names /etc/elsewhere" in printed.err
     assert os.listdir("my configs") == ["E=4.json"] and not database.exists()
