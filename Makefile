@@ -19,18 +19,21 @@ OLDEST := build/triton-3.6
 LOWEST := build/lowest
 PYTEST := $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
 
-.PHONY: demo test test-oldest test-lowest test-engines lint docs shipped setup reuse
+.PHONY: demo test test-slow test-oldest test-lowest test-engines lint docs shipped setup reuse
 
 demo: setup
 	$(PYTHON) examples/demo.py
 
 test: setup
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 # The kernel tests again, on the oldest supported Triton. Its interpreter needs an older NumPy.
 test-oldest: setup
 	test -d $(OLDEST) || $(PYTHON) -m pip install --quiet --no-deps --target $(OLDEST) triton==3.6.0 'numpy<2.4'
-	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m kernel $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m 'kernel and not slow' $(ARGS)
 
 # The commands again, on the oldest release of every other dependency. Those lack the newest ones' pytest plugins,
 # and transformers, which one test file needs, does not import beside them.

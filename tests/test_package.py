@@ -89,6 +89,7 @@ def test_the_operator_reference_is_current():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_tunes_and_finds_its_winner(source, python, tmp_path, monkeypatch):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     for package in MAY_IMPORT:

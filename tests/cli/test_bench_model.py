@@ -54,6 +54,7 @@ def test_each_step_is_set_against_the_engines_fastest_arm(tilefit, toy, monkeypa
         assert (run.id, run.versions["vllm"], len(store.benchmarks())) == (first["run_id"], "1.2.3", 12)
 
 
+@pytest.mark.slow
 def test_runs_are_printed_and_then_reported_and_compared_like_any_benchmark(tilefit, toy, monkeypatch):
     monkeypatch.setenv("TOY_VLLM", "warns")
     printed = tilefit(BENCH)
@@ -67,6 +68,7 @@ def test_runs_are_printed_and_then_reported_and_compared_like_any_benchmark(tile
         assert "qwen3-8b:awq" in Path(name).read_text()
 
 
+@pytest.mark.slow
 def test_arms_that_do_not_fit_together_run_in_turn(tilefit, toy, monkeypatch):
     monkeypatch.setenv("TOY_VLLM", "large")
     printed = tilefit(f"{BENCH} --json")

@@ -117,6 +117,7 @@ def test_an_empty_database_says_what_to_run(show, database):
     expect(show(database).locator("main")).to_contain_text("tilefit tune --model")
 
 
+@pytest.mark.slow
 def test_100_000_trials_stay_under_15_mb(database):
     draw, tune = random.Random(0), run("tune")
     knobs = "BLOCK_K", "BLOCK_M", "BLOCK_N", "band", "num_stages", "num_warps", "programs_per_sm", "split_k"

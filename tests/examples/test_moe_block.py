@@ -1,9 +1,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "moe_block.py"
 
 
+@pytest.mark.slow
 def test_the_block_is_tuned_timed_and_right(python, database):
     output = python(EXAMPLE, "--trials", 1)
     assert re.search(r"tuned [1-9] of the block's problems", output)

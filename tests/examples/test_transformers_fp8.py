@@ -8,6 +8,7 @@ transformers = pytest.importorskip("transformers")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_fp8.py"
 
 
+@pytest.mark.slow
 def test_a_local_model_is_swapped_tuned_and_still_right(python, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}

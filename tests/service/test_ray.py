@@ -38,6 +38,7 @@ def isolated(scenario, folder):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_two_nodes_finish_although_one_is_killed(database, tmp_path):
     outcome, log = isolated("two_nodes", tmp_path)
     assert outcome["code"] == 0, log
@@ -55,6 +56,7 @@ def test_two_nodes_finish_although_one_is_killed(database, tmp_path):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_a_local_cluster_keeps_to_itself_and_outlasts_the_database(database, tmp_path):
     database.write_text("no database" * 100)
     outcome, log = isolated("local", tmp_path)

@@ -78,6 +78,7 @@ def test_a_miss_is_tuned_by_serve_and_then_used(start, device):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_servers_share_the_work_through_an_outage_and_a_death(start, item, tmp_path):
     server = postgres.server()
     url = server.new_database()

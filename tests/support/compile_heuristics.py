@@ -1,21 +1,15 @@
-"""Compiles some kernels' heuristic configs for every architecture that their variants claim. Needs no GPU.
+"""Compiles the heuristic configs of every variant that claims an architecture, such as 90. Needs no GPU."""
 
-With HOPPER_ONLY set, it compiles for sm_90 alone.
-"""
-
-import itertools
-import os
 import sys
 
 import tilefit.kernels  # noqa: F401
-from tilefit.kernels.core.device import ARCHITECTURES, Device
+from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.program import binaries_of
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.products.hopper.folded import MOST_SHARED_BYTES
 
-architectures = (90,) if os.environ.get("HOPPER_ONLY") else ARCHITECTURES
-for name, arch in itertools.product(sys.argv[1:], architectures):
-    kernel = KERNELS[name]
+arch = int(sys.argv[1])
+for name, kernel in KERNELS.items():
     card = Device("card", arch, 132)
     problems = sorted((each for each in kernel.usual if kernel.min_arch(each) <= arch), key=kernel.cost)
     if name == "fused_experts" and arch == 89:  # fp16 tokens have fp32 results, and this card the least memory.
