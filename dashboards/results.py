@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from tilefit.db import location as locations
 from tilefit.db.autotuned import autotuned_kernels
 from tilefit.db.location import Where, locate
 from tilefit.db.preference import Match, holds_under, preferred
 from tilefit.db.records import WHOLE_MODEL, Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version, recency
-from tilefit.db.store import Store
+from tilefit.db.store import Store, readable_stores
 
 from .subjects import Call, KernelInfo, Subject, Subjects
 from .timings import Timing, of_benchmarks, of_race
@@ -64,11 +63,9 @@ class Results:
         self.kernels = dict(kernels or {})
         self.op = op
         self.selection = selection
-        self._stores = {} if self.location.is_missing else {"user": Store(self.location, read_only=True)}
+        self._stores = readable_stores(self.location, shipped)
         if db and self.location.is_missing:
             warnings.warn(f"tilefit: the database {self.location} does not exist, so it counts as empty", stacklevel=4)
-        if shipped and locations.SHIPPED.exists():
-            self._stores["shipped"] = Store(locations.SHIPPED, read_only=True)
 
         self.sources: dict[str, str] = {}
         """`user` or `shipped`, by a record's id."""

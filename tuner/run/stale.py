@@ -6,10 +6,10 @@ from dataclasses import replace
 import triton
 
 from tilefit.db.autotuned import HOW_TO_TUNE, autotuned_kernels
-from tilefit.db.location import SHIPPED, Location, uses_shipped
+from tilefit.db.location import Location
 from tilefit.db.preference import preferred
 from tilefit.db.records import Race
-from tilefit.db.store import Store
+from tilefit.db.store import readable_stores
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS, Target, find
 
@@ -20,17 +20,13 @@ from .session import race_key
 
 def _stale_races(location: Location, device: Device) -> list[Race]:
     """The user's and the shipped ones, for this device and the kernels that are loaded or autotuned."""
-
-    def races(where: Location | None) -> list[Race]:
-        if where is None or where.is_missing:
-            return []
-        stored = Store(where, read_only=True).races()
-        return [race for race in stored if race.device == device.id]
-
-    shipped = Location(str(SHIPPED), SHIPPED) if uses_shipped() else None
-    own = races(location)
+    races = {
+        source: [race for race in store.races() if race.device == device.id]
+        for source, store in readable_stores(location).items()
+    }
+    own, shipped = races.get("user", []), races.get("shipped", [])
     facts = autotuned_kernels(own, triton.__version__, {}) | {name: kernel.facts for name, kernel in KERNELS.items()}
-    return [match.race for match in preferred(own, races(shipped), facts) if match.stale]
+    return [match.race for match in preferred(own, shipped, facts) if match.stale]
 
 
 def select_stale(location: Location, device: Device, op: str | None, selected: list[Job] | None) -> list[Job]:
