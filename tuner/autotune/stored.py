@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.runtime import Autotuner
 
-from tilefit.db.autotuned import autotuned_facts, autotuned_kernels, is_autotuned
+from tilefit.db.autotuned import autotuned_facts, autotuned_kernels
 from tilefit.db.location import Where
 from tilefit.db.records import Fields, KernelFacts, words
 from tilefit.db.store import readable_stores
@@ -34,8 +34,6 @@ def imported_fingerprints() -> dict[str, str]:
 
 def stored_key(name: str, given: Mapping[str, Any], db: Where, imported: Mapping[str, str]) -> StoredKey | None:
     """None unless `name` was tuned under `triton.autotune`. Fields that its races leave in no doubt may be omitted."""
-    if not is_autotuned(name):
-        return None
     races = [race for store in readable_stores(db).values() for race in store.races(kernel=name) if race.offered]
     if not races:
         return None
@@ -63,7 +61,7 @@ def _completed(name: str, given: Mapping[str, Any], stored: Sequence[Fields]) ->
 def _typed(field: str, value: Any, stored: Sequence[Fields]) -> Any:
     values = [problem[field] for problem in stored if field in problem]
     for each in values:
-        if str(each) == str(value) or (isinstance(each, bool) and str(each).lower() == str(value).lower()):
+        if str(each) == str(value):
             return each
     try:
         if any(isinstance(each, bool) for each in values):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tilefit.db.autotuned import is_autotuned
 from tilefit.db.location import Where, locate
 
 from ..results import label
@@ -80,6 +81,8 @@ class Request:
 
     def autotuned_key(self) -> "StoredKey | None":
         """The key that it names, if its operator is a kernel that was tuned under `triton.autotune`."""
+        if not is_autotuned(name := self._op_name or ""):
+            return None
         from tilefit.kernels.custom import load_user_kernels
 
         from ..autotune.stored import imported_fingerprints, stored_key
@@ -88,7 +91,7 @@ class Request:
         load_user_kernels(self.imports)
         # A key's value may be a tuple's text, so commas separate nothing here.
         fields = {**self.fields, **{key: ", ".join(values) for key, values in parse_words(self.words).items()}}
-        return stored_key(self._op_name or "", fields, self.db, imported_fingerprints() if self.imports else {})
+        return stored_key(name, fields, self.db, imported_fingerprints() if self.imports else {})
 
     @contextlib.contextmanager
     def open(self) -> "Iterator[tuple[Session, FallbackStore, list[Job]]]":
