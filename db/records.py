@@ -38,6 +38,10 @@ def words(fields: Fields) -> str:
     return printable(" ".join(pairs))
 
 
+def knobs_of(config: Fields) -> dict[str, Any]:
+    return {knob: value for knob, value in config.items() if knob != "variant"}
+
+
 def printable(text: str, keep: str = "") -> str:
     """With backslash escapes for the characters that a terminal would act on or hide, apart from those in `keep`."""
     if text.isprintable():

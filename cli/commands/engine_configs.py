@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.db.records import Fields, Trial, words
+from tilefit.db.records import Trial, knobs_of, words
 from tilefit.db.settings import seconds
 from tilefit.tuner.engines import require_installed
 from tilefit.tuner.engines.moe_configs import ENGINES, MEASURER, TRIALS, USUAL_BATCH_SIZES
@@ -104,7 +104,7 @@ def _note_search(tokens: int, outcome: "Outcome") -> None:
 def _note_failures(failed: Sequence[Trial]) -> None:
     for status, count in Counter(trial.status for trial in failed).items():
         first = next(trial for trial in failed if trial.status == status)
-        note(f"Failed trials: {count} {status}, such as {words(_knobs(first.config))}: {first.reason}")
+        note(f"Failed trials: {count} {status}, such as {words(knobs_of(first.config))}: {first.reason}")
 
 
 def _print_layer(layer: "TunedLayer") -> None:
@@ -115,7 +115,7 @@ def _print_layer(layer: "TunedLayer") -> None:
             size.tokens,
             microseconds(size.us),
             *(cell for us in size.baselines.values() for cell in (microseconds(us), speed_up(us, size.us))),
-            size.config and words(_knobs(size.config)),
+            size.config and words(knobs_of(size.config)),
         )
         for size in layer.sizes
     )
@@ -134,15 +134,11 @@ def _print_layer(layer: "TunedLayer") -> None:
         print(f"Kept the earlier file as {path}")
 
 
-def _knobs(config: Fields) -> dict[str, Any]:
-    return {knob: value for knob, value in config.items() if knob != "variant"}
-
-
 def _document(layer: "TunedLayer") -> dict[str, Any]:
     sizes = [
         {
             "tokens": size.tokens,
-            "config": size.config and _knobs(size.config),
+            "config": size.config and knobs_of(size.config),
             "us": size.us,
             **{f"{name}_us": us for name, us in size.baselines.items()},
             "error": size.error,

@@ -14,7 +14,7 @@ from triton.runtime import Autotuner, Heuristics, KernelInterface
 from tilefit.db.autotuned import autotuned_facts
 from tilefit.db.lookup import Catalog
 from tilefit.db.preference import Match
-from tilefit.db.records import DeviceId, Fields, KernelFacts, canonical, words
+from tilefit.db.records import DeviceId, Fields, KernelFacts, canonical, knobs_of, words
 from tilefit.kernels.core.dtypes import NAMES
 from tilefit.kernels.core.fingerprint import fingerprint
 from tilefit.kernels.core.spec import Config
@@ -114,7 +114,7 @@ def digest(config: Fields) -> str:
 
 
 def knobs_in_words(configs: Iterable[Fields]) -> str:
-    return "; ".join(words({name: value for name, value in each.items() if name != "variant"}) for each in configs)
+    return "; ".join(words(knobs_of(each)) for each in configs)
 
 
 def _field(name: str, value: Any) -> Any:

@@ -89,7 +89,7 @@ def _report_misspelt(title: str) -> None:
 
 
 def _decimal_point(times: dict[int, str], usual: str) -> str:
-    """The mark under which most times are numbers. If both do as well, times must not hold the less usual one."""
+    """The mark under which most times are numbers. Where that is in doubt, no time may hold the other mark."""
     other = "." if usual == "," else ","
     readable = {point: sum(number_in(us, point) is not None for us in times.values()) for point in (usual, other)}
     point = max(readable, key=readable.__getitem__)

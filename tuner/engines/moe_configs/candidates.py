@@ -35,7 +35,7 @@ def started(location: str) -> tuple[MoeEngine, str]:
     return engine, version
 
 
-class CapturedLaunch(NamedTuple):
+class EngineLaunch(NamedTuple):
     kernel: int
     """Its position among the engine's."""
     arguments: dict[str, Any]
@@ -55,7 +55,7 @@ class LayerCall:
     def __call__(self) -> None:
         self.output = self._run()
 
-    def dry_run(self) -> list[CapturedLaunch]:
+    def dry_run(self) -> list[EngineLaunch]:
         """Runs all but the tuned kernels, whose outputs it poisons instead.
 
         PyTorch hands the next call the same memory, so a config cannot pass on what an earlier one left there.
@@ -67,7 +67,7 @@ class LayerCall:
             given = dict(zip(names, args, strict=False)) | {name: keywords.pop(name) for name in {*names} & {*keywords}}
             poison(given["c_ptr"])
             arguments = map_tensors(lambda tensor: Address(misalignment(tensor), tensor.dtype), given)
-            launches.append(CapturedLaunch(position, arguments, keywords))
+            launches.append(EngineLaunch(position, arguments, keywords))
 
         with contextlib.ExitStack() as patches:
             for position, kernel in enumerate(self._engine.kernels):
@@ -100,7 +100,7 @@ class _LayerCheck:
 class EngineConfig(Candidate):
     engine: str
     config: Config
-    launches: tuple[CapturedLaunch, ...] = ()
+    launches: tuple[EngineLaunch, ...] = ()
     """Only for compiling. They are of `kernels`, which is the engine's jitted functions, pickled."""
     kernels: bytes = b""
 

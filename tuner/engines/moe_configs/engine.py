@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from tilefit.db.records import knobs_of
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.spec import Config
 
@@ -28,7 +29,7 @@ def joined(up: Config, down: Config | None = None) -> Config:
 
 def by_product(config: Config) -> tuple[Config, Config]:
     """The entries of the up and the down projection."""
-    up = {knob: value for knob, value in config.items() if knob != "variant" and not knob.startswith(_DOWN)}
+    up = {knob: value for knob, value in knobs_of(config).items() if not knob.startswith(_DOWN)}
     down = {knob.removeprefix(_DOWN): value for knob, value in config.items() if knob.startswith(_DOWN)}
     return up, down or dict(up)
 

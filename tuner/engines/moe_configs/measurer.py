@@ -9,7 +9,7 @@ from tilefit.kernels.core.spec import Config
 from ...candidates.engine_kernel import refusing
 from ...measure.measurer import Measurer
 from ...workers.pickling import ProblemRef, pickled
-from .candidates import CapturedLaunch, EngineConfig, started
+from .candidates import EngineConfig, EngineLaunch, started
 from .engine import Lookup
 from .layer import Problem
 
@@ -39,7 +39,7 @@ class EngineMeasurer(Measurer):
     def look_up(self, location: str, problem: Problem, sizes: Sequence[int], root: Path | None) -> Lookup:
         return started(location)[0].look_up(problem, sizes, root)
 
-    def capture(self, ref: ProblemRef, candidate: EngineConfig) -> list[CapturedLaunch]:
+    def capture(self, ref: ProblemRef, candidate: EngineConfig) -> list[EngineLaunch]:
         """The launches that a config makes. The layer's other kernels compile themselves now, if they have to."""
         inputs = self._inputs_of(ref)
         self.announce(0, candidate.load_seconds)

@@ -27,7 +27,7 @@ from ...workers.handler import Fault
 from ...workers.worker import Future, Task
 from ...workloads import Job
 from . import layer
-from .candidates import CapturedLaunch, EngineConfig
+from .candidates import EngineConfig, EngineLaunch
 from .layer import Problem
 from .measurer import EngineMeasurer
 
@@ -83,7 +83,7 @@ def kernel_of(contests: Mapping[int, Contest]) -> Kernel:
 class _CapturedBuild(Build):
     """A build that starts once the measuring worker has said what to compile."""
 
-    def __init__(self, capture: Future[list[CapturedLaunch]], start: Callable[[list[CapturedLaunch]], Build]) -> None:
+    def __init__(self, capture: Future[list[EngineLaunch]], start: Callable[[list[EngineLaunch]], Build]) -> None:
         self._capture = capture
         self._start = start
 
