@@ -22,7 +22,7 @@ from tilefit.tuner.estimate.times import Stored, Times
 from tilefit.tuner.run.explanation import launched
 from tilefit.tuner.workloads import Job
 from tilefit.tuner.workloads.models import DEFAULT_BATCH_SIZES, ForwardPass, phase_of
-from tilefit.tuner.workloads.models.families import family_of
+from tilefit.tuner.workloads.models.layouts import parts_of
 from tilefit.tuner.workloads.models.parts import Split
 from tilefit.tuner.workloads.models.source import load_config
 
@@ -111,7 +111,7 @@ def leave_out() -> None:
 def against_engine(model: str, quant: str | None, benched: Path) -> None:
     ours = {source.__name__ for kernel in KERNELS.values() for variant in kernel.variants for source in variant.sources}
     config = load_config(model, with_format=False)
-    layers = family_of(config)[1].size("num_hidden_layers")
+    layers = len(parts_of(config, Split.of(1, 1, 1)))
     estimator = Estimator()
     print("µs a layer, for a model whose layers are all alike")
     for result in json.loads(benched.read_text()):

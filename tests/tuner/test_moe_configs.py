@@ -98,7 +98,7 @@ def test_the_format_is_the_checkpoints(layers, checkpoint, expected):
 @pytest.mark.parametrize(
     ("fields", "options", "message"),
     [
-        ({"quantization_config": {"quant_method": "mxfp4"}}, {}, "mxfp4"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, {}, "experts are in MXFP4"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, {}, "NVFP4"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3, "group_size": 128}}, {}, "3-bit gptq"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": -1}}, {}, "without groups"),

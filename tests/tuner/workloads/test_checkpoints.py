@@ -81,7 +81,9 @@ def test_formats(listed, quantization, op):
 @pytest.mark.parametrize(
     ("quantization", "engine", "message"),
     [
-        (compressed(NVFP4=["Linear"]), None, "config_groups.NVFP4 is not one of the presets"),
+        (compressed(W4A8=["Linear"]), None, "config_groups.W4A8 is not one of the presets"),
+        (compressed(NVFP4=["Linear"]), None, "quantization_config gives only NVFP4"),
+        ({"quant_method": "mxfp4"}, None, "quantization_config gives only MXFP4"),
         (FP8 | {"store_dtype": "mxfp4"}, None, "store_dtype is 'mxfp4'"),
         (GPTQ | {"is_marlin_format": True}, None, "is_marlin_format is True"),
         (GPTQ | {"format": "marlin"}, None, "format is 'marlin'"),
@@ -288,7 +290,8 @@ def test_a_format_in_a_file_of_its_own(tmp_path, hub, name, content, op):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("hf_quant_config.json", json.dumps(modelopt_file("NVFP4")), "quantization.quant_algo is 'NVFP4'"),
+        ("hf_quant_config.json", json.dumps(modelopt_file("NVFP4")), "gives only NVFP4"),
+        ("hf_quant_config.json", json.dumps(modelopt_file("W4A8_AWQ")), "quantization.quant_algo is 'W4A8_AWQ'"),
         ("hf_quant_config.json", "{", "it is not valid JSON"),
         ("quantization_config.json", '{"quant_method": "auto-round"}', "quant_method is 'auto-round'"),
         ("quant_model_description.json", "{}", "quant_method is 'modelslim'"),
@@ -296,7 +299,7 @@ def test_a_format_in_a_file_of_its_own(tmp_path, hub, name, content, op):
 )
 def test_such_a_file_is_never_passed_over(tmp_path, hub, name, text, message):
     (tmp_path / name).write_text(text)
-    with pytest.raises(ValueError, match=f"{name}: {message}"):
+    with pytest.raises(ValueError, match=f"{name}:? {message}"):
         select(model=hub)
     assert ops(select(model=hub, quant="awq", batch_sizes=[1])) == {"awq_gemm"}
 

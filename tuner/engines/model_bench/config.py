@@ -9,9 +9,9 @@ from ...workloads.models.formats import named_format
 from ...workloads.models.presets import blockwise_fp8
 from ...workloads.models.section import Section
 from ...workloads.models.source import load_config
+from .cut import cut
 
 _QUANTIZATION_KEYS = "quantization_config", "compression_config"
-_DEFAULT_VOCABULARY, _VOCABULARY_STEP = 32768, 256
 _LEAST_POSITIONS = 4096
 
 
@@ -55,7 +55,8 @@ def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
         config = text = copy.deepcopy(dict(source.whole.fields))
         for key in source.text.prefix.split(".")[:-1]:
             text = text[key]
-        kept = _cut(text, source.text, layers)
+        text |= cut(source.text, layers)
+        kept = text["num_hidden_layers"]
         for fields in (config, text):
             _drop_tokenizer_and_code(fields)
         _set_format(config, text, quant)
@@ -71,20 +72,6 @@ def stored_name(model: str, quant: str | None) -> str:
         path = path.resolve()
         model = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
     return model if quant is None else f"{model}:{named_format(quant).kind}"
-
-
-def _cut(text: dict[str, Any], section: Section, layers: int | None) -> int:
-    """The vocabulary shrinks with the layers, so that the output layer keeps its share of a step."""
-    whole = section.size("num_hidden_layers")
-    if layers is not None and layers > whole:
-        raise ValueError(f"--layers is {layers}, but the model has {whole}")
-    kept, vocabulary = layers or whole, section.size("vocab_size", _DEFAULT_VOCABULARY)
-    if kept < whole:
-        vocabulary = -(-vocabulary * kept // (whole * _VOCABULARY_STEP)) * _VOCABULARY_STEP
-    lists = [key for key, value in text.items() if isinstance(value, list) and len(value) == whole]
-    per_layer = [key for key in lists if "layer" in key or key == "indexer_types"]
-    text |= {key: text[key][:kept] for key in per_layer} | {"num_hidden_layers": kept, "vocab_size": vocabulary}
-    return kept
 
 
 def _drop_tokenizer_and_code(fields: dict[str, Any]) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from ...parsing.values import located
 from ...workloads.models.checkpoints import Quantization, quantization_of
 from ...workloads.models.engine_rules import rules_of
-from ...workloads.models.families import EXPERT_COUNT_KEYS, model_type_of
+from ...workloads.models.families import EXPERT_COUNT_KEYS, SHARED_COUNT_KEYS, TOPK_KEYS, model_type_of
 from ...workloads.models.formats import Format
-from ...workloads.models.layout import MAX_LAYERS, parts_of
+from ...workloads.models.layouts import parts_of
+from ...workloads.models.layouts.decoder import MAX_LAYERS
 from ...workloads.models.parts import Experts, Part, Split, Ways
 from ...workloads.models.section import Section
 from ...workloads.models.source import ModelConfig, load_config
@@ -19,14 +20,13 @@ from .layer import Problem
 _WHOLE = Ways(1, "")
 _LEAST_BLOCK = 32
 _COUNT_KEYS = (*EXPERT_COUNT_KEYS, "moe_num_experts")
-_TOPK_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_TOPK_KEYS = (*TOPK_KEYS, "moe_topk", "moe_top_k", "moe_k")
 _WIDTH_KEYS = (
     *("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size"),
     *("intermediate_size", "ffn_hidden_size"),
 )
 _HIDDEN_KEYS = ("moe_latent_size", "hidden_size", "d_model")
 _NESTED_KEYS = ("thinker_config", "text_config", "ffn_config")
-_SHARED_KEYS = ("n_shared_experts", "num_shared_experts")
 # What checkpoints call an expert's first matrix, which their lists of unquantized modules go by.
 _MODULES = ("mlp.experts.0.gate_proj", "block_sparse_moe.experts.0.w1", "feed_forward.experts.0.gate_proj")
 _UNGATED_MODULE = "mixer.experts.0.up_proj"
@@ -64,7 +64,7 @@ def _by_layout(
     for layer, (parts, fused_parts) in enumerate(zip(parts_of(config, split), fused, strict=True)):
         for routed, whole in zip(_experts(parts), _experts(fused_parts), strict=True):
             sizes = routed.width, routed.hidden, routed.local, routed.topk
-            problem = Problem(1, *sizes, ep=split.experts.ranks, shared=whole.local - routed.local)
+            problem = Problem(1, *sizes, ep=split.experts.ranks, shared=whole.local - routed.local, gated=routed.gated)
             yield problem, quantization.of(layer, routed.module)
 
 
@@ -79,9 +79,11 @@ def _by_fields(
     text = config.text
     for key in _NESTED_KEYS:
         if text.has(key):
-            text = Section({**text.fields, **text.section(key).fields}, text.prefix)
+            text = text.changed(text.section(key).fields)
     if not any(map(text.get, _COUNT_KEYS)):
         return
+    if quantization.method == "modelopt_mixed":
+        raise ValueError("its layout is unknown, so its experts cannot be found in quantized_layers; see --quant")
     gated = text.get("mlp_hidden_act") != "relu2"
     layers = range(text.size("first_k_dense_replace", 0, least=0), text.size("num_hidden_layers", 1, most=MAX_LAYERS))
     modules = _MODULES if gated else (_UNGATED_MODULE,)
@@ -99,7 +101,7 @@ def _by_fields(
 
 def _shared_experts(text: Section, width_key: str) -> int:
     """How many there are of the routed ones' size."""
-    if key := next(filter(text.get, _SHARED_KEYS), None):
+    if key := next(filter(text.get, SHARED_COUNT_KEYS), None):
         return text.size(key)
     return int(text.get("shared_expert_intermediate_size") == text.get(width_key))
 
@@ -115,7 +117,7 @@ def _sizes(text: Section) -> Iterator[tuple[Section, list[str]]]:
     if len({len(values) for values in lists.values()}) > 1:
         raise ValueError(f"{' and '.join(map(text.named, lists))} are lists of different lengths")
     for values in zip(*lists.values(), strict=True) if lists else [()]:
-        yield Section({**text.fields, **dict(zip(lists, values, strict=True))}, text.prefix), keys
+        yield text.changed(dict(zip(lists, values, strict=True))), keys
 
 
 def _in_format(engine: str, problem: Problem, weights: Format, quantization: Quantization) -> Problem:
@@ -141,7 +143,9 @@ def _kernel_format(weights: Format) -> str:
         return "fp8-tensor" if weights.per_tensor else "fp8"
     if weights.kind in ("none", "fp8-block") or (weights.kind == "int8" and not weights.per_tensor):
         return weights.kind
-    if weights.kind == "qserve":
+    if not weights.has_operators:
+        described = weights.kind.upper()
+    elif weights.kind == "qserve":
         described = "QServe's format"
     elif weights.kind == "int8":
         described = "int8 with one scale a tensor"

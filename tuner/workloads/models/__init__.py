@@ -11,7 +11,7 @@ from ...parsing.values import located
 from ..jobs import Job, merged, require_few
 from .checkpoints import quantization_of
 from .engine_rules import rules_of
-from .layout import parts_of
+from .layouts import parts_of
 from .lowering import Step, steps_of
 from .parts import Phase, Split
 from .plugin_lowering import NEVER_OURS, plugin_steps

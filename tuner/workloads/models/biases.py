@@ -22,16 +22,18 @@ class _Rule(NamedTuple):
 
 _ATTENTION, _EITHER, _MLP = ("attention_bias",), ("attention_bias", "bias"), ("mlp_bias",)
 _USE, _QKV = ("use_bias",), ("qkv_bias",)
-_NEVER_BUILT = "cohere cohere2 llama4 deepseek deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 glm4_moe_lite glm_moe_dsa"
+_LATENT = "deepseek_v3 deepseek_v32 kimi_k2 kimi_linear glm4_moe_lite glm_moe_dsa"
+_NEVER_BUILT = f"cohere cohere2 llama4 deepseek deepseek_v2 deepseek_v4 {_LATENT}"
 
 # As `transformers` builds them. The other families have none.
 _STORED = {
     "llama granite smollm3 deepseek_v2": _Rule(_ATTENTION, _ATTENTION, _MLP),
     "olmo olmo2 olmo3 olmoe cohere cohere2 gemma gemma2 gemma3 phimoe llama4": _Rule(_ATTENTION, _ATTENTION),
     "qwen3 qwen3_vl qwen3_moe qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe": _Rule(_ATTENTION, _ATTENTION),
-    "deepseek deepseek_v3 deepseek_v32 kimi_k2 glm4_moe_lite glm_moe_dsa": _Rule(_ATTENTION, _ATTENTION),
+    f"deepseek gemma4 gpt_oss {_LATENT}": _Rule(_ATTENTION, _ATTENTION),
     "glm glm4 glm4_moe glm4v_moe": _Rule(_ATTENTION),
     "qwen2 qwen2_vl qwen2_5_vl": _Rule(True),
+    "deepseek_v4 nemotron_h": _Rule(mlp=_MLP),
     "qwen2_moe": _Rule(_QKV),
     "ernie4_5": _Rule(_USE, _USE, _USE),
 }
@@ -43,7 +45,7 @@ _BUILT = {
         "mistral ministral3": _Rule(_EITHER + _QKV, _EITHER, _MLP),
         "qwen3 qwen3_vl qwen3_moe qwen3_vl_moe minimax_m2": _Rule(_ATTENTION),
         "qwen3_next qwen3_5 qwen3_5_moe": _Rule(_QKV),
-        "phimoe": _Rule(True, True),
+        "phimoe gpt_oss": _Rule(True, True),
     },
     "sglang": {
         _NEVER_BUILT: _Rule(),

@@ -14,7 +14,7 @@ from .checkpoints import Quantization
 from .families import family_of, model_type_of
 from .formats import Format
 from .lowering import Step, step
-from .parts import Experts, Linear, Split, Ways
+from .parts import SILU, Experts, Linear, Split, Ways
 from .source import ModelConfig
 
 _MARLIN_GROUPS = (0, 32, 64, 128)
@@ -28,10 +28,12 @@ class Rules(ABC):
     """Whether expert parallelism gives us every rank's ids with an `expert_map`, rather than local ids."""
     shuffled_kinds: ClassVar[tuple[str, ...]]
     """The 4-bit formats whose weights go through `gptq_shuffle` at load time."""
+    unchecked_types: ClassVar[tuple[str, ...]] = "deepseek_v4", "kimi_linear", "minimax_m3"
+    """How the model types begin whose launches have not been compared with the engine's own model."""
 
     def __init__(self, config: ModelConfig, quantization: Quantization, split: Split, families: Collection[str]):
         self.model_type = model_type_of(config)
-        _, self.text = family_of(config)
+        self.family, self.text = family_of(config)
         self.quantization = quantization
         self.asked = split
         self.families = families
@@ -110,7 +112,7 @@ class Vllm(Rules):
     @property
     def _compiles_silu(self) -> bool:
         """Whether our compiler pass finds a dense MLP's SiLU. A shared expert's is hidden inside the MoE operator."""
-        is_silu = self.text.get("hidden_act", "silu") == "silu" and not self.model_type.startswith("gemma")
+        is_silu = self.text.get("hidden_act", "silu") == "silu" and self.family.activation == SILU
         return is_silu and self.model_type not in self._NOT_COMPILED
 
     def offers_experts(self) -> bool:
@@ -118,7 +120,7 @@ class Vllm(Rules):
         return not self._is_data_parallel and self.quantization.method != "modelopt"
 
     def width(self, n: int, weights: Format) -> int:
-        pads = self.quantization.method == "modelopt" and weights.kind == "fp8-block"
+        pads = self.quantization.method in ("modelopt", "modelopt_mixed") and weights.kind == "fp8-block"
         return -(-n // BLOCK) * BLOCK if pads else n
 
     @property
@@ -134,6 +136,7 @@ class Sglang(Rules):
     name = "SGLang"
     maps_experts = False
     shuffled_kinds = ("gptq",)
+    unchecked_types = *Rules.unchecked_types, "gemma4", "gpt_oss", "nemotron_h"
 
     def split(self) -> Split:
         return self.asked._replace(shared=None) if self._fuses_shared_experts() else self.asked
@@ -147,6 +150,8 @@ class Sglang(Rules):
         if self.model_type in ("deepseek_v3", "kimi_k2", "glm_moe_dsa"):
             w4a16 = quantization.method == "compressed-tensors" and any(f.bits == 4 for _, f in quantization.rules)
             return (text.get("n_routed_experts"), text.get("n_shared_experts")) == (256, 1) and not w4a16
+        if self.family.layout == "minimax_m3":
+            return text.get("n_shared_experts") == 1 and quantization.method != "modelopt_mixed"
         if self.model_type == "glm4_moe_lite":
             return text.get("n_shared_experts") == 1
         return self.model_type in ("glm4_moe", "glm4v_moe")

@@ -3,42 +3,70 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ...parsing.values import shown
 from .biases import Biases, biases_of
+from .parts import SILU
 from .section import Section
 from .source import ModelConfig
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
+TOPK_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts")
+SHARED_COUNT_KEYS = ("n_shared_experts", "num_shared_experts")
+
+
+class LatentExperts(NamedTuple):
+    """Routed experts that work in fewer dimensions than the model, if the field `width` is set."""
+
+    width: str
+    down: str
+    up: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    layout: str = "decoder"
+    """The module of `layouts` that arranges its layers."""
     attention: Literal["grouped", "latent", "hybrid"] = "grouped"
-    biases: Biases = field(default_factory=Biases)
-    """Those of one config, which `family_of` fills in."""
+    activation: str = SILU
+    """Of its MLPs and experts."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What `transformers` takes for fields that published configs leave out."""
 
     expert_width: str | None = None
     """The field that gives a routed expert's intermediate size. None for a dense family."""
     shared_width: str | None = None
-    """The field that gives the shared expert's, unless `n_shared_experts` counts them."""
+    """The field that gives a shared expert's, if it is not the same."""
     dense_width: str = "intermediate_size"
+    latent: LatentExperts | None = None
     fp32_router: bool = False
 
     # What the checkpoint calls its modules, which lists of unquantized modules go by.
-    mlp: str = "mlp"
-    shared: str = "shared_experts"
+    self_attn: str = "self_attn"
     qkv: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")
-    gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    mlp: str = "mlp"
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    """Those of an MLP or a shared expert."""
+    moe: str = "mlp"
+    shared: str = "shared_experts"
+    expert_matrix: str = "gate_proj"
+    """A routed expert's first."""
+
+    biases: Biases = field(default_factory=Biases)
+    """`family_of` fills these in."""
+
+    @property
+    def gated(self) -> bool:
+        return len(self.matrices) == 3
 
 
 _FUSED_MLP = "gate_up_proj", "gate_up_proj", "down_proj"
+_CLAMPED = "clamped SwiGLU"
 _LLAMA = Family(defaults={"num_key_value_heads": None})
 _WIDE_HEADS = Family(defaults={"head_dim": 128})
-_MIXTRAL = Family(expert_width="intermediate_size", mlp="block_sparse_moe", gate_up_down=("w1", "w3", "w2"))
+_GEMMA = Family(activation="GELU", defaults={"head_dim": 256})
+_MIXTRAL = Family(expert_width="intermediate_size", moe="block_sparse_moe", expert_matrix="w1")
 _FINE_GRAINED = Family(expert_width="moe_intermediate_size")
 _QWEN_SHARED = replace(_FINE_GRAINED, shared_width="shared_expert_intermediate_size", shared="shared_expert")
 _QWEN_NEXT = replace(_QWEN_SHARED, attention="hybrid", defaults={"head_dim": 256})
@@ -48,10 +76,10 @@ _GROUPS = {
     "llama granite olmo olmo2 olmo3 cohere cohere2": _LLAMA,
     "mistral ministral smollm3 exaone4 qwen2 qwen2_vl qwen2_5_vl": Family(),
     "qwen3 qwen3_vl ministral3 ernie4_5": _WIDE_HEADS,
-    "glm glm4": Family(defaults={"head_dim": 128, "attention_bias": True}, gate_up_down=_FUSED_MLP),
-    "gemma gemma2": Family(defaults={"head_dim": 256}),
-    "gemma3": Family(defaults={"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}),
-    "phi3": replace(_LLAMA, qkv=("qkv_proj",) * 3, gate_up_down=_FUSED_MLP),
+    "glm glm4": Family(defaults={"head_dim": 128, "attention_bias": True}, matrices=_FUSED_MLP),
+    "gemma gemma2": _GEMMA,
+    "gemma3": replace(_GEMMA, defaults={"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}),
+    "phi3": replace(_LLAMA, qkv=("qkv_proj",) * 3, matrices=_FUSED_MLP),
     "mixtral phimoe": _MIXTRAL,
     "minimax_m2": replace(_MIXTRAL, defaults={"head_dim": 128}, fp32_router=True),
     "olmoe": replace(_LLAMA, expert_width="intermediate_size"),
@@ -68,7 +96,56 @@ _GROUPS = {
         shared_width="intermediate_size",
         dense_width="intermediate_size_mlp",
         mlp="feed_forward",
+        moe="feed_forward",
         shared="shared_expert",
+    ),
+    "gpt_oss": Family(activation=_CLAMPED, defaults={"attention_bias": True}, expert_width="intermediate_size"),
+    "deepseek_v4": replace(
+        _FINE_GRAINED,
+        layout="deepseek_v4",
+        attention="latent",
+        activation=_CLAMPED,
+        fp32_router=True,
+        matrices=("w1", "w3", "w2"),
+        moe="ffn",
+        expert_matrix="w1",
+    ),
+    "gemma4": replace(
+        _FINE_GRAINED,
+        layout="gemma4",
+        activation="GELU",
+        defaults={"head_dim": 256, "hidden_size_per_layer_input": 256},
+        fp32_router=True,
+        moe="",
+    ),
+    "kimi_linear": replace(
+        _DEEPSEEK,
+        layout="kimi_linear",
+        latent=LatentExperts("routed_expert_hidden_size", "routed_expert_down_proj", "routed_expert_up_proj"),
+        moe="block_sparse_moe",
+        expert_matrix="w1",
+    ),
+    "minimax_m3 minimax_m3_vl minimax_m3_sparse": replace(
+        _MIXTRAL,
+        layout="minimax_m3",
+        activation=_CLAMPED,
+        defaults={"n_shared_experts": 1},
+        dense_width="dense_intermediate_size",
+        fp32_router=True,
+    ),
+    "nemotron_h": replace(
+        _FINE_GRAINED,
+        layout="nemotron_h",
+        activation="squared ReLU",
+        defaults={"head_dim": 128},
+        shared_width="moe_shared_expert_intermediate_size",
+        latent=LatentExperts("moe_latent_size", "fc1_latent_proj", "fc2_latent_proj"),
+        fp32_router=True,
+        self_attn="mixer",
+        mlp="mixer",
+        matrices=("up_proj", "down_proj"),
+        moe="mixer",
+        expert_matrix="up_proj",
     ),
 }
 FAMILIES = {model_type: family for names, family in _GROUPS.items() for model_type in names.split()}

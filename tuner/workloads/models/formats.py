@@ -8,7 +8,7 @@ from ...parsing.values import shown
 
 
 class Format(NamedTuple):
-    kind: Literal["none", "fp8", "fp8-block", "int8", "awq", "gptq", "qserve"]
+    kind: Literal["none", "fp8", "fp8-block", "int8", "awq", "gptq", "qserve", "nvfp4", "mxfp4", "mxfp8"]
     group: int = 0
     """How many inputs share a weight scale; 0 for all of them."""
     bits: int = 8
@@ -20,9 +20,15 @@ class Format(NamedTuple):
     symmetric: bool = True
     """Whether a GPTQ checkpoint says `sym`."""
 
+    @property
+    def has_operators(self) -> bool:
+        return self not in (NVFP4, MXFP4, MXFP8)
+
 
 NONE = Format("none")
 FP8_BLOCK = Format("fp8-block", BLOCK)
+STATIC_FP8 = Format("fp8", static=True, per_tensor=True)
+NVFP4, MXFP4, MXFP8 = Format("nvfp4", 16, 4), Format("mxfp4", 32, 4), Format("mxfp8", 32)
 _NAMED = {
     "fp8": Format("fp8"),
     "fp8-block": FP8_BLOCK,

@@ -13,7 +13,7 @@ from tilefit.kernels.formats.gptq import group_size
 from ..jobs import Job, crossed
 from .checkpoints import Quantization
 from .formats import NONE, Format
-from .parts import Absorption, Experts, LatentCache, Linear, Part, Phase, Router
+from .parts import SILU, Absorption, Experts, LatentCache, Linear, Part, Phase, Router, Unlisted
 
 _FUSED_KINDS = ("none", "fp8", "fp8-block")
 
@@ -77,8 +77,8 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
     """All that our operators could run in one forward pass."""
     if not quantization.rules:
         _logger.warning("the model is not quantized, so its products are listed in bf16; --quant chooses a format")
-    elif all(weights == NONE for weights in _formats(layers, quantization)):
-        raise ValueError("quantization_config leaves every module out; --quant replaces it")
+    else:
+        _require_operators(set(_formats(layers, quantization)) - {NONE}, quantization.origin)
     steps = lower(layers, lambda part, layer: _lowered(part, layer, quantization))
     cut = {
         part
@@ -92,6 +92,16 @@ def steps_of(layers: list[list[Part]], quantization: Quantization) -> Counter[St
             "Engines may refuse that, and fused_experts is left out; --ep keeps experts whole"
         )
     return steps
+
+
+def _require_operators(formats: set[Format], origin: str) -> None:
+    if not formats:
+        raise ValueError(f"{origin} leaves every module out; --quant replaces it")
+    lacking = " and ".join(sorted(each.kind.upper() for each in formats if not each.has_operators))
+    if not any(each.has_operators for each in formats):
+        raise ValueError(f"{origin} gives only {lacking}, for which tilefit has no operators; --quant replaces it")
+    if lacking:
+        _logger.warning(f"the modules in {lacking} are left out, since tilefit has no operators for them")
 
 
 def _formats(layers: list[list[Part]], quantization: Quantization) -> Iterator[Format]:
@@ -108,7 +118,9 @@ def _lowered(part: Part, layer: int, quantization: Quantization) -> Lowered:
     match part:
         case Linear():
             for weights, width in widths_by_format(part, layer, quantization).items():
-                if weights != NONE:
+                if not weights.has_operators:
+                    yield f"{weights.kind} linear layers"
+                elif weights != NONE:
                     yield from _product(part, width, weights, quantization)
                 elif part.always_ours or not quantization.rules:
                     yield step("dsv3_fused_a_gemm", n=width, k=part.k)
@@ -126,13 +138,15 @@ def _lowered(part: Part, layer: int, quantization: Quantization) -> Lowered:
             yield step("bmm_fp8", batch=part.heads, n=part.value, k=part.rank, out=dtype)
         case Absorption():
             yield "latent attention's weight absorption"
+        case Unlisted():
+            yield part.name
 
 
 def widths_by_format(part: Linear, layer: int, quantization: Quantization) -> Counter[Format]:
     """Only modules of one format can share a product."""
     widths: Counter[Format] = Counter()
     for module, width in part.outputs:
-        widths[quantization.of(layer, module, fused=len(part.outputs) > 1)] += width
+        widths[quantization.of(layer if part.in_layer else None, module, fused=len(part.outputs) > 1)] += width
     return widths
 
 
@@ -190,12 +204,18 @@ def _int8_rows(k: int, dtype: str) -> Step:
 
 def _experts(part: Experts, weights: Format, quantization: Quantization) -> Lowered:
     """One fused call where there is one, with the grouped products as its alternative."""
-    is_fused, dtype = weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights), quantization.dtype
+    is_silu, dtype = part.activation == SILU, quantization.dtype
+    if not weights.has_operators or (weights.kind == "fp8" and not is_silu):
+        yield f"{weights.kind} MoE layers" + (f" with {part.activation}" if weights.has_operators else "")
+        return
+    is_fused = is_silu and weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights)
     if is_fused:
         routing = {"experts": part.local, "topk": part.topk, "ep": part.total // part.local}
         yield step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
     else:
         yield "moving tokens to their experts and back"
+    if not is_silu:
+        yield f"the experts' {part.activation}"
     yield from (each._replace(alternative=is_fused) for each in _expert_products(part, weights, quantization))
 
 
@@ -205,7 +225,8 @@ def _expert_products(part: Experts, weights: Format, quantization: Quantization)
     def routed(op: str, **fields: Any) -> Step:
         return step(op, **fields)._replace(routed=part)
 
-    up, down = {"n": 2 * part.width, "k": part.hidden}, {"n": part.hidden, "k": part.width}
+    is_silu = part.activation == SILU
+    up, down = {"n": (1 + part.gated) * part.width, "k": part.hidden}, {"n": part.hidden, "k": part.width}
     if weights == NONE:
         yield from (routed("grouped_mm", **sizes, experts=part.local, dtype=dtype) for sizes in (up, down))
     elif weights.kind == "fp8-block":
@@ -215,12 +236,13 @@ def _expert_products(part: Experts, weights: Format, quantization: Quantization)
         yield _fp8_groups(part.hidden, dtype)
         yield routed("grouped_fp8_blockwise_mm", **up, **product)
         if not cuts_a_block(part, weights):
-            yield _fp8_groups(part.width, dtype, fused=True, **slabs)._replace(routed=part)
+            yield _fp8_groups(part.width, dtype, **({"fused": True, **slabs} if is_silu else {}))._replace(routed=part)
         yield routed("grouped_fp8_blockwise_mm", **down, **product)
     elif weights.kind == "int8":
         yield _int8_rows(part.hidden, dtype)
         yield routed("npu_grouped_matmul", **up, experts=part.local, dtype="int8")
-        yield routed("swiglu_quant", k=part.width, dtype=dtype)
+        second = step("swiglu_quant", k=part.width, dtype=dtype) if is_silu else _int8_rows(part.width, dtype)
+        yield second._replace(routed=part)
         yield routed("npu_grouped_matmul", **down, experts=part.local, dtype="int8")
     elif weights.kind not in _FUSED_KINDS:  # No grouped product takes packed weights.
         linears = Linear("", (), part.hidden), Linear("", (), part.width, field=part.field, ranks=part.ranks)

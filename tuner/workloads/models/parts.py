@@ -1,11 +1,12 @@
 """The parts of a decoder layer that tilefit has operators for, at the sizes that one rank holds."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ...parsing.values import positive
 from .section import Section
 
 Phase = Literal["decode", "prefill"]
+SILU = "SiLU"
 
 
 class Ways(NamedTuple):
@@ -64,6 +65,12 @@ class Linear(NamedTuple):
     phase: Phase | None = None
     """The only phase that runs it."""
     in_attention: bool = True
+    in_layer: bool = True
+    """False for a module of the whole model, which is listed with the first layer."""
+
+
+def unfused(module: str, n: int, k: int, **traits: Any) -> Linear:
+    return Linear(module.split(".", 1)[-1], ((module, n),), k, **traits)
 
 
 class Router(NamedTuple):
@@ -83,6 +90,8 @@ class Experts(NamedTuple):
     field: str
     ranks: int
     """How many share each expert's width."""
+    activation: str
+    gated: bool
     name: str = "experts"
 
 
@@ -103,4 +112,10 @@ class LatentCache(NamedTuple):
     name: str = "latent_cache"
 
 
-Part = Linear | Router | Experts | Absorption | LatentCache
+class Unlisted(NamedTuple):
+    """Products that no listing holds. They are named among what is left out."""
+
+    name: str
+
+
+Part = Linear | Router | Experts | Absorption | LatentCache | Unlisted

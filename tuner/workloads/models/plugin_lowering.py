@@ -8,9 +8,9 @@ from tilefit.kernels.core.dtypes import DTYPES
 
 from .engine_rules import Rules
 from .formats import NONE, Format
-from .layout import parts_of
+from .layouts import parts_of
 from .lowering import Lowered, Step, cuts_a_block, lower, require_whole_groups, step, widths_by_format
-from .parts import Absorption, Experts, LatentCache, Linear, Part, Router
+from .parts import SILU, Absorption, Experts, LatentCache, Linear, Part, Router, Unlisted
 from .source import ModelConfig
 
 NEVER_OURS = "attention kernels", "the output layer"
@@ -20,6 +20,11 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
     """The plugin's launches in one forward pass and at load time, and what stays with the engine."""
     if not rules.quantization.rules:
         raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
+    if rules.model_type.startswith(rules.unchecked_types):
+        raise ValueError(
+            f"what the {rules.name} plugin launches for {rules.model_type} is not known. Record the model's traffic, "
+            "or leave out --engine"
+        )
     layers = parts_of(config, rules.split(), rules.name.lower())
     found = lower(layers, lambda part, layer: _lowered(part, layer, rules))
     if not any(isinstance(each, Step) for each in found):
@@ -44,13 +49,16 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
             yield "routers"
         case LatentCache() | Absorption():
             yield "latent attention's cache and weight absorption"
+        case Unlisted():
+            yield part.name
 
 
 def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
+    if weights == NONE or not weights.has_operators:
+        yield f"{_described(weights)} linear layers"
+        return
     require_whole_groups(part.k, weights, part.field)
-    if weights == NONE:
-        yield "unquantized linear layers"
-    elif weights.kind == "qserve" or not rules.offers_linear(part, weights):
+    if weights.kind == "qserve" or not rules.offers_linear(part, weights):
         yield "the indexer's key projection" if part.role == "indexer_key" else f"{_described(weights)} linear layers"
     elif weights.kind in ("awq", "gptq"):
         yield from _packed(n, part.k, weights, rules)
@@ -91,6 +99,8 @@ def _packed(n: int, k: int, weights: Format, rules: Rules) -> Lowered:
 def _experts(part: Experts, weights: Format, rules: Rules) -> Lowered:
     if weights.kind not in ("fp8", "fp8-block") or weights.static or weights.per_tensor:
         yield f"{_described(weights)} MoE layers"
+    elif part.activation != SILU:
+        yield f"MoE layers with {part.activation}"
     elif cuts_a_block(part, weights):
         yield f"MoE layers of {part.width} columns a rank, which cuts through a block (--ep keeps experts whole)"
     elif not rules.offers_experts():

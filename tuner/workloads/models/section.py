@@ -1,6 +1,6 @@
 """One mapping of a config.json, whose errors name the field."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,22 @@ class Section:
         if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):
             raise self.unsupported(key, f"a list of {kind.__name__}")
         return values
+
+    def spelled(self, *keys: str) -> str:
+        """The first that is present of several names for one field."""
+        if (key := next(filter(self.has, keys), None)) is None:
+            raise ValueError(f"{' or '.join(map(self.named, keys))} is missing")
+        return key
+
+    def per_layer(self, key: str, layers: int, known: Sequence[Any]) -> list[Any]:
+        """A list with an entry for each layer, which may go on to the speculative layers. Empty if it is absent."""
+        values = self.items(key, type(known[0]))
+        if values and (len(values) < layers or not set(values) <= set(known)):
+            raise self.unsupported(key, f"one of {', '.join(map(str, known))} for each of the {layers} layers")
+        return values[:layers]
+
+    def changed(self, fields: Mapping[str, Any]) -> "Section":
+        return Section({**self.fields, **fields}, self.prefix)
 
     def section(self, key: str) -> "Section":
         if not isinstance(fields := self.required(key), dict):

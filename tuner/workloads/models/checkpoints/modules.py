@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from enum import Flag, auto
 from typing import NamedTuple
 
-from ...parsing.values import shown
+from ....parsing.values import shown
 
 _FUSED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("qkv_proj",)),
-    **dict.fromkeys(("gate_proj", "up_proj"), ("gate_up_proj",)),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "index_q_proj", "index_k_proj"), ("qkv_proj",)),
+    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), ("gate_up_proj",)),
+    **dict.fromkeys(("wq_a", "wkv"), ("fused_wqa_wkv", "wqkv_a")),
     **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa")),
     **dict.fromkeys(("in_proj_qkv", "in_proj_z"), ("in_proj_qkvz",)),
 }
@@ -82,7 +83,7 @@ class Modules:
 
 def experts_of(module: str) -> str:
     """The one module that engines make of a layer's routed experts, for a part of an expert. Any other is itself."""
-    return re.sub(r"(\.experts)\..*", r"\1", module)
+    return re.sub(r"(\bexperts)\..*", r"\1", module)
 
 
 def matrices_of(module: str, engine: str | None) -> list[str]:
@@ -94,8 +95,10 @@ def matrices_of(module: str, engine: str | None) -> list[str]:
     return [f"{expert}.{name}" for name in (_GATED if engine == "sglang" else _EXPERT_MATRICES[first])]
 
 
-def names_of(layer: int, module: str, prefixes: Iterable[str], fused: bool) -> Names:
-    parent, _, own = module.rpartition(".")
-    parents = [f"{prefix}.layers.{layer}.{parent}" for prefix in prefixes]
+def names_of(layer: int | None, module: str, prefixes: Iterable[str], fused: bool) -> Names:
+    """`layer` is None for a module of the whole model."""
+    own = module.rpartition(".")[2]
+    within = ("" if layer is None else f"layers.{layer}.") + module.removesuffix(own)
+    parents = [prefix + within for prefix in prefixes]
     built = _FUSED.get(own, (own,)) if fused else (own,)
-    return Names([f"{each}.{own}" for each in parents], [f"{each}.{name}" for each in parents for name in built])
+    return Names([each + own for each in parents], [each + name for each in parents for name in built])
