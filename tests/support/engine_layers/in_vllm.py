@@ -18,7 +18,7 @@ __all__ = ["load_plugins"]
 NAME = "vllm"
 BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
 LINEAR = checkpoints.LINEAR
-MODELS = models.MODELS
+MODELS = models.MODELS | models.ONLY_VLLM
 _layer_numbers = itertools.count()
 
 
@@ -128,6 +128,24 @@ def _fused_activation_as_on_a_gpu():
     return mock.patch.dict(fused_act_quant._FUSED_ACT_QUANT, {(SiluAndMul, kFp8Dynamic128Sym): fused})
 
 
+def _ungated_experts_as_on_a_gpu():
+    from vllm.model_executor.layers.fused_moe import config
+
+    platform = mock.Mock(wraps=config.current_platform, is_cuda_alike=lambda: True)
+    return mock.patch.object(config, "current_platform", platform)
+
+
+def _pass_over_its_own_experts(model):
+    """The experts that the plugin left to vLLM have no kernel on the CPU."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    for module in model.modules():
+        if isinstance(module, RoutedExperts) and "Tilefit" not in str(getattr(module.quant_method, "experts_cls", "")):
+            module.quant_method.process_weights_after_loading = lambda layer: None
+            module.quant_method.experts_cls = mock.Mock(is_monolithic=lambda: False)
+            module.forward_modular = lambda x, **routing: torch.zeros_like(x)
+
+
 def _with_our_pass(mlp):
     """Traced as Inductor traces it, but run without generating code."""
     from torch._dynamo.backends.common import aot_autograd
@@ -158,8 +176,9 @@ def run_model(folder, batch_sizes):
     config = _engine_config(folder)
     settings = config.model_config
     with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), torch.no_grad():
-        with set_default_torch_dtype(settings.dtype):
+        with set_default_torch_dtype(settings.dtype), _ungated_experts_as_on_a_gpu():
             model = initialize_model(config)
+            _pass_over_its_own_experts(model)
             models.finish_loading(model)
         for tokens in batch_sizes:
             x = torch.ones(tokens, settings.get_hidden_size(), dtype=settings.dtype)

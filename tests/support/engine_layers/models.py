@@ -36,6 +36,40 @@ _LATENT = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
+_NEMOTRON = {
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M*-E",
+    "mlp_hidden_act": "relu2",
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "ssm_state_size": 128,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "moe_shared_expert_intermediate_size": 384,
+}
+_GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 256,
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA_EXPERTS = {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 128,
+}
+_GEMMA_SMALL = {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 128,
+    "vocab_size_per_layer_input": 256,
+}
+_GPT_OSS = {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 64}
 
 
 def _model(model_type, architecture, checkpoint, **fields):
@@ -45,6 +79,14 @@ def _model(model_type, architecture, checkpoint, **fields):
 
 _BLOCK = checkpoints.fp8_block().config
 _CHANNEL = checkpoints.fp8_channel().config | {"ignore": ["lm_head", "re:.*gate$"]}
+_MIXED = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        f"backbone.layers.{name}": {"quant_algo": "FP8"}
+        for name in ("0.mixer.in_proj", "1.mixer.o_proj", "2.mixer.up_proj", "3.mixer.shared_experts.down_proj")
+    },
+}
 
 MODELS = {
     "qwen3-block": _model("qwen3", "Qwen3", _BLOCK),
@@ -60,6 +102,15 @@ MODELS = {
     "qwen3-moe-channel": _model("qwen3_moe", "Qwen3Moe", _CHANNEL, **_QWEN_EXPERTS),
     "deepseek-v3": _model("deepseek_v3", "DeepseekV3", _BLOCK, **_LATENT, **_DEEPSEEK_EXPERTS),
     "glm4-moe": _model("glm4_moe", "Glm4Moe", _CHANNEL, **_DEEPSEEK_EXPERTS | {"n_routed_experts": 64}),
+}
+# `--engine sglang` refuses these layouts.
+ONLY_VLLM = {
+    "nemotron-block": _model("nemotron_h", "NemotronH", _BLOCK, **_NEMOTRON),
+    "nemotron-latent": _model("nemotron_h", "NemotronH", _CHANNEL, **_NEMOTRON, moe_latent_size=256),
+    "nemotron-mixed": _model("nemotron_h", "NemotronH", _MIXED, **_NEMOTRON),
+    "gemma4-moe": _model("gemma4_text", "Gemma4", _BLOCK, **_GEMMA, **_GEMMA_EXPERTS),
+    "gemma4-small": _model("gemma4_text", "Gemma4", _CHANNEL, **_GEMMA | _GEMMA_SMALL),
+    "gpt-oss": _model("gpt_oss", "GptOss", _CHANNEL | {"ignore": ["lm_head", "re:.*mlp.*"]}, **_GPT_OSS),
 }
 
 
@@ -77,8 +128,9 @@ def run_layers(model, linear_class, x, compiled=lambda mlp: mlp):
     for name, module in model.named_modules():
         if module in done:
             continue
-        if name.endswith((".mlp", ".feed_forward", ".block_sparse_moe")):
+        is_mixer = name.endswith(".mixer") and (hasattr(module, "up_proj") or hasattr(module, "experts"))
+        if is_mixer or name.endswith((".mlp", ".feed_forward", ".block_sparse_moe")):
             (module if hasattr(module, "experts") else compiled(module))(x.clone())
             done.update(module.modules())
-        elif isinstance(module, linear_class):
+        elif isinstance(module, linear_class) and not name.endswith(".conv1d"):  # Mamba keeps a convolution in one.
             module(x.new_ones(len(x), module.input_size))
