@@ -157,6 +157,8 @@ def test_deepseek_v4s_experts_have_a_format_of_their_own(saved, caplog):
         ("deepseek_v4", {"compress_ratios": [0, 4, 8, 4]}, "compress_ratios is"),
         ("kimi_linear", {"quantization_config": {"format": "mxfp4-pack-quantized"}}, "gives only MXFP4"),
         ("nemotron_h", {"hybrid_override_pattern": "M*X"}, "hybrid_override_pattern is"),
+        ("nemotron_h", {"layers_block_type": []}, "a block type for each of 1 to"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "hybrid"]}, "layers_block_type is"),
         ("nemotron_h", {"quantization_config": mixed()}, "quantized_layers is"),
         ("nemotron_h", {"quantization_config": mixed(W4A8_AWQ=["0.mixer.in_proj"])}, "quant_algo is 'W4A8_AWQ'"),
     ],
@@ -181,3 +183,10 @@ def test_a_cut_model_has_the_first_layers(saved, model_type, kept):
     whole = layers_of(folder)
     (folder / "config.json").write_text(json.dumps(prepare_model(str(folder), kept, None).config))
     assert layers_of(folder) == whole[:kept]
+
+
+def test_another_familys_block_types_are_cut_but_not_read(tmp_path):
+    config = COMMON | {"model_type": "zamba2", "layers_block_type": ["mamba", "hybrid", "mamba", "hybrid"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = prepare_model(str(tmp_path), 2, None)
+    assert (model.layers, model.config["layers_block_type"]) == (2, ["mamba", "hybrid"])

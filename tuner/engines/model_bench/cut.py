@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...parsing.values import whole_number
-from ...workloads.models.layouts.nemotron_h import PATTERN_KEYS, pattern_of
+from ...workloads.models.layouts.nemotron_h import PATTERN_KEYS, block_types
 from ...workloads.models.section import Section
 
 _DEFAULT_VOCABULARY, _VOCABULARY_STEP = 32768, 256
@@ -12,7 +12,7 @@ _PER_LAYER = *PATTERN_KEYS, "indexer_types", "compress_ratios", "sparse_attentio
 
 def cut(text: Section, layers: int | None) -> dict[str, Any]:
     """The fields that change. The vocabulary shrinks too, so that the output layer keeps its share of a step."""
-    whole = len(pattern_of(text)) if any(map(text.has, PATTERN_KEYS)) else text.size("num_hidden_layers")
+    whole = len(block_types(text)) if any(map(text.has, PATTERN_KEYS)) else text.size("num_hidden_layers")
     if layers is not None and layers > whole:
         raise ValueError(f"--layers is {layers}, but the model has {whole}")
     kept, vocabulary = layers or whole, text.size("vocab_size", _DEFAULT_VOCABULARY)

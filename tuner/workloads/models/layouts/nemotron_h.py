@@ -12,20 +12,21 @@ PATTERN_KEYS = "layers_block_type", "hybrid_override_pattern"
 _MARKS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 
 
-def pattern_of(text: Section) -> str:
-    """A mark for each layer. Engines count the layers by it, whatever `num_hidden_layers` says."""
-    if (key := text.spelled(*PATTERN_KEYS)) == "layers_block_type":
-        marks = [_MARKS.get(kind, "?") for kind in text.items(key, str)]
-    else:
-        marks = list(str(text.get(key)))
-    if not (0 < len(marks) <= MAX_LAYERS and set(marks) <= set(_MARKS.values())):
-        known = _MARKS if key == "layers_block_type" else dict.fromkeys(_MARKS.values())
-        raise text.unsupported(key, f"one of {' '.join(known)} for each of 1 to {MAX_LAYERS:,} layers")
-    return "".join(marks)
+def block_types(text: Section) -> list[str]:
+    """One for each layer. Engines count the layers by it, whatever `num_hidden_layers` says."""
+    key = text.spelled(*PATTERN_KEYS)
+    written = text.items(key, str) if key == "layers_block_type" else list(str(text.get(key)))
+    if not 0 < len(written) <= MAX_LAYERS:
+        raise text.unsupported(key, f"a block type for each of 1 to {MAX_LAYERS:,} layers")
+    return written
 
 
 def layers(text: Section, family: Family, split: Split) -> Iterator[list[Part]]:
-    return (list(_block(text, family, split, mark)) for mark in pattern_of(text))
+    key, written = text.spelled(*PATTERN_KEYS), block_types(text)
+    marks = _MARKS if key == "layers_block_type" else {mark: mark for mark in _MARKS.values()}
+    if not set(written) <= marks.keys():
+        raise text.unsupported(key, f"one of {' '.join(marks)} for each layer")
+    return (list(_block(text, family, split, marks[each])) for each in written)
 
 
 def _block(text: Section, family: Family, split: Split, mark: str) -> Iterable[Part]:
