@@ -205,8 +205,11 @@ def _int8_rows(k: int, dtype: str) -> Step:
 def _experts(part: Experts, weights: Format, quantization: Quantization) -> Lowered:
     """One fused call where there is one, with the grouped products as its alternative."""
     is_silu, dtype = part.activation == SILU, quantization.dtype
-    if not weights.has_operators or (weights.kind == "fp8" and not is_silu):
-        yield f"{weights.kind} MoE layers" + (f" with {part.activation}" if weights.has_operators else "")
+    if not weights.has_operators:
+        yield f"{weights.kind} MoE layers"
+        return
+    if weights.kind == "fp8" and not is_silu:
+        yield f"fp8 MoE layers with {part.activation}"
         return
     is_fused = is_silu and weights.kind in _FUSED_KINDS and not cuts_a_block(part, weights)
     if is_fused:
@@ -236,7 +239,8 @@ def _expert_products(part: Experts, weights: Format, quantization: Quantization)
         yield _fp8_groups(part.hidden, dtype)
         yield routed("grouped_fp8_blockwise_mm", **up, **product)
         if not cuts_a_block(part, weights):
-            yield _fp8_groups(part.width, dtype, **({"fused": True, **slabs} if is_silu else {}))._replace(routed=part)
+            second = _fp8_groups(part.width, dtype, fused=True, **slabs) if is_silu else _fp8_groups(part.width, dtype)
+            yield second._replace(routed=part)
         yield routed("grouped_fp8_blockwise_mm", **down, **product)
     elif weights.kind == "int8":
         yield _int8_rows(part.hidden, dtype)

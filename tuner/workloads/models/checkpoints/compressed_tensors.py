@@ -66,16 +66,16 @@ def _require_dense(sparsity: Section, formats: Iterable[Format], engine: str | N
 def _format(group: Section) -> Format:
     group.choice("format", _DENSE_STORAGE, "dense")
     weights = group.section("weights")
-    sizes = weights.size("num_bits", 8), group_size(weights, default=0)
-    if weights.choice("type", ("float", "int"), "int") == "float" and sizes in _FLOAT_GROUPS:
-        return _FLOAT_GROUPS[sizes]
+    bits, size = weights.size("num_bits", 8), group_size(weights, default=0)
+    kind = weights.choice("type", ("float", "int"), "int")
+    if kind == "float" and (bits, size) in _FLOAT_GROUPS:
+        return _FLOAT_GROUPS[bits, size]
     if not group.has("input_activations"):
         weights.choice("type", ("int",), "int")
         act_order = str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
-        return Format("gptq", group_size(weights, default=0), weights.choice("num_bits", (2, 3, 4, 8), 8), act_order)
+        return Format("gptq", size, weights.choice("num_bits", (2, 3, 4, 8), 8), act_order)
 
     activations = group.section("input_activations")
-    kind = weights.choice("type", ("float", "int"), "int")
     activations.choice("type", (kind,), "int")
     for tensor in (weights, activations):
         tensor.choice("num_bits", (8,), 8)
