@@ -17,12 +17,20 @@ from postgres import eventually
 
 TUNE = [sys.executable, "-m", "tilefit.cli", "tune", "double", "--import", "served", "--json"]
 ADDRESS = "127.0.0.1:6379"
+# The second node has its own address and Ray folder, as another machine would. If it shared the head's, older Ray
+# could attach the driver to it, and a driver ends with its node.
+OWN_FOLDER = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$RAY_TMPDIR" && exec "$@"', "sh"]
+NODES = {
+    "head": ([], ["--head", "--include-dashboard=false"]),
+    "second": (OWN_FOLDER, [f"--address={ADDRESS}", "--node-ip-address=127.0.0.2"]),
+}
 
 
-def start_node(folder, *options):
+def start_node(folder, name):
+    prefix, options = NODES[name]
     small = ["--num-cpus=0", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats", "--block"]
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", *small, *options]
-    log = folder / f"node{len(options)}.log"
+    command = [*prefix, sys.executable, "-m", "ray.scripts.scripts", "start", *small, *options]
+    log = folder / f"{name}.log"
     with log.open("w") as output:
         node = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"PYTHONUNBUFFERED": "1"})
     eventually(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, 200)
@@ -37,11 +45,11 @@ def two_nodes(folder):
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.update(RAY_health_check_period_ms="500", RAY_health_check_initial_delay_ms="0")
     gates = []
-    for name, options in (("head", ["--head", "--include-dashboard=false"]), ("second", [f"--address={ADDRESS}"])):
+    for name in NODES:
         os.environ["SERVED_GATE"] = str(folder / name)
         gates.append(folder / f"{name}-1")
         gates[-1].touch()
-        node = start_node(folder, *options)
+        node = start_node(folder, name)
     tuner = subprocess.Popen([*TUNE, "m=1,2,3", "k=8,16", "--ray", ADDRESS], stdout=subprocess.PIPE)
     eventually(lambda: all(gate.read_text() for gate in gates) or tuner.poll() is not None, 250)
     for process in [node, *node.children(recursive=True)]:
