@@ -3,11 +3,9 @@
 import atexit
 import contextlib
 import gc
-import importlib
 import importlib.metadata
 import itertools
 import os
-import pkgutil
 import re
 import sys
 import warnings
@@ -18,26 +16,24 @@ import typer
 
 from tilefit.db.records import printable
 
-from . import commands
+from .commands import db
+from .commands.bench import bench
+from .commands.compare import compare
+from .commands.engine_configs import engine_configs
+from .commands.estimate import estimate
+from .commands.explain import explain
+from .commands.ops import ops
+from .commands.replay import replay
+from .commands.report import report
+from .commands.run import run as run_command
+from .commands.serve import serve
+from .commands.shapes import shapes
+from .commands.tune import tune
+from .commands.warmup import warmup
 from .output import note
 
 _FAILED, _BAD_INPUT = 1, 2
 _ALLOCATIONS_PER_COLLECTION = 200_000
-_HELP_ORDER = [
-    "run",
-    "ops",
-    "tune",
-    "bench",
-    "estimate",
-    "explain",
-    "shapes",
-    "warmup",
-    "replay",
-    "report",
-    "compare",
-    "engine-configs",
-    "serve",
-]
 _PASSWORD = re.compile(r"postgres\S*[:/]\S*:\S*@|\bpassword=", re.IGNORECASE)
 
 
@@ -64,17 +60,11 @@ def build_app() -> typer.Typer:
         rich_markup_mode="markdown",
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    found = [
-        command
-        for module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}.")
-        for command in importlib.import_module(module.name).COMMANDS
-    ]
-    ranks = {name: rank for rank, name in enumerate(_HELP_ORDER)}
-    for command in sorted(found, key=lambda each: ranks.get(getattr(each, "__name__", ""), len(ranks))):
-        if isinstance(command, typer.Typer):
-            app.add_typer(command)
-        else:
-            app.command(context_settings=getattr(command, "context_settings", None))(command)
+    # In the order of `--help`.
+    app.command(context_settings={"allow_interspersed_args": False})(run_command)
+    for each in (ops, tune, bench, estimate, explain, shapes, warmup, replay, report, compare, serve, engine_configs):
+        app.command()(each)
+    app.add_typer(db.app)
     return app
 
 

@@ -1,1 +1,1 @@
-"""Each module lists its commands in `COMMANDS`, and leaves heavy imports to their bodies so that `--help` is quick."""
+"""A module for each command. It leaves heavy imports to the command's body, so that `--help` is quick."""

@@ -111,6 +111,3 @@ def bench(
 
 def _line(result: Benched) -> str:
     return f"{microseconds(result.us)} µs" if result.us else "failed"
-
-
-COMMANDS = [bench]

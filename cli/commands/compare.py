@@ -97,6 +97,3 @@ def _summary(found: "Comparison") -> str:
     if mixed := sum(change.before.is_race != change.after.is_race for change in found.changes):
         summary += f" In {mixed}, a time from `tune` meets one from `bench`, and those can differ with nothing changed."
     return summary
-
-
-COMMANDS = [compare]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefit.db.records import recency
+from tilefit.db.location import locate
+from tilefit.db.records import now, recency
 
 from ..options import AsJson, Database
 from ..output import note, print_json, print_table
@@ -26,7 +27,6 @@ app = typer.Typer(
 @app.command("list")
 def list_(db: Database = None, as_json: AsJson = False) -> None:
     """List your runs, the latest last, with the ids that `tilefit compare` takes."""
-    from tilefit.db.location import locate
     from tilefit.db.store import Store
 
     location = locate(db)
@@ -66,7 +66,6 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
 def upgrade(db: Database = None, as_json: AsJson = False) -> None:
     """Create the database or bring it to this release's schema. An SQLite file is backed up first."""
     from tilefit.db.database import Database as Opened
-    from tilefit.db.location import locate
 
     location = locate(db)
     done = Opened(location).upgrade()
@@ -122,7 +121,6 @@ def merge(
 ) -> None:
     """Add other databases' results to the database. Neither their order nor a repeat changes the outcome."""
     from tilefit.db import transfer
-    from tilefit.db.location import locate
 
     if not all(source.strip() for source in sources):
         raise ValueError("a source's name is empty")
@@ -141,7 +139,6 @@ def prune(
 ) -> None:
     """Remove old trials. Races, and so winners, stay, and so do benchmarks."""
     from tilefit.db import prune as pruning
-    from tilefit.db.records import now
     from tilefit.db.store import Store
 
     before = now() - _age(older_than)
@@ -163,6 +160,3 @@ def _report(as_json: bool, summary: str, **facts: object) -> None:
         print_json(facts)
     else:
         print(summary)
-
-
-COMMANDS = [app]

@@ -160,6 +160,3 @@ def _advise(engine: "MoeEngine", root: Path, show: Callable[[str], None]) -> Non
     show(f"{engine.title} reads the files only for its Triton MoE kernel, which `{engine.backend_option}` selects.")
     if (other := os.environ.get(engine.variable)) and Path(other).resolve() != root.resolve():
         note(f"warning: {engine.variable} now names {other}, whose files were neither raced nor copied")
-
-
-COMMANDS = [engine_configs]

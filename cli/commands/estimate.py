@@ -118,6 +118,3 @@ def _marked_total(step: Mapping[str, Any]) -> str:
 
 def _of_limit(timed: Mapping[str, Any]) -> str | None:
     return f"{timed['limit_us'] / timed['us']:.0%}" if timed["limit_us"] else None
-
-
-COMMANDS = [estimate]

@@ -75,6 +75,3 @@ def _print(found: dict[str, Any]) -> None:
     for line in found["notes"]:
         # The remedy stays on one line, so that it can be copied.
         (print if ": tilefit tune " in line else print_text)(line)
-
-
-COMMANDS = [explain]

@@ -102,6 +102,3 @@ def _print_one(described: dict[str, Any]) -> None:
         print(f"\nPeers: {'; '.join(described['peers'])}")
     if described["usual"]:
         print(f"\nFor example:\ntilefit tune {described['op']} {words(described['usual'][0])}")
-
-
-COMMANDS = [ops]

@@ -46,6 +46,3 @@ def replay(
         note(f"Regret: {statistics.geometric_mean(regrets):.4f} in geometric mean, {max(regrets):.3f} at worst.")
     if unsolved := len(results) - len(regrets):
         note(f"No working config was found for {unsolved} of {len(results)} problems.")
-
-
-COMMANDS = [replay]

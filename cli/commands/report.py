@@ -106,6 +106,3 @@ def report(
     else:
         narrowed = " for these problems" if selectors else ""
         print(f"Wrote {target}. There are no results{narrowed} yet: run `tilefit tune` or `tilefit bench`.")
-
-
-COMMANDS = [report]

@@ -42,8 +42,3 @@ def run(
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execvp(command[0], command)  # It takes this process's place, so output, signals and exit code are its own.
-
-
-run.context_settings = {"allow_interspersed_args": False}  # type: ignore[attr-defined]
-
-COMMANDS = [run]

@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
+from tilefit.db.location import locate
 from tilefit.db.records import words
 from tilefit.db.settings import seconds
 from tilefit.tuner.settings import Settings
+from tilefit.tuner.workers.pool import Pool
 
 from ..options import Database, Imports, Timeout, Trials
 from ..output import microseconds, note
@@ -24,9 +26,6 @@ def serve(
     db: Database = None,
 ) -> None:
     """Tune the problems that serving processes report as missed (TILEFIT_REPORT=1), most valuable first."""
-    from tilefit.db.location import locate
-    from tilefit.tuner.workers.pool import Pool
-
     settings, limit, location = Settings(trials=trials), seconds("--timeout", timeout), locate(db)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a container's stop gives the leases back.
     with contextlib.suppress(KeyboardInterrupt), Pool.for_tuning() as pool:
@@ -46,6 +45,3 @@ def serve(
         finally:
             if client.store.advice:
                 note(f"warning: {client.store.advice}")
-
-
-COMMANDS = [serve]

@@ -64,6 +64,3 @@ def _listed(jobs: "list[Job]") -> list[str]:
         return [records.words(fields)]
     lines = textwrap.wrap(" ".join(str(job.batch) for job in jobs), LONGEST_WORD - len(f"{batch}="))
     return [records.words(fields | {batch: line.replace(" ", ",")}) for line in lines]
-
-
-COMMANDS = [shapes]

@@ -134,6 +134,3 @@ def _summarize(results: Sequence[Tuned], force: bool) -> None:
             f"Estimated saving: {saved / 1e3:,.3f} ms of {before / 1e3:,.3f} ms ({saved / before:.1%}), "
             "as count × time against the configs that launches got before."
         )
-
-
-COMMANDS = [tune]

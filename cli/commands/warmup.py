@@ -66,6 +66,3 @@ def _track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
         note(f"{description}...")
         return items
     return track(items, description, total, console=Console(stderr=True), transient=True)
-
-
-COMMANDS = [warmup]
