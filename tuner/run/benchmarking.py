@@ -1,6 +1,7 @@
 """Benchmarking one problem: the config that a launch gets, the heuristic and the peers, in one interleaved race."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tilefit.db.records import Benchmark, words
@@ -20,38 +21,33 @@ from .run_log import RunLog
 from .trials import ProblemFailed, Trials, failing_alone
 
 
+@dataclass
 class Benchmarking:
-    def __init__(
-        self,
-        trials: Trials,
-        engine: str | None,
-        priors: Priors,
-        recorded: Mapping[str, float],
-        log: RunLog,
-        fatal_peers: dict[tuple[str, str], str],
-    ) -> None:
-        """`fatal_peers` holds, by kernel and name, why a peer crashed or hung a worker. It does not run again."""
-        self._trials = trials
-        self._job = job = trials.job
-        self._engine_peers = engine_kernels(engine, job.kernel, job.problem) if engine else {}
-        self._priors = priors
-        self._recorded = recorded
-        self._log = log
-        self._fatal_peers = fatal_peers
+    trials: Trials
+    engine: str | None
+    priors: Priors
+    recorded: Mapping[str, float]
+    log: RunLog
+    fatal_peers: dict[tuple[str, str], str]
+    """By kernel and name, why a peer crashed or hung a worker. It does not run again."""
+
+    def __post_init__(self) -> None:
+        self._job = job = self.trials.job
+        self._engine_peers = engine_kernels(self.engine, job.kernel, job.problem) if self.engine else {}
 
     def run(self) -> Task[Benched]:
         try:
             result = yield from self._bench()
         except ProblemFailed as failure:
             result = self._result(error=str(failure))
-        yield from self._trials.release()
+        yield from self.trials.release()
         return result
 
     def _bench(self) -> Task[Benched]:
         with failing_alone("looking its config up"):
-            choices = self._priors.choices(self._job)
+            choices = self.priors.choices(self._job)
         guesses = [choice for choice in choices if choice.source == "heuristic"]
-        self._trials.build(guesses[0].config)  # So that both compile at once.
+        self.trials.build(guesses[0].config)  # So that both compile at once.
         chosen = yield from self._first_that_builds(choices)
         heuristic = yield from self._first_that_builds(guesses)
         configs = distinct([chosen.config, heuristic.config])
@@ -59,8 +55,8 @@ class Benchmarking:
         ours, guessed = times.candidates[0], times.candidates[-1]
         # A peer with its host overhead is no fair match, so it does not stand in for a recorded time.
         live = tuple(name for name in self._engine_peers if name in times.peers)
-        recorded = {} if live else self._recorded
-        self._log.add(
+        recorded = {} if live else self.recorded
+        self.log.add(
             [
                 self._row("tuned", chosen.source, chosen.config, ours),
                 self._row("heuristic", "heuristic", heuristic.config, guessed),
@@ -68,8 +64,8 @@ class Benchmarking:
                 *(self._row("recorded", name, None, Timing(us, 0)) for name, us in recorded.items()),
             ]
         )
-        cost = self._trials.cost
-        limit = cost.limit_us(self._log.run.ceilings)
+        cost = self.trials.cost
+        limit = cost.limit_us(self.log.run.ceilings)
         return self._result(
             config=chosen.config,
             source=chosen.source,
@@ -89,7 +85,7 @@ class Benchmarking:
         """A launch passes over a config that does not compile, so this does too."""
         reason = ""
         for choice in choices:
-            build = self._trials.build(choice.config)
+            build = self.trials.build(choice.config)
             while not build.done:
                 yield
             if build.fault is None:
@@ -98,16 +94,16 @@ class Benchmarking:
         raise ProblemFailed(reason)
 
     def _race(self, configs: list[Config]) -> Task[RaceTimes]:
-        kernel, fatal = self._job.kernel, self._fatal_peers
+        kernel, fatal = self._job.kernel, self.fatal_peers
         own = (name for name in kernel.peers if kernel.peer_applies(name, self._job.problem))
         peers: dict[str, Candidate] = {**{name: LibraryCall(name) for name in own}, **self._engine_peers}
         while True:
             if self._engine_peers:
                 # A race in the queue would meet a fatal peer again, and each new worker imports the engine anew.
-                yield from self._trials.until_measurer_is_idle()
+                yield from self.trials.until_measurer_is_idle()
             barred = {name: fatal[kernel.name, name] for name in peers if (kernel.name, name) in fatal}
             allowed = {name: peer for name, peer in peers.items() if name not in barred}
-            outcome = yield from self._trials.race(configs, allowed, one_by_one=True)
+            outcome = yield from self.trials.race(configs, allowed, one_by_one=True)
             if not isinstance(outcome, Fault):
                 return outcome._replace(refused=outcome.refused | barred)
             status, reason, culprit = outcome
@@ -119,7 +115,7 @@ class Benchmarking:
     def _row(self, role: Any, name: str, config: Config | None, timing: Timing) -> Benchmark:
         job = self._job
         return Benchmark(
-            run_id=self._log.run.id,
+            run_id=self.log.run.id,
             op=job.op,
             kernel=job.kernel.name,
             problem=job.kernel.stored(job.problem),
@@ -128,8 +124,8 @@ class Benchmarking:
             config=config,
             us=timing.us,
             spread=timing.spread,
-            cost=self._trials.cost,
+            cost=self.trials.cost,
         )
 
     def _result(self, **fields: Any) -> Benched:
-        return Benched.of(self._job, self._trials.device.name, run_id=self._log.run.id, **fields)
+        return Benched.of(self._job, self.trials.device.name, run_id=self.log.run.id, **fields)

@@ -29,32 +29,23 @@ def item_of(job: Job, device: DeviceId) -> Item:
 
 def run_work_unit(session: Session, jobs: Sequence[Job], settings: Settings, catalog: Catalog) -> Iterator[Finished]:
     items = {(job.op, *job.problem): item_of(job, session.device.id) for job in jobs}
-    buffer = _ResultBuffer(session.device.id, catalog)
+    buffer = _ResultBuffer(catalog)
     for result in session.tune(jobs, buffer, settings):
         item = items[result.op, *result.problem.values()]
-        yield Finished(item, result, buffer.take(item))
+        yield Finished(item, result, buffer.records.pop((item.kernel, item.problem), []))
 
 
 class _ResultBuffer:
-    """Stands in for the session's store."""
+    """Stands in for the session's store, which is given one problem's results at a time, after their run."""
 
-    def __init__(self, device: DeviceId, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._device = device
-        self._runs: dict[str, Run] = {}
-        self._results: dict[Item, list[Record]] = {}
+        self.records: dict[tuple[str, str], list[Record]] = {}
 
     def catalog(self) -> Catalog:
         return self._catalog
 
     def add(self, records: Iterable[Record]) -> None:
-        for record in records:
-            if isinstance(record, Run):
-                self._runs[record.id] = record
-            else:
-                item = Item(self._device, record.kernel, canonical(record.problem))
-                self._results.setdefault(item, []).append(record)
-
-    def take(self, item: Item) -> list[Record]:
-        results = self._results.pop(item, [])
-        return [*self._runs.values(), *results] if results else []
+        records = list(records)
+        result = next(each for each in records if not isinstance(each, Run))
+        self.records.setdefault((result.kernel, canonical(result.problem)), []).extend(records)
