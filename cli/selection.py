@@ -28,7 +28,9 @@ BatchSizes = Annotated[
 Quant = Annotated[
     str | None,
     _option(
-        "--quant", "FORMAT", "Instead of the model's: fp8[-block|-tensor], int8, awq, gptq, qserve[-channel] or none."
+        "--quant",
+        "FORMAT",
+        "Instead of the model's: fp8[-block|-tensor], int8, awq, gptq, mxfp4, nvfp4, qserve[-channel] or none.",
     ),
 ]
 Workload = Annotated[Path | None, _option("--workload", "FILE", "Recorded traffic, or a CSV, JSON or YAML list.")]

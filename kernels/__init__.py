@@ -3,43 +3,40 @@
 from .core.choice import override
 from .core.operator import reload
 from .custom import register
-from .grouped import fused_experts, grouped_fp8_blockwise_mm, grouped_mm, inductor_options, npu_grouped_matmul
-from .movement import concat_and_cache_mla, shuffle_rows
-from .packed import (
-    awq_dequantize,
-    awq_gemm,
-    awq_pack,
-    awq_repack,
-    gptq_gemm,
-    gptq_pack,
-    gptq_shuffle,
-    qserve_pack_per_chn,
-    qserve_pack_per_group,
-    qserve_w4a8_per_chn_gemm,
-    qserve_w4a8_per_group_gemm,
-)
-from .products import (
-    bmm_fp8,
-    cutlass_scaled_mm,
-    cutlass_scaled_mm_vacc,
-    dsv3_fused_a_gemm,
-    dsv3_router_gemm,
-    fp8_blockwise_scaled_mm,
-    fp8_scaled_mm,
-    int8_scaled_mm,
-)
-from .quantization import (
+from .formats.awq import awq_pack, awq_repack
+from .formats.gptq import gptq_pack
+from .formats.qserve import qserve_pack_per_chn, qserve_pack_per_group
+from .grouped.blockwise import grouped_fp8_blockwise_mm
+from .grouped.inductor import inductor_options
+from .grouped.moe import fused_experts
+from .grouped.npu_form import npu_grouped_matmul
+from .grouped.torch_form import grouped_mm
+from .movement.mla_cache import concat_and_cache_mla
+from .movement.shuffle import shuffle_rows
+from .packed.awq import awq_dequantize
+from .packed.fp4 import fp4_w4a16_gemm
+from .packed.gptq import awq_gemm, gptq_gemm
+from .packed.qserve import qserve_w4a8_per_chn_gemm, qserve_w4a8_per_group_gemm
+from .packed.shuffle import gptq_shuffle
+from .products.batched import bmm_fp8
+from .products.blockwise import fp8_blockwise_scaled_mm
+from .products.broadcast import cutlass_scaled_mm, cutlass_scaled_mm_vacc
+from .products.scaled import fp8_scaled_mm, int8_scaled_mm
+from .products.unscaled import dsv3_fused_a_gemm, dsv3_router_gemm
+from .quantization.groups import (
     per_token_quant_fp8_ue8m0,
-    per_token_quant_fp8_ue8m0_scatter,
     sgl_per_token_group_quant_8bit,
     sgl_per_token_group_quant_fp8,
     sgl_per_token_group_quant_int8,
-    sgl_per_token_quant_fp8,
-    swiglu_quant,
 )
+from .quantization.norm import add_rms_norm_quant
+from .quantization.per_token import sgl_per_token_quant_fp8
+from .quantization.scatter import per_token_quant_fp8_ue8m0_scatter
+from .quantization.swiglu import swiglu_quant
 from .traffic import record
 
 __all__ = [
+    "add_rms_norm_quant",
     "awq_dequantize",
     "awq_gemm",
     "awq_pack",
@@ -50,6 +47,7 @@ __all__ = [
     "cutlass_scaled_mm_vacc",
     "dsv3_fused_a_gemm",
     "dsv3_router_gemm",
+    "fp4_w4a16_gemm",
     "fp8_blockwise_scaled_mm",
     "fp8_scaled_mm",
     "fused_experts",

@@ -37,7 +37,8 @@ def as_markdown(docstring: str) -> str:
 def kernel_section(kernel: Kernel) -> Iterator[str]:
     yield f"### {kernel.summary}"
     for op in kernel.operators:
-        yield from function_entry(op)
+        if op in tilefit.kernels.__all__:  # Any other is reached through a function that an earlier section has.
+            yield from function_entry(op)
     defaults = kernel.problem._field_defaults
     keys = [words({key: defaults[key]}) if key in defaults else key for key in kernel.problem._fields]
     variants = [
@@ -48,7 +49,7 @@ def kernel_section(kernel: Kernel) -> Iterator[str]:
 
 
 def reference() -> str:
-    built_in = [each for each in KERNELS.values() if set(each.operators) & set(tilefit.kernels.__all__)]
+    built_in = [each for each in KERNELS.values() if each.examples]
     blocks = [block for kernel in sorted(built_in, key=lambda each: each.name) for block in kernel_section(kernel)]
     blocks.append("### Packers")
     for name in tilefit.kernels.__all__:

@@ -14,6 +14,7 @@ from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.tuner.engines.peers import ENGINES
 from tilefit.tuner.results import Result, troubles
+from tilefit.tuner.run.priors import Priors
 from tilefit.tuner.run.session import Session, race_key
 from tilefit.tuner.settings import Settings
 from tilefit.tuner.workloads import Job, select, suite
@@ -27,7 +28,12 @@ def wanted() -> list[Job]:
     return [*(entry.job for entry in suite.entries()), *in_vllm, *usual, *models]
 
 
-def measure(working: Path, trials: int, engine: str | None) -> list[str]:
+def shown_with_trials() -> list[Job]:
+    """The problems whose whole search is shipped, so that a fresh install has searches to look at."""
+    return [entry.job for entry in suite.entries() if getattr(entry.job.problem, "m", 0) == 16]
+
+
+def measure(working: Path, trials: int, engine: str | None, recheck: bool) -> list[str]:
     """Returns what went wrong."""
     store = FallbackStore(locate(working))
     entries = suite.entries()
@@ -37,12 +43,18 @@ def measure(working: Path, trials: int, engine: str | None) -> list[str]:
             sys.exit("The shipped database holds GPU times, and there is no GPU here.")
         if engine:
             session.check_engine(engine)
-        results: list[Result] = list(session.tune(jobs, store, Settings(trials=2 * trials)))
-        results += session.bench(jobs, store, suite.recorded_times(entries, session.device), engine=engine)
-        for done, result in enumerate(session.tune(wanted(), store, Settings(trials=trials)), 1):
+        searched, raced = jobs, wanted()
+        if recheck:
+            priors = Priors(store.catalog(), session.device)
+            raced = [job for job in raced if not (own := priors.own(job)) or own.stale]
+            searched = [job for job in shown_with_trials() if job in raced]
+        results: list[Result] = list(session.tune(searched, store, Settings(trials=2 * trials)))
+        for done, result in enumerate(session.tune(raced, store, Settings(trials=trials, recheck=recheck)), 1):
             results.append(result)
             if done % 100 == 0:
                 print(f"{done} problems", file=sys.stderr)
+        if engine or not recheck:
+            results += session.bench(jobs, store, suite.recorded_times(entries, session.device), engine=engine)
     return troubles(results, store.advice)
 
 
@@ -67,7 +79,7 @@ def newest_ids(sources: list[Path]) -> set[str]:
 def publish(working: list[Path]) -> None:
     sources = [*([SHIPPED] if SHIPPED.exists() else []), *working]
     newest = newest_ids(sources)
-    with_trials = {race_key(entry.job) for entry in suite.entries() if getattr(entry.job.problem, "m", 0) == 16}
+    with_trials = set(map(race_key, shown_with_trials()))
     races = distill(
         sources,
         SHIPPED,
@@ -84,9 +96,14 @@ def main() -> None:
     parser.add_argument("working", nargs="*", type=Path, default=[Path("build/shipping.sqlite")], help="databases")
     parser.add_argument("--trials", type=int, default=Settings.trials)
     parser.add_argument("--engine", choices=list(ENGINES), help="time its kernels as the suite's peers")
+    parser.add_argument(
+        "--recheck",
+        action="store_true",
+        help="only what is stale or missing, starting with its shipped finalists; benchmarks need --engine",
+    )
     parser.add_argument("--no-tuning", action="store_true", help="only publish what the working databases hold")
     options = parser.parse_args()
-    failed = [] if options.no_tuning else measure(options.working[0], options.trials, options.engine)
+    failed = [] if options.no_tuning else measure(options.working[0], options.trials, options.engine, options.recheck)
     publish(options.working)
     if failed:
         sys.exit("\n".join(failed))

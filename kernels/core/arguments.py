@@ -1,11 +1,18 @@
 """The arguments of a launch that hold tensors: tuples, reinterpreted tensors and Triton's descriptors."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import torch
+import triton.language as tl
 from triton.runtime.jit import TensorWrapper
+
+# Triton reads `constexpr` and `do_not_specialize` only on parameters. These mark the fields of a named tuple.
+Constant = Annotated[Any, "constant"]
+"""Compiled in. It may be a jitted function."""
+Varying = Annotated[Any, "varying"]
+"""Neither its numbers nor its tensors' alignment make another binary."""
 
 
 class Address:
@@ -41,6 +48,30 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
         value = copy.copy(value)
         value.base, value.block_shape = map_tensors(change, value.base), list(value.block_shape)
     return value
+
+
+def map_fields(change: Callable[[Any], Any], mark: Any, value: Any) -> Any:
+    """A copy of `value` with `change(field)` in place of each field, however deep, that is annotated with `mark`."""
+    if not isinstance(value, tuple):
+        return value
+    marks = getattr(type(value), "__annotations__", {})
+    fields = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    changed = (change(each) if marks.get(name) == mark else map_fields(change, mark, each) for name, each in fields)
+    return getattr(value, "_make", tuple)(changed)
+
+
+def as_constant(value: Any) -> Any:
+    """A function stays bare, or Triton's cache would know it by its name and not by its source."""
+    return value if callable(value) else tl.constexpr(value)
+
+
+def passed(types: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    """The Triton type and the value of each part of an argument that is not compiled in."""
+    if isinstance(types, tuple):
+        for each in zip(types, value, strict=True):
+            yield from passed(*each)
+    elif types != "constexpr":
+        yield types, value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

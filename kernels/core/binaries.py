@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,16 +11,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import warm_cache
-from .arguments import Address, map_tensors
+from . import nested_tuples, warm_cache
+from .arguments import Address, Varying, map_fields, map_tensors, passed
 from .fingerprint import helpers_first
 from .integrity import is_whole_elf
 from .plan import Descriptor, Launch, misalignment
 
 _MAX_LOADED = 4096
+
+nested_tuples.mend()
 
 
 def triton_descriptor(descriptor: Descriptor, base: Any) -> Any:
@@ -44,14 +47,25 @@ class Binary:
 
     @classmethod
     def of(cls, launch: Launch, arch: int) -> "Binary":
-        if launch.function.hash is None:
-            settle_cache_keys(launch.function)
+        settle_cache_keys(launch.function)
         arguments = {name: _specializable(value) for name, value in launch.arguments.items()}
         bound, specialization, _ = _binder(launch.function, arch)(**arguments)
         return cls(launch.function, arch, tuple(specialization), tuple(sorted(launch.options.items())), bound)
 
+    def passed(self, arguments: dict[str, Any]) -> list[tuple[str, Any]]:
+        """The types and values that its launcher takes: `arguments` without tuples or constants."""
+        types = tuple(each[0] for each in self.specialization)
+        return list(passed(types, (self.bound | arguments).values()))
+
     def compile(self) -> Any:
         """Triton's `CompiledKernel`, from its cache on disk if it is there."""
+        compiled = self._compile()
+        # The launcher is made from this. A flat one spares each call building tuples, and Triton 3.6 takes no
+        # descriptor inside one.
+        compiled.src.signature = {str(position): each[0] for position, each in enumerate(self.passed({}))}
+        return compiled
+
+    def _compile(self) -> Any:
         options = dict(self.options)
         parsed, signature, constants, attributes = self.function._pack_args(
             _backend(self.arch), options, self.bound, list(self.specialization), options
@@ -96,14 +110,33 @@ def settle_cache_keys(function: Any) -> None:
 
     Processes with different histories would then miss each other's binaries in the cache on disk.
     """
-    for each in helpers_first([function]):
-        hash(each)
+    if isinstance(function, JITFunction) and function.hash is None:
+        for each in helpers_first([function]):
+            hash(each)
+
+
+def _unremarkable(value: Any) -> Any:
+    """A value of the same Triton type that is neither 1 nor a multiple of 16."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_unremarkable, value))
+    if isinstance(value, torch.Tensor):
+        return Address(1, value.dtype)
+    return value | 3 if type(value) is int else value
+
+
+def for_triton(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """An argument as Triton takes it, with `change(tensor)` in place of each tensor."""
+    if isinstance(value, Descriptor):
+        return triton_descriptor(value, change(value.tensor))
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(for_triton(change, each) for each in value)
+    settle_cache_keys(value)
+    return map_tensors(change, value)
 
 
 def _specializable(value: Any) -> Any:
-    if isinstance(value, Descriptor):
-        return triton_descriptor(value, _specializable(value.tensor))
-    return map_tensors(lambda tensor: Address(misalignment(tensor), tensor.dtype), value)
+    unremarkable = map_fields(_unremarkable, Varying, value)
+    return for_triton(lambda tensor: Address(misalignment(tensor), tensor.dtype), unremarkable)
 
 
 def _target(arch: int) -> GPUTarget:

@@ -48,6 +48,10 @@ class Device(NamedTuple):
     def has_clusters(self) -> bool:
         return self.arch >= 90
 
+    def programs(self, tiles: int, per_sm: int) -> int:
+        """How many to start: at most `per_sm` on each SM, or with 0 one for each tile."""
+        return min(tiles, per_sm * self.sm_count or tiles)
+
 
 # Few cores, so that persistent loops go round more than once at test sizes.
 INTERPRETER = Device(INTERPRETER_NAME, 0, 4)

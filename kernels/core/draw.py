@@ -21,6 +21,9 @@ class Draw:
         return tensor if self.generator is None else tensor.copy_(values())
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
+        """int8 values fill their range instead."""
+        if dtype == torch.int8:
+            return self.integers(shape, dtype, -128, 128)
         drawn = dtype if dtype.itemsize > 1 else torch.bfloat16
         return self.computed(shape, dtype, lambda: self.empty(shape, drawn).normal_(0, std, generator=self.generator))
 

@@ -7,12 +7,13 @@ import functools
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 import triton.language as tl
 
+_OURS = "tilefit."
 _CONSTANTS = int | float | str | tl.dtype
 
 
@@ -24,6 +25,59 @@ def fingerprint(jitted: Iterable[Any], *, decorators: bool = True) -> str:
         pieces.add(_spell(tree if decorators else _undecorated(tree)))
         pieces.update(f"{name}={value}" for name, value in _constants(function.fn))
     return hashlib.sha256("\n".join(sorted(pieces)).encode()).hexdigest()[:16]
+
+
+def plan_fingerprint(plan: Callable[..., None]) -> str:
+    """Covers a built-in plan and all that it names, however deep: host code, its constants and jitted functions.
+
+    Annotations of functions and the wording of errors are left out.
+    """
+    return hashlib.sha256("\n".join(sorted(set(_pieces(plan, set())))).encode()).hexdigest()[:16]
+
+
+def _pieces(value: Any, seen: set[int]) -> Iterator[str]:
+    value = value.value if isinstance(value, tl.constexpr) else value
+    value = value.fget if isinstance(value, property) else value
+    value = _unjitted(value) or getattr(value, "__wrapped__", value)
+    if isinstance(value, functools.partial):
+        yield from _pieces((value.func, *value.args), seen)
+    elif isinstance(value, tuple):
+        for each in (type(value), *value):
+            yield from _pieces(each, seen)
+    elif isinstance(value, FunctionType | type) and id(value) not in seen and value.__module__.startswith(_OURS):
+        seen.add(id(value))
+        if isinstance(value, type):
+            defaults = getattr(value, "_field_defaults", {})
+            marks = [
+                (name, getattr(kind, "__metadata__", ()), _constant(defaults.get(name)))
+                for name, kind in inspect.get_annotations(value).items()
+            ]
+            yield f"{value.__name__}{marks}"
+            yield from _pieces((*vars(value).values(), *defaults.values()), seen)
+        elif value.__name__ not in ("<lambda>", "__annotate__"):  # These have no source of their own.
+            tree = _without_wording(value)
+            yield _spell(tree)
+            for name, read in names_read(value, tree):
+                yield f"{name}={text}" if (text := _constant(read)) else ""
+                yield from _pieces(read, seen)
+
+
+def _constant(value: Any) -> str:
+    """Our global booleans tell the interpreter from a GPU, and one source has one fingerprint on both."""
+    value = value.value if isinstance(value, tl.constexpr) else value
+    if isinstance(value, tuple):
+        return ",".join(map(_constant, value))
+    return str(value) if isinstance(value, _CONSTANTS) and type(value) is not bool else ""
+
+
+@functools.cache
+def _without_wording(function: FunctionType) -> ast.AST:
+    tree = _parse.__wrapped__(function)
+    for node in ast.walk(tree):
+        for field in {"annotation", "returns", "exc"}.intersection(node._fields):
+            if "constexpr" not in _spell(getattr(node, field)):
+                setattr(node, field, None)
+    return tree
 
 
 def helpers_first(jitted: Iterable[Any]) -> list[Any]:
@@ -47,7 +101,7 @@ def helpers_first(jitted: Iterable[Any]) -> list[Any]:
     return list(visit(tuple(jitted)))
 
 
-def names_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def names_read(function: FunctionType, tree: ast.AST | None = None) -> Iterator[tuple[str, Any]]:
     """The globals, captured variables and modules' attributes that a function's source names, with their values."""
     scope = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -62,13 +116,13 @@ def names_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
             return getattr(owner, node.attr, None)  # type: ignore[attr-defined]
         return None
 
-    for node in ast.walk(_parse(function)):
+    for node in ast.walk(tree or _parse(function)):
         if isinstance(node, ast.Name | ast.Attribute):
             yield node.id if isinstance(node, ast.Name) else node.attr, resolve(node)
 
 
 def _constants(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    is_ours = function.__module__.startswith("tilefit.")
+    is_ours = function.__module__.startswith(_OURS)
     code = function.__code__
     for name, value in names_read(function):
         if isinstance(value, tl.constexpr):

@@ -37,7 +37,8 @@ class Step:
     def __init__(self, launch: Launch, arch: int, device_index: int, locate: Locate) -> None:
         binary = Binary.of(launch, arch)
         compiled = load(binary, device_index)
-        containers = [name for name, value in launch.arguments.items() if _contains_tensors(value)]
+        arguments = [value for _, value in binary.passed(launch.arguments)]
+        containers = any(map(_contains_tensors, arguments))
         self._start, takes_tensor_maps, cluster = _entry_point(compiled, launch.paired, natively=not containers)
         self._grid = launch.grid[0] // cluster, *launch.grid[1:]
         self._locate: Any = locate if containers else None  # It holds the plan's tensors.
@@ -47,8 +48,7 @@ class Step:
         self._pointers: tuple[tuple[int, int, int], ...] = ()
         self._descriptors: tuple[tuple[int, int, int, dict[int, Any], Callable[[int], Any]], ...] = ()
         formats = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-        for name, default in binary.bound.items():
-            value = launch.arguments.get(name, default)
+        for value in arguments:
             position = len(self._values)
             if isinstance(value, torch.Tensor):
                 self._pointers += ((position, *locate(value)),)
@@ -58,7 +58,7 @@ class Step:
                 self._descriptors += ((position, *locate(value.tensor), {}, encode),)
                 self._values += [None, *value.tensor.shape, *value.tensor.stride()] if takes_tensor_maps else [None]
             else:
-                self._containers += (position,) * (name in containers)
+                self._containers += (position,) * _contains_tensors(value)
                 self._values.append(value)
 
     def __call__(self, addresses: list[int], stream: int) -> None:

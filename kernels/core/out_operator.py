@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,15 +12,24 @@ from .operator import Operator
 
 def with_out_operator(
     name: str, inputs: str, bind: Callable[..., torch.Tensor], in_place: Sequence[str] = ()
-) -> tuple[Operator, Operator]:
-    """`name` and `name_out`, from the schema of the inputs and a `bind` whose last parameter is an optional output."""
+) -> Callable[..., torch.Tensor]:
+    """Registers `name` and `name_out`, from the schema of the inputs and a `bind` whose last parameter is an output.
+
+    The result takes the inputs and the keyword `out`, and calls the one or the other.
+    """
 
     @functools.wraps(bind)
     def fill(*arguments: object) -> None:
         bind(*arguments)
 
-    *_, out = inspect.signature(bind).parameters
-    return (
-        Operator(name, f"({inputs}) -> Tensor", bind),
-        Operator(f"{name}_out", f"({inputs}, Tensor(a!) {out}) -> ()", fill, in_place),
-    )
+    *_, out_name = inspect.signature(bind).parameters
+    new = Operator(name, f"({inputs}) -> Tensor", bind)
+    into = Operator(f"{name}_out", f"({inputs}, Tensor(a!) {out_name}) -> ()", fill, in_place)
+
+    def call(*arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+        if out is None:
+            return new(*arguments)
+        into(*arguments, out)
+        return out
+
+    return call

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .arguments import Constant, as_constant, map_fields
 from .device import Device
 
 ALIGNMENT = 16
@@ -119,7 +120,7 @@ class Plan:
             overlaps = keywords.setdefault("PDL", self.device.has_pdl)
             keywords["launch_pdl"] = overlaps
         given = dict(zip(names, args, strict=False)) | {name: keywords.pop(name) for name in names if name in keywords}
-        arguments = {name: given[name] for name in names if name in given}
+        arguments = {name: map_fields(as_constant, Constant, given[name]) for name in names if name in given}
         x, y, z = (*grid, 1, 1)[:3]
         paired = paired and self.device.has_clusters and x % 2 == 0
         self.steps.append(Launch(function, (x, y, z), arguments, keywords, paired))

@@ -9,8 +9,8 @@ import torch
 
 from tilefit.db.forking import fork_safe_lock
 
-from .arguments import map_tensors, tensors_in
-from .binaries import Binary, triton_descriptor
+from .arguments import tensors_in
+from .binaries import Binary, for_triton, triton_descriptor
 from .counters import counters_of
 from .device import Device, identify
 from .draw import Draw
@@ -61,7 +61,8 @@ class _HostStep:
     def __call__(self, buffers: list[torch.Tensor]) -> None:
         arguments = self._arguments.copy()
         if locate := self._locate:
-            arguments = map_tensors(lambda tensor: _view(buffers, *_place(tensor, locate)), arguments)
+            values = for_triton(lambda tensor: _view(buffers, *_place(tensor, locate)), tuple(arguments.values()))
+            arguments = dict(zip(arguments, values, strict=True))
         for name, (place, *tiles) in self._views.items():
             view = _view(buffers, *place)
             arguments[name] = triton_descriptor(Descriptor(view, *tiles), view) if tiles else view

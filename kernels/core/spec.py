@@ -12,7 +12,7 @@ from tilefit.db.records import Cost, Fields, KernelFacts
 
 from .device import Device
 from .draw import Draw
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, plan_fingerprint
 from .plan import Plan
 from .tolerance import Tolerance
 
@@ -41,8 +41,8 @@ class Variant:
     """Declares the launches. It sees tensors without data, and raises `Unsupported` for a layout it cannot read."""
     heuristic: Callable[[Problem, Device], Config | None]
     """Knob values for an untuned problem, or None to leave the problem to a later variant."""
-    sources: Sequence[Any]
-    """The jitted functions that `plan` launches."""
+    sources: Sequence[Any] | None = None
+    """The jitted functions of a user's kernel. Ours are found from `plan`."""
     valid: Callable[[Problem, Config, Device], bool] = _always
     """Whether a config launches and is right. Stored configs are held to this."""
     promising: Callable[[Problem, Config, Device], bool] = _always
@@ -60,7 +60,7 @@ class Variant:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.sources)
+        return plan_fingerprint(self.plan) if self.sources is None else fingerprint(self.sources)
 
     def by_shape(self, shape_of: Callable[[Problem], Any]) -> "Variant":
         """For a variant that kernels share. Its rules, but not its plan, take what `shape_of` makes of a problem."""

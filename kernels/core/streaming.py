@@ -71,22 +71,15 @@ class Stream(NamedTuple):
     def threads(self, config: Config) -> int:
         return _clamp(self.tile(config).size // config["per_thread"], _WARP, _MAX_THREADS)
 
-    def keywords(self, config: Config) -> dict[str, Any]:
-        """The launch's keywords that every streaming kernel takes."""
-        return {
-            "STAGES": config["num_stages"],
-            "EVICT": "evict_first" if config["evict"] == "first" else "",
-            "num_warps": self.threads(config) // _WARP,
-        }
-
-
-def grid(tiles: int, config: Config, device: Device) -> tuple[int]:
-    return (min(tiles, config["programs_per_sm"] * device.sm_count or tiles),)
+    def launch(self, plan: Plan, function: Any, tiles: int, config: Config, /, *args: Any, **constants: Any) -> None:
+        """For a kernel that loops over its tiles, and takes `STAGES` and `EVICT`."""
+        grid = (plan.device.programs(tiles, config["programs_per_sm"]),)
+        constants |= {"STAGES": config["num_stages"], "EVICT": "evict_first" if config["evict"] == "first" else ""}
+        plan.launch(function, grid, *args, **constants, num_warps=self.threads(config) // _WARP)
 
 
 def streaming_variant(
     name: str,
-    function: Any,
     plan: Callable[[Plan, Problem, Args, Config], None],
     stream_of: Callable[[Problem], Stream],
     *,
@@ -103,7 +96,6 @@ def streaming_variant(
         name=name,
         knobs=KNOBS,
         plan=plan,
-        sources=(function,),
         heuristic=lambda problem, device: (
             _heuristic(stream_of(problem), device) if takes(problem) and suits(problem, device) else None
         ),

@@ -16,7 +16,7 @@ from ..core.registry import KERNELS, OPERATORS, declare
 from .knobs import Knobs
 from .launches import Launcher
 from .tunable import Tunable
-from .user_kernel import Declaration, UserKernel
+from .user_kernel import UserKernel
 
 _homes: dict[str, set[str]] = {}
 """The module and the file that registered each kernel."""
@@ -60,7 +60,7 @@ def register(
         raise ValueError(f"tolerance is a relative error, from 0 up to 1; got {tolerance}")
 
     def decorate(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        declaration = Declaration(
+        user = UserKernel(
             name=name or wrapper.__name__,
             wrapper=wrapper,
             tunable=tunable,
@@ -72,7 +72,6 @@ def register(
             mutates=(mutates,) if isinstance(mutates, str) else tuple(mutates),
             tolerance=tolerance,
         )
-        user = UserKernel(declaration)
         operator = _operator(user)
         _enter(user)
         return _public_function(user, operator)
@@ -82,8 +81,8 @@ def register(
 
 def _enter(user: UserKernel) -> None:
     """Makes a kernel known by name. It replaces one from the same place, as when a notebook cell runs again."""
-    name, wrapper = user.spec.name, user.declaration.wrapper
-    home = {wrapper.__module__, inspect.getfile(wrapper)}
+    name = user.name
+    home = {user.wrapper.__module__, inspect.getfile(user.wrapper)}
     if home & _homes.get(name, set()):
         KERNELS.pop(name, None)
         OPERATORS.pop(name, None)
@@ -92,36 +91,35 @@ def _enter(user: UserKernel) -> None:
 
 
 def _operator(user: UserKernel) -> Callable[..., Any]:
-    declaration = user.declaration
-    if not (declaration.name.isidentifier() and declaration.name.isascii()):
-        raise ValueError(f"a kernel's name must be an ASCII identifier, got {declaration.name!r}")
+    if not (user.name.isidentifier() and user.name.isascii()):
+        raise ValueError(f"a kernel's name must be an ASCII identifier, got {user.name!r}")
 
     def bind(binding: Binding, *inputs: Any) -> Any:
         if any(isinstance(each, FakeTensor) for each in inputs):
             # Sizes may be symbolic under `torch.compile`, which wants only the outputs' layouts.
-            config = next(iter(declaration.tunable.configs.values()))
-            return declaration.wrapper(Launcher(declaration.tunable, config, 1), *inputs)
+            config = next(iter(user.tunable.configs.values()))
+            return user.wrapper(Launcher(user.tunable, config, 1), *inputs)
         if not any(isinstance(each, torch.Tensor) and each.is_cpu for each in inputs):  # The reference takes anything.
             for name, value in zip(user.parameters, inputs, strict=True):
                 _check_argument(name, value)
         if not any(isinstance(each, torch.Tensor) for each in inputs):
-            raise TypeError(f"{declaration.name} was given no tensor")
+            raise TypeError(f"{user.name} was given no tensor")
         problem = user.problem_of(inputs)
         args, result = user.allocate(problem, inputs, binding.empty)
         binding.run(user.spec, problem, args)
         return result
 
-    bind.__signature__ = inspect.signature(declaration.wrapper)  # type: ignore[attr-defined]
+    bind.__signature__ = inspect.signature(user.wrapper)  # type: ignore[attr-defined]
     # PyTorch cannot redefine an operator, so a kernel that is registered again gets a number.
-    names = (f"user_{declaration.name}{number or ''}" for number in itertools.count())
+    names = (f"user_{user.name}{number or ''}" for number in itertools.count())
     name = next(name for name in names if not hasattr(torch.ops.tilefit, name))
     try:
-        schema, compiles = _schema(user, typing.get_type_hints(declaration.wrapper)), True
+        schema, compiles = _schema(user, typing.get_type_hints(user.wrapper)), True
     except (NameError, ValueError):
         # PyTorch has no type for some of what Triton takes, such as a jitted function. A graph breaks at such a call.
         schema, compiles = _schema(user, dict.fromkeys(user.parameters, torch.Tensor)), False
     operator = Operator(name, schema, bind, in_place=None)
-    operator.name = declaration.name
+    operator.name = user.name
     return operator if compiles else torch.compiler.disable(operator.op.undispatched)
 
 
@@ -147,7 +145,7 @@ def _schema(user: UserKernel, hints: Mapping[str, Any]) -> str:
 
     def prototype() -> None: ...
 
-    returned = hints.get("return", None if user.declaration.mutates else torch.Tensor)
+    returned = hints.get("return", None if user.mutates else torch.Tensor)
     prototype.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [
             parameter.replace(
@@ -159,15 +157,15 @@ def _schema(user: UserKernel, hints: Mapping[str, Any]) -> str:
         ],
         return_annotation=None if returned is type(None) else returned,
     )
-    return torch.library.infer_schema(prototype, mutates_args=user.declaration.mutates)
+    return torch.library.infer_schema(prototype, mutates_args=user.mutates)
 
 
 def _public_function(user: UserKernel, operator: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(user.declaration.wrapper).replace(parameters=list(user.parameters.values()))
+    signature = inspect.signature(user.wrapper).replace(parameters=list(user.parameters.values()))
     names = tuple(user.parameters)
     defaults = {name: each.default for name, each in user.parameters.items() if each.default is not each.empty}
 
-    @functools.wraps(user.declaration.wrapper)
+    @functools.wraps(user.wrapper)
     def call(*args: Any, **keywords: Any) -> Any:
         if keywords or len(args) != len(names):
             rest = names[len(args) :]

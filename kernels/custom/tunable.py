@@ -50,25 +50,21 @@ class Tunable:
         self.reset_to_zero: list[str] = autotuner.reset_to_zero if autotuner else []
         self.restored: list[str] = []
         """The arguments that the autotuner would put back between two trials."""
-        self._pruner = None
+        self.pruner = None
         if autotuner:
             has_hooks = autotuner.user_defined_pre_hook or autotuner.user_defined_post_hook
             self.restored = function.arg_names if has_hooks else [*autotuner.reset_to_zero, *autotuner.restore_value]
             # Triton does not prune a lone config.
             if _has_pruning(autotuner) and (knobs is not None or len(self._listed) > 1):
-                self._pruner = _copy(autotuner, **dict.fromkeys(_TIMING_STATE))
-
-    @property
-    def prunes(self) -> bool:
-        return self._pruner is not None
+                self.pruner = _copy(autotuner, **dict.fromkeys(_TIMING_STATE))
 
     def kept(self, positional: Mapping[str, Any], keywords: Mapping[str, Any]) -> Mapping[Key, UserConfig]:
         """What Triton's pruning leaves for a launch, in its order. It may hold configs that a pruner made up."""
-        if self._pruner is None:
+        if self.pruner is None:
             return self.configs
         # Some pruners edit the list or its configs, which must not reach the next launch.
         configs = [_copy(config, kwargs=dict(config.kwargs)) for config in self._listed]
-        pruner = _copy(self._pruner, configs=configs, nargs=dict(positional), fn=self.function)
+        pruner = _copy(self.pruner, configs=configs, nargs=dict(positional), fn=self.function)
         try:
             return by_key(pruner.prune_configs(dict(keywords)), self.values)
         except AutotunerError:

@@ -37,9 +37,12 @@ _WORST_OVER_RMS = 5
 _UNITS = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8", torch.int8: "int8"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Declaration:
-    """The arguments of `register` and the wrapper that it decorated."""
+@dataclass(kw_only=True, eq=False)
+class UserKernel:
+    """The arguments of `register` and the wrapper that it decorated.
+
+    Its `spec` is pickled for the tuner's workers, so it holds nothing that belongs to one process.
+    """
 
     name: str
     wrapper: Callable[..., Any]
@@ -52,30 +55,25 @@ class Declaration:
     mutates: tuple[str, ...]
     tolerance: float | None
 
-
-class UserKernel:
-    """Its `spec` is pickled for the tuner's workers, so it holds nothing that belongs to one process."""
-
-    def __init__(self, declaration: Declaration) -> None:
-        self.declaration = declaration
-        self.parameters = _parameters(declaration)
-        self._tunable = tunable = declaration.tunable
-        self._maker = InputMaker(declaration.inputs)
+    def __post_init__(self) -> None:
+        self.parameters = _parameters(self.wrapper, self.mutates)
+        tunable = self.tunable
+        self._maker = InputMaker(self.inputs)
         sizes = [key for key, kind in self._maker.kinds.items() if kind is int]
         variant = Variant(
             name=VARIANT,
             knobs=tunable.values,
             plan=self._plan,
             heuristic=lambda problem, device: self.spec.heuristics(problem, device)[0],
-            sources=[tunable.function, *_passed_functions(declaration)],
+            sources=[tunable.function, *_passed_functions(self.wrapper, tunable)],
         )
         self.spec: UserSpec = UserSpec(
             suits=self._suits,
             prune=self._prune,
-            kept=None if tunable.prunes else tunable.configs,
-            name=declaration.name,
-            summary=(inspect.getdoc(declaration.wrapper) or "A kernel of your own.").partition("\n")[0],
-            operators={declaration.name: {}},
+            kept=None if tunable.pruner else tunable.configs,
+            name=self.name,
+            summary=(inspect.getdoc(self.wrapper) or "A kernel of your own.").partition("\n")[0],
+            operators={self.name: {}},
             problem=self._maker.problem_type,
             batch=sizes[0] if sizes else None,
             sizes=tuple(sizes[1:]),
@@ -85,13 +83,13 @@ class UserKernel:
             make_args=self._make_args,
             reference=self._reference,
             outputs=self._tolerances,
-            in_place=tuple(self.parameters) if tunable.restored else declaration.mutates,
+            in_place=tuple(self.parameters) if tunable.restored else self.mutates,
             cost=self._cost,
-            peers={"reference": lambda problem, args: functools.partial(declaration.reference, *self._inputs(args))},
+            peers={"reference": lambda problem, args: functools.partial(self.reference, *self._inputs(args))},
         )
 
     def problem_of(self, inputs: Sequence[Any]) -> Problem:
-        return self._maker.problem(self.declaration.problem(*inputs))
+        return self._maker.problem(self.problem(*inputs))
 
     def allocate(self, problem: Problem, inputs: Sequence[Any], empty: Callable[..., torch.Tensor]) -> tuple[Args, Any]:
         """The kernel's arguments, with outputs from `empty(shape, dtype)`, and what the operator returns."""
@@ -104,13 +102,13 @@ class UserKernel:
 
     def _outline(self, problem: Problem, layouts: Sequence[Any]) -> Trace:
         """A trace that runs no pruner, heuristic or hook. They may ask for a GPU, and outputs do not depend on them."""
-        launcher = Launcher(self._tunable, self._first_valid(problem), _ANY_DEVICE.sm_count)
-        return Trace(self.declaration.wrapper, launcher, layouts, Watching(layouts))
+        launcher = Launcher(self.tunable, self._first_valid(problem), _ANY_DEVICE.sm_count)
+        return Trace(self.wrapper, launcher, layouts, Watching(layouts))
 
     def _trace(self, layouts: Sequence[Any], config: UserConfig, device: Device) -> tuple[Trace, PlanningLauncher]:
         watching = Watching(layouts)
-        launcher = PlanningLauncher(self._tunable, config, device.sm_count, watching)
-        return Trace(self.declaration.wrapper, launcher, layouts, watching), launcher
+        launcher = PlanningLauncher(self.tunable, config, device.sm_count, watching)
+        return Trace(self.wrapper, launcher, layouts, watching), launcher
 
     def _inputs(self, args: Args) -> tuple[Any, ...]:
         return args[: len(self.parameters)]
@@ -123,18 +121,17 @@ class UserKernel:
 
     def _plan(self, plan: Plan, problem: Problem, args: Args, config: Config) -> None:
         key = key_of(config)
-        if chosen := self._tunable.configs.get(key) or self._prune(problem, args, plan.device).get(key):
+        if chosen := self.tunable.configs.get(key) or self._prune(problem, args, plan.device).get(key):
             trace, launcher = self._trace(self._inputs(args), chosen, plan.device)
             if key in launcher.kept:
-                return trace.declare(plan, launcher.steps, self._outputs(args), self._tunable.reset_to_zero)
+                return trace.declare(plan, launcher.steps, self._outputs(args), self.tunable.reset_to_zero)
         raise Unsupported("pruning removes it")
 
     def _suits(self, problem: Problem, config: UserConfig) -> bool:
-        valid = self.declaration.valid
-        return valid is None or bool(valid(self._maker.fields(problem), dict(config.values)))
+        return self.valid is None or bool(self.valid(self._maker.fields(problem), dict(config.values)))
 
     def _first_valid(self, problem: Problem) -> UserConfig:
-        for config in self._tunable.configs.values():
+        for config in self.tunable.configs.values():
             if self._suits(problem, config):
                 return config
         raise ValueError(f"`valid` accepts no config of {self.spec.name} for {words(problem._asdict())}")
@@ -145,7 +142,7 @@ class UserKernel:
         if len(made) > len(self.parameters) or any(each is inspect.Parameter.empty for each in defaults):
             raise ValueError(f"`inputs` must return {', '.join(self.parameters)}, but returned {len(made)} values")
         inputs = (*made, *defaults)
-        for tensor in self._passed_as(self._tunable.reset_to_zero, problem, inputs, whole=True).values():
+        for tensor in self._passed_as(self.tunable.reset_to_zero, problem, inputs, whole=True).values():
             tensor.zero_()
         return self.allocate(problem, inputs, draw.empty)[0]
 
@@ -182,7 +179,7 @@ class UserKernel:
             raise ValueError("the wrapper returns nothing and `mutates` is empty, so there is nothing to check")
 
     def _reference(self, problem: Problem, args: Args) -> None:
-        result = self.declaration.reference(*self._inputs(args))
+        result = self.reference(*self._inputs(args))
         if outputs := self._outputs(args):
             wanted = as_outputs(result, "the reference")
             shapes = [[list(tensor.shape) for tensor in tensors] for tensors in (wanted, outputs)]
@@ -193,29 +190,27 @@ class UserKernel:
 
     def _tolerances(self, problem: Problem) -> dict[str, Tolerance]:
         args = self._make_args(problem, Draw("meta"))
-        restored = self._passed_as(self._tunable.restored, problem, self._inputs(args), whole=False)
+        restored = self._passed_as(self.tunable.restored, problem, self._inputs(args), whole=False)
         return dict.fromkeys(restored, _unchecked) | self._checked(args)
 
     def _checked(self, args: Args) -> dict[str, Tolerance]:
-        names = *self.declaration.mutates, *args._fields[len(self.parameters) :]
+        names = *self.mutates, *args._fields[len(self.parameters) :]
         written = {name: getattr(args, name) for name in names}
-        tolerance = self.declaration.tolerance
-        return {name: _tolerance(each.dtype, tolerance) for name, each in written.items() if each is not None}
+        return {name: _tolerance(each.dtype, self.tolerance) for name, each in written.items() if each is not None}
 
     def _cost(self, problem: Problem) -> Cost:
         args = self._make_args(problem, Draw("meta"))
         tensors = [value for value in args if isinstance(value, torch.Tensor)]
-        flops = self.declaration.flops
         return Cost(
             sum(tensor.nbytes for tensor in tensors),
-            int(flops(self._maker.fields(problem))) if flops else 0,
+            int(self.flops(self._maker.fields(problem))) if self.flops else 0,
             _UNITS.get(tensors[0].dtype, "bf16"),
         )
 
 
-def _parameters(declaration: Declaration) -> Mapping[str, inspect.Parameter]:
+def _parameters(wrapper: Callable[..., Any], mutates: Sequence[str]) -> Mapping[str, inspect.Parameter]:
     """The operator's: the wrapper's, less the first."""
-    signature = inspect.signature(declaration.wrapper)
+    signature = inspect.signature(wrapper)
     if len(signature.parameters) < 2 or any(
         each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in signature.parameters.values()
     ):
@@ -223,15 +218,15 @@ def _parameters(declaration: Declaration) -> Mapping[str, inspect.Parameter]:
             f"the wrapper must take the kernel and then plain parameters, as in (kernel, x, eps=1e-6); got {signature}"
         )
     parameters = dict(list(signature.parameters.items())[1:])
-    if unknown := [name for name in declaration.mutates if name not in parameters]:
+    if unknown := [name for name in mutates if name not in parameters]:
         raise ValueError(f"`mutates` names {unknown[0]!r}, but the wrapper's parameters are {', '.join(parameters)}")
     return parameters
 
 
-def _passed_functions(declaration: Declaration) -> list[Any]:
+def _passed_functions(wrapper: Callable[..., Any], tunable: Tunable) -> list[Any]:
     """The jitted functions that the configs or the wrapper may give the kernel as constexprs."""
-    values = [value for config in declaration.tunable.configs.values() for value in config.keywords.values()]
-    wrapper = inspect.unwrap(declaration.wrapper)
+    values = [value for config in tunable.configs.values() for value in config.keywords.values()]
+    wrapper = inspect.unwrap(wrapper)
     with contextlib.suppress(OSError, SyntaxError):  # The wrapper's source is missing, or is part of a statement.
         for name, value in names_read(wrapper):
             if name not in wrapper.__code__.co_varnames:

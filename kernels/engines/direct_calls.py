@@ -10,7 +10,7 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 
 
 def call_directly(*operators: str) -> None:
-    """For operators that return one new tensor, and whose schemas have no defaults."""
+    """For operators that return new tensors, and whose schemas have no defaults."""
     for name in operators:
         CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.tilefit.{name}.default"] = CustomCodegen(python=_write_call)
 

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 import vllm
-from vllm import envs
+from vllm import envs, ir
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
 from vllm.platforms import current_platform
 
-from . import layers, silu_fusion, vllm_linear
+from . import fusion, layers, silu_fusion, vllm_linear
 from .direct_calls import call_directly
+from .norm_fusion import NormOps
 from .signatures import check_overrides
 
 RELEASE = vllm.__version__
@@ -32,18 +33,26 @@ _LINEAR_KERNELS: dict[str, dict[str, type]] = {
 }
 
 
-class SiluFusionPass(InductorPass):
-    def __init__(self) -> None:
+class FusionPass(InductorPass):
+    def __init__(self, config: Any) -> None:
         silu_fusion.patterns()  # They cannot be traced once a compilation is under way.
+        # Among ranks, vLLM fuses the norms into its all-reduce at some batch sizes.
+        self._norms = _norm_ops() if config.parallel_config.tensor_parallel_size == 1 else None
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        silu_fusion.patterns().apply(graph)
+        fusion.fuse(graph, self._norms)
+
+
+def _norm_ops() -> NormOps:
+    return NormOps(ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op)
 
 
 def check(family: str) -> None:
     for name, kernel in _LINEAR_KERNELS.get(family, {}).items():
         getattr(linear, name)
         check_overrides(kernel)
+    if family == "quantization":
+        _norm_ops()
     if family == "grouped":
         from . import vllm_experts  # Only here, so that a change to vLLM's MoE classes costs no other family.
 
@@ -59,17 +68,20 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     platform, variables = current_platform._enum, envs.environment_variables
     configure_passes, add_pass = PostGradPassManager.configure, PostGradPassManager.add
 
-    def configure_with_ours(manager: Any, *args: Any, **kwargs: Any) -> None:
-        configure_passes(manager, *args, **kwargs)
-        add_pass(manager, SiluFusionPass())
+    def configure_with_ours(manager: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        configure_passes(manager, config, *args, **kwargs)
+        add_pass(manager, FusionPass(config))
 
     if envs.VLLM_BATCH_INVARIANT:
         layers.become_batch_invariant()
     # These key the compile cache. A graph that was traced on other kernels would misread our layers' weights.
     variables["TILEFIT_ENABLE"] = lambda: ",".join([*routed, *(f"-{name}" for name in layers.unproven_kernels())])
+    variables["TILEFIT_PASSES"] = lambda: InductorPass.hash_source(fusion.source())
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
-    call_directly("blockwise_linear", "per_token_linear", "awq_gemm")
+    call_directly(
+        "blockwise_linear", "per_token_linear", "normed_blockwise_linear", "normed_per_token_linear", "awq_gemm"
+    )
     if "quantization" in routed:
         PostGradPassManager.configure = configure_with_ours
     if "grouped" in routed:

@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..core.matrix import Matrix
+
 
 @triton.jit
 def ue8m0(ratio: tl.tensor) -> tl.tensor:
@@ -18,10 +20,16 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exponent_pointers(word_ptr: tl.tensor, row_offsets: tl.tensor, groups: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """Where the bytes of `groups` lie among packed int32 words."""
-    words = row_offsets + (groups >> 2).to(tl.int64) * stride
-    return word_ptr.to(tl.pointer_type(tl.uint8)) + (words * 4 + (groups & 3))
+def exponent_pointers(words: Matrix, slab: tl.tensor, rows: tl.tensor, groups: tl.tensor) -> tl.tensor:
+    """Where the bytes of `groups` lie among packed int32 words. `slab` and `rows` have 64 bits."""
+    offsets = slab * words.stride_slab + rows * words.stride_row + (groups >> 2).to(tl.int64) * words.stride_column
+    return words.ptr.to(tl.pointer_type(tl.uint8)) + (offsets * 4 + (groups & 3))
+
+
+@triton.jit
+def scale_column(scales_ptr: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """Where in a row the scale of one block of K is."""
+    return block // 4 if scales_ptr.dtype.element_ty == tl.int32 else block
 
 
 @triton.jit

@@ -17,6 +17,11 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
 def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         y = tl.maximum(y, 0.0)
@@ -25,10 +30,5 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "gelu_sigmoid":
         y *= tl.sigmoid(1.702 * y)
     elif ACTIVATION == "silu":
-        y *= tl.sigmoid(y)
+        y = silu(y)
     return y
-
-
-@triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1.0 + tl.exp(-x))

@@ -10,6 +10,7 @@ from tilefit.db.records import Cost
 
 from ..core.draw import Draw
 from ..core.tolerance import Close
+from ..formats.fp8 import dequantized
 
 # Hopper's fp8 accumulator is short: its error reaches 3.5e-3 at this K, and the contract allows 5e-3.
 LONGEST_FP8_SUM = 16384
@@ -47,8 +48,6 @@ class Operands(NamedTuple):
     """[N], or [N / b_n, K / b_k] with `groups`."""
     bias: torch.Tensor | None = None
     groups: Groups | None = None
-    bias_rows: torch.Tensor | None = None
-    """[M]. With it, `bias_rows[m] · bias[n]` is subtracted instead: the correction for weights with a zero point."""
 
 
 class Shape(NamedTuple):
@@ -90,21 +89,12 @@ def reference(problem: object, args: Operands) -> None:
     elif args.groups is None:
         out = (a @ b.mT).float() * args.scale_a[:, None] * args.scale_b
     else:
-        a = a * _spread(args.scale_a, args.groups.a_m, args.groups.a_k, a)
-        b = b * _spread(args.scale_b, args.groups.b_n, args.groups.b_k, b)
+        a = dequantized(a, args.scale_a, args.groups.a_m, args.groups.a_k)
+        b = dequantized(b, args.scale_b, args.groups.b_n, args.groups.b_k)
         out = (a @ b.mT).float()
     if args.bias is not None:
-        out += args.bias if args.bias_rows is None else -args.bias_rows.float()[:, None] * args.bias
+        out += args.bias
     args.out.copy_(out)
-
-
-def _spread(scales: torch.Tensor, rows: int, columns: int, operand: torch.Tensor) -> torch.Tensor:
-    row, column = (torch.arange(size, device=operand.device) for size in operand.shape)
-    return scales[:, column // columns][row // rows]
-
-
-def draw_operand(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return draw.integers(shape, dtype, -128, 128) if dtype == torch.int8 else draw.normal(shape, dtype)
 
 
 def draw_scales(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

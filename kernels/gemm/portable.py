@@ -1,224 +1,192 @@
-"""The plain Triton product: any layout, any scale groups, any card."""
+"""The pipeline in plain Triton: any scheduler, format, epilogue, layout and card.
+
+A scheduler has `survey(product)`, which counts the units of work, and `locate(product, survey, unit)`, which gives a
+unit's `Tile`. A weight format has:
+
+- `prepare(product, tile)`: whatever all of a tile's steps need.
+- `read(product, tile, prepared, k0, k_end)`: a step's `[channels, BLOCK_K]`, with the channels in any order.
+- `scale(product, tile, prepared, k)`, if the product has a `SEGMENT`: one block scale, or one for each channel.
+- `arrange(product, acc)`: from sums `[channels in that order, tokens]` to `[tokens, channels]`.
+- `UNPACKS`: whether `read` computes. Its result is then the dot's left operand, which wgmma takes from registers.
+"""
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ..core.device import Device
-from ..core.numerics import INTERPRETED, cast, dot, widen
+from ..core.matrix import at
+from ..core.numerics import INTERPRETED, dot
 from ..core.overlap import await_inputs
 from ..core.plan import Descriptor, Plan, fits_tma
-from ..core.spec import Config
-from .operands import Groups, Operands, Shape
-from .schedule import Schedule, prefetch_weights, scale_strides
-from .split_k import sum_partials
-from .tile_order import SWAP_BELOW, tile_origin
+from ..formats.blockwise import load_block_scales
+from .epilogue import evaluate, fetch, finish, store
+from .product import Product, named_by_parts
+from .tile import SWAP_BELOW, Axis, Tile, channels_of, moved, rows_of
+from .weights.plain import prefetch_lines, read_rows
 
 
 @triton.jit
-def _along_m(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    return values[None, :] if SWAP else values[:, None]
+def _token_rows(product: Product, tile: Tile, ROWS: tl.constexpr) -> Axis:
+    rows = rows_of(tile, tl.arange(0, ROWS))
+    if product.tokens.sources is not None:
+        rows = Axis(tl.load(product.tokens.sources + rows.index, rows.live, other=0), rows.live)
+    return rows
 
 
 @triton.jit
-def _along_n(values: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    return values[:, None] if SWAP else values[None, :]
+def _empty_sum(product: Product, ROWS: tl.constexpr) -> tl.tensor:
+    SWAP: tl.constexpr = ROWS < SWAP_BELOW or product.weights.UNPACKS
+    EXACT: tl.constexpr = product.tokens.matrix.ptr.dtype.element_ty == tl.int8 and not product.SEGMENT
+    return tl.zeros((product.BLOCK_N, ROWS) if SWAP else (ROWS, product.BLOCK_N), tl.int32 if EXACT else tl.float32)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("M", "batches", "stride_sam", "stride_sak", "stride_sbn", "stride_sbk", "stride_bias", "stride_bias_rows"),
-        *("splits", "steps_per_split", "band", "prefetch_bytes"),
-    ],
-    do_not_specialize_on_alignment=["scale_a_ptr", "scale_b_ptr", "bias_ptr", "bias_rows_ptr"],
-)
-def product_kernel(
-    a_tma: tl.tensor,
-    b_tma: tl.tensor,
-    a_ptr: tl.tensor,  # [batches, M, K]
-    b_ptr: tl.tensor,  # [batches, N, K]
-    out_ptr: tl.tensor,  # [batches, M, N]
-    scale_a_ptr: tl.tensor,
-    scale_b_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    bias_rows_ptr: tl.tensor,
-    partials_ptr: tl.tensor,
-    counters_ptr: tl.tensor,
-    batches: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    stride_ab: tl.tensor,
-    stride_am: tl.tensor,
-    stride_ak: tl.tensor,
-    stride_bb: tl.tensor,
-    stride_bn: tl.tensor,
-    stride_bk: tl.tensor,
-    stride_ob: tl.tensor,
-    stride_om: tl.tensor,
-    stride_on: tl.tensor,
-    stride_sam: tl.tensor,
-    stride_sak: tl.tensor,
-    stride_sbn: tl.tensor,
-    stride_sbk: tl.tensor,
-    stride_bias: tl.tensor,
-    stride_bias_rows: tl.tensor,
-    group_am: tl.tensor,
-    splits: tl.tensor,
-    steps_per_split: tl.tensor,
-    band: tl.tensor,
-    prefetch_bytes: tl.tensor,
-    GROUP_AK: tl.constexpr,
-    GROUP_BK: tl.constexpr,
-    GROUP_BN: tl.constexpr,
-    SEGMENT: tl.constexpr,
-    PROMOTE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
-    THREADS: tl.constexpr,
-    PDL: tl.constexpr,
+@triton.jit
+def _add_step(product: Product, acc: tl.tensor, a: tl.tensor, w: tl.tensor, scales: tl.tuple) -> tl.tensor:
+    SWAP: tl.constexpr = a.shape[0] < SWAP_BELOW or product.weights.UNPACKS
+    left = w if SWAP else a
+    right = (a if SWAP else w).T
+    if product.SEGMENT:
+        scale = tl.expand_dims(scales[0], 0 if SWAP else 1)
+        scale *= scales[1] if len(scales[1].shape) == 0 else tl.expand_dims(scales[1], 1 if SWAP else 0)
+        part = dot(left, right, tl.zeros(acc.shape, tl.int32 if a.dtype == tl.int8 else tl.float32))
+        acc = tl.fma(part.to(tl.float32), scale, acc)
+    elif product.PROMOTE and not INTERPRETED:
+        acc = tl.dot(left, right, acc, max_num_imprecise_acc=product.BLOCK_K)
+    else:
+        acc = dot(left, right, acc)
+    if product.weights.UNPACKS and not INTERPRETED:
+        # The step must wait for its wgmma, whose operands Triton 3.6's ptxas would let the next step overwrite.
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], acc.dtype, is_pure=True, pack=1)
+    return acc
+
+
+@triton.jit
+def _range_of(product: Product, tile: Tile, number: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A read never straddles two block scales: where segments are not whole reads, each one's last is cut short."""
+    if product.SEGMENT % product.BLOCK_K == 0:
+        k0, k_end = tile.k0 + number * product.BLOCK_K, tile.k_end
+    else:
+        EACH: tl.constexpr = (product.SEGMENT + product.BLOCK_K - 1) // product.BLOCK_K
+        start = number // EACH * product.SEGMENT
+        k0, k_end = start + number % EACH * product.BLOCK_K, min(start + product.SEGMENT, tile.k_end)
+    return k0, k_end
+
+
+@triton.jit
+def _add_read(product: Product, sums: tl.tuple, parts: tl.tuple, halves: tl.tuple, number: tl.tensor) -> tl.tuple:
+    """Multiplies each part of the tokens by each half of the weights."""
+    k0, k_end = _range_of(product, halves[0][0], number)
+    k = min(k0, product.K - 1)
+    weights: tl.tuple = ()
+    for j in tl.static_range(len(halves)):
+        scale = product.weights.scale(product, *halves[j], k) if product.SEGMENT else k
+        weights += ((product.weights.read(product, *halves[j], k0, k_end), scale),)
+    added: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        tile, rows = parts[i]
+        if len(product.tokens.descriptors) == 0:
+            a = read_rows(product.tokens, tile.slab, rows, k0, k_end, product.BLOCK_K)
+        else:
+            a = product.tokens.descriptors[i].load([tile.slab, tile.m0, k0]).reshape(rows.live.numel, product.BLOCK_K)
+        scale = load_block_scales(product.tokens.scales, tile.slab, rows.index, k, rows.live) if product.SEGMENT else k
+        for j in tl.static_range(len(halves)):
+            added += (_add_step(product, sums[i * len(halves) + j], a, weights[j][0], (scale, weights[j][1])),)
+    return added
+
+
+@triton.jit
+def _fetch_all(product: Product, parts: tl.tuple, halves: tl.tuple) -> tl.tuple:
+    values: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        for j in tl.static_range(len(halves)):
+            tile, rows = halves[j][0], parts[i][1]
+            channels = channels_of(tile, tl.arange(0, product.BLOCK_N)[None, :])
+            values += (fetch(product, tile, Axis(rows.index[:, None], rows.live[:, None]), channels),)
+    return values
+
+
+@triton.jit
+def _finish_part(product: Product, tile: Tile, sums: tl.tuple, values: tl.tuple, ROWS: tl.constexpr) -> None:
+    offs_m, offs_n = tl.arange(0, ROWS)[:, None], tl.arange(0, product.BLOCK_N)[None, :]
+    SWAP: tl.constexpr = ROWS < SWAP_BELOW or product.weights.UNPACKS
+    total = product.weights.arrange(product, sums[0]) if SWAP else sums[0]
+    if product.epilogue.GATED:
+        up = evaluate(product, product.weights.arrange(product, sums[1]) if SWAP else sums[1], values[1], False)
+        store(product, tile, evaluate(product, total, values[0]) * up, rows_of(tile, offs_m), channels_of(tile, offs_n))
+    else:
+        finish(product, tile, total, values[0], offs_m, offs_n)
+
+
+@triton.jit
+def _multiply(product: Product, tile: Tile, TAIL_M: tl.constexpr, READS: tl.constexpr, STAGES: tl.constexpr) -> None:
+    """A tile's *parts* are its rows and any tail. Its *halves* are its weights and, if gated, the second set."""
+    tail, up = moved(tile, product.BLOCK_M, 0), Tile(tile.m0, tile.n0 + product.N, 2 * product.N, *tile[3:])
+    part, half = (tile, _token_rows(product, tile, product.BLOCK_M)), (tile, product.weights.prepare(product, tile))
+    parts: tl.tuple = (part, (tail, _token_rows(product, tail, TAIL_M))) if TAIL_M else (part,)
+    halves: tl.tuple = (half, (up, product.weights.prepare(product, up))) if product.epilogue.GATED else (half,)
+    HALVES: tl.constexpr = len(halves)
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(parts) * HALVES):
+        sums += (_empty_sum(product, product.BLOCK_M if i < HALVES else TAIL_M),)
+
+    # Larger sums leave no registers for the epilogue's vectors.
+    EARLY: tl.constexpr = product.BLOCK_M * product.BLOCK_N * HALVES <= 128 * 128 and not product.TAIL_M
+    if EARLY:
+        values = _fetch_all(product, parts, halves)
+    for step in tl.range(tile.first, tile.end, num_stages=STAGES):
+        for i in tl.static_range(READS):
+            sums = _add_read(product, sums, parts, halves, tl.cast(step * READS + i, tl.int32))
+    if not EARLY:
+        values = _fetch_all(product, parts, halves)
+    _finish_part(product, tile, sums[:HALVES], values[:HALVES], product.BLOCK_M)
+    if TAIL_M:
+        _finish_part(product, tail, sums[HALVES:], values[HALVES:], TAIL_M)
+
+
+@triton.jit(repr=named_by_parts("portable"))
+def _portable_kernel(
+    product: Product, READS: tl.constexpr, STAGES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    SWAP: tl.constexpr = BLOCK_M < SWAP_BELOW
-    LEFT: tl.constexpr = BLOCK_N if SWAP else BLOCK_M
-    RIGHT: tl.constexpr = BLOCK_M if SWAP else BLOCK_N
-    SUM: tl.constexpr = tl.int32 if a_ptr.dtype.element_ty == tl.int8 else tl.float32
-    # A step never straddles two scales: where segments are not whole steps, each one's last step is cut short.
-    CUT: tl.constexpr = SEGMENT % BLOCK_K != 0
-    STEPS_PER_SEGMENT: tl.constexpr = (SEGMENT + BLOCK_K - 1) // BLOCK_K
-    steps = tl.cdiv(K, SEGMENT) * STEPS_PER_SEGMENT if CUT else tl.cdiv(K, BLOCK_K)
-    tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
-
-    tile = tl.program_id(0) // splits
-    m0, n0 = tile_origin(tile % tiles, M, N, band, BLOCK_M, BLOCK_N)
-    if m0 == 0:
-        start = tl.program_id(0) % splits * steps_per_split * BLOCK_K
-        end = min(start + steps_per_split * BLOCK_K, K)
-        weights = b_ptr + (tile // tiles).to(tl.int64) * stride_bb
-        prefetch_weights(weights, stride_bn, tl.arange(0, THREADS), n0, N, start, end, prefetch_bytes, BLOCK_N, PDL)
+    if PDL and product.prefetch_bytes is not None:
+        first = product.tiles.locate(product, 0, tl.program_id(0))
+        if first.m0 == 0:
+            prefetch_lines(product, first, tl.arange(0, THREADS), PDL)
     await_inputs(PDL)
-
-    for unit in tl.range(tl.program_id(0), batches * tiles * splits, tl.num_programs(0), disable_licm=True):
-        tile = tl.cast(unit // splits, tl.int32)
-        split = unit % splits
-        batch = (tile // tiles).to(tl.int64)
-        m0, n0 = tile_origin(tile % tiles, M, N, band, BLOCK_M, BLOCK_N)
-        offs_m = m0 + tl.arange(0, BLOCK_M)
-        offs_n = n0 + tl.arange(0, BLOCK_N)
-        # Rows past the edge repeat the last one, so that loads need no mask there.
-        row_a = tl.minimum(offs_m, M - 1).to(tl.int64)
-        row_b = tl.minimum(offs_n, N - 1).to(tl.int64)
-        a_rows = a_ptr + batch * stride_ab + row_a[:, None] * stride_am
-        b_rows = b_ptr + batch * stride_bb + row_b[:, None] * stride_bn
-        if SEGMENT:
-            scales_a = scale_a_ptr + (row_a.to(tl.int32) // group_am).to(tl.int64) * stride_sam
-            scales_b = scale_b_ptr + (n0.to(tl.int64) if GROUP_BN % BLOCK_N == 0 else row_b) // GROUP_BN * stride_sbn
-        elif scale_a_ptr is not None:
-            scale_a = widen(tl.load(scale_a_ptr + row_a * stride_sam))
-            scale_b = widen(tl.load(scale_b_ptr + row_b * stride_sbn))
-
-        acc = tl.zeros((LEFT, RIGHT), tl.float32 if SEGMENT else SUM)
-        first = split * steps_per_split
-        for step in tl.range(first, min(first + steps_per_split, steps), num_stages=STAGES):
-            if CUT:
-                k0 = step // STEPS_PER_SEGMENT * SEGMENT + step % STEPS_PER_SEGMENT * BLOCK_K
-                k_end = min(step // STEPS_PER_SEGMENT * SEGMENT + SEGMENT, K)
-            else:
-                k0 = step * BLOCK_K
-                k_end = K
-            if a_tma is not None:
-                a = a_tma.load([m0, k0])
-                b = b_tma.load([n0, k0])
-            else:
-                offs_k = (k0 + tl.arange(0, BLOCK_K))[None, :]
-                a = tl.load(a_rows + offs_k.to(tl.int64) * stride_ak, offs_k < k_end, other=0.0)
-                b = tl.load(b_rows + offs_k.to(tl.int64) * stride_bk, offs_k < k_end, other=0.0)
-            left = b if SWAP else a
-            right = (a if SWAP else b).T
-            if SEGMENT:
-                k_scale = tl.cast(min(k0, K - 1), tl.int64)
-                scale = _along_m(tl.load(scales_a + k_scale // GROUP_AK * stride_sak), SWAP)
-                weight_scale = tl.load(scales_b + k_scale // GROUP_BK * stride_sbk)
-                scale *= weight_scale if GROUP_BN % BLOCK_N == 0 else _along_n(weight_scale, SWAP)
-                acc = tl.fma(dot(left, right, tl.zeros((LEFT, RIGHT), SUM)).to(tl.float32), scale, acc)
-            elif PROMOTE and not INTERPRETED:
-                acc = tl.dot(left, right, acc, max_num_imprecise_acc=BLOCK_K)
-            else:
-                acc = dot(left, right, acc)
-
-        live = _along_m(offs_m < M, SWAP) & _along_n(offs_n < N, SWAP)
-        finishes = True
-        if partials_ptr is not None:
-            within = _along_m(tl.arange(0, BLOCK_M), SWAP) * BLOCK_N + _along_n(tl.arange(0, BLOCK_N), SWAP)
-            partials = partials_ptr + tile.to(tl.int64) * splits * (LEFT * RIGHT) + within
-            tl.store(partials + split * (LEFT * RIGHT), acc, live)
-            tl.debug_barrier()
-            finishes = tl.atomic_add(counters_ptr + tile, 1) == splits - 1
-        if finishes:
-            if partials_ptr is not None:
-                tl.store(counters_ptr + tile, 0)
-                acc = sum_partials(partials, live, splits, LEFT * RIGHT)
-            out = acc.to(tl.float32)
-            if not SEGMENT and scale_a_ptr is not None:
-                out = out * _along_m(scale_a, SWAP) * _along_n(scale_b, SWAP)
-            if bias_ptr is not None:
-                bias = _along_n(widen(tl.load(bias_ptr + row_b * stride_bias)), SWAP)
-                if bias_rows_ptr is not None:
-                    out -= bias * _along_m(widen(tl.load(bias_rows_ptr + row_a * stride_bias_rows)), SWAP)
-                else:
-                    out += bias
-            at = _along_m(offs_m.to(tl.int64) * stride_om, SWAP) + _along_n(offs_n.to(tl.int64) * stride_on, SWAP)
-            tl.store(out_ptr + batch * stride_ob + at, cast(out, out_ptr.dtype.element_ty), live)
+    units, survey = product.tiles.survey(product)
+    for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), disable_licm=True):
+        tile = product.tiles.locate(product, survey, unit)
+        beyond = tile.m_end - tile.m0 - product.BLOCK_M
+        if product.TAIL_M and (beyond > 0) & (beyond <= product.TAIL_M):
+            _multiply(product, tile, product.TAIL_M, READS, STAGES)
+        else:
+            _multiply(product, tile, 0, READS, STAGES)
 
 
-def _batch_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return (0, *tensor.stride())[-3:]
+def tile_descriptors(plan: Plan, tensor: torch.Tensor, columns: int, *heights: int) -> tuple[Descriptor, ...]:
+    """One for each height of tile, or none if TMA cannot read the tensor."""
+    slabs = tensor if tensor.dim() == 3 else tensor[None]
+    readable = plan.device.has_tma and tensor.element_size() <= 2 and fits_tma(slabs)
+    return tuple(Descriptor(slabs, (1, rows, columns)) for rows in heights if readable and rows)
 
 
-def plan_portable(plan: Plan, problem: object, args: Operands, config: Config) -> None:
-    shape = Shape.of(args)
-    block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
-    cut = shape.segment % block_k != 0
-    steps = (
-        triton.cdiv(shape.k, shape.segment) * triton.cdiv(shape.segment, block_k)
-        if cut
-        else triton.cdiv(shape.k, block_k)
-    )
-    schedule = Schedule.of(plan, args, config, steps)
-    # Narrow tiles belong to products so small that fetching a descriptor costs more than it saves.
-    tma = plan.device.has_tma and args.a.dim() == 2 and block_n >= 64 and not cut
-    tma = tma and fits_tma(args.a) and fits_tma(args.b)
-    groups = args.groups or Groups(1, 0, 0, 0)
-    plan.launch(
-        product_kernel,
-        (schedule.programs,),
-        Descriptor(args.a, (block_m, block_k)) if tma else None,
-        Descriptor(args.b, (block_n, block_k)) if tma else None,
-        *(args.a, args.b, args.out, args.scale_a, args.scale_b, args.bias, args.bias_rows),
-        *(schedule.partials, schedule.counters),
-        *(shape.batch, shape.m, shape.n, shape.k),
-        *(*_batch_strides(args.a), *_batch_strides(args.b), *_batch_strides(args.out)),
-        *(*scale_strides(args.scale_a), *scale_strides(args.scale_b)),
-        *(scale_strides(args.bias)[0], scale_strides(args.bias_rows)[0]),
-        *(groups.a_m, schedule.splits, schedule.steps_per_split, config["band"], schedule.prefetch_bytes),
-        GROUP_AK=groups.a_k,
-        GROUP_BK=groups.b_k,
-        GROUP_BN=groups.b_n,
-        SEGMENT=shape.segment,
-        PROMOTE=shape.promotes(config["split_k"]) and plan.device.arch == 90,
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=block_k,
-        STAGES=config["num_stages"],
-        THREADS=32 * config["num_warps"],
-        num_warps=config["num_warps"],
-        paired=schedule.paired,
-    )
+def launch_portable(
+    plan: Plan, product: Product, programs: int, warps: int, stages: int, reads: int = 1, **options: Any
+) -> None:
+    """A step is `reads` times `BLOCK_K` long."""
+    plan.launch(_portable_kernel, (programs,), product, reads, stages, 32 * warps, num_warps=warps, **options)
 
 
-def shared_bytes(shape: Shape, config: Config, device: Device) -> int:
-    block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
-    stage = (block_m + block_n) * (config["BLOCK_K"] * shape.dtype.itemsize + (4 if shape.segment else 0))
-    # Before Hopper one stage is in registers. The rest is the epilogue's staging and the barriers.
-    return stage * max(1, config["num_stages"] - (not device.has_tma)) + 2048
+@triton.jit(repr=named_by_parts("unpack"))
+def unpack_kernel(product: Product, PDL: tl.constexpr) -> None:
+    """Writes out the weights themselves, `[N, K]`, one step of one tile in each program."""
+    await_inputs(PDL)
+    steps = tl.cdiv(product.K, product.BLOCK_K)
+    tile = product.tiles.locate(product, 0, tl.program_id(0) // steps)
+    k0 = tl.program_id(0) % steps * product.BLOCK_K
+    weights = product.weights.read(product, tile, product.weights.prepare(product, tile), k0, product.K)
+    channels = channels_of(tile, tl.arange(0, product.BLOCK_N)[None, :])
+    offs_k = (k0 + tl.arange(0, product.BLOCK_K))[:, None]
+    pointers = at(product.out.matrix, 0, channels.index, offs_k)
+    tl.store(pointers, product.weights.arrange(product, weights), channels.live & (offs_k < product.K))

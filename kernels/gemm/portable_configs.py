@@ -6,10 +6,9 @@ from collections.abc import Callable
 
 from ..core.device import Device
 from ..core.spec import Config, Problem
-from .estimate import Tiling, ranked_tilings
+from .dense import split_is_valid
 from .operands import Shape
-from .portable import shared_bytes
-from .schedule import SCHEDULE_KNOBS, split_is_valid
+from .tilings import SCHEDULE_KNOBS, Tiling, ranked_tilings
 
 KNOBS = {
     "BLOCK_M": (16, 32, 64, 128, 256),
@@ -21,7 +20,7 @@ KNOBS = {
 }
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(16)  # Small, since a full garbage collection visits what it holds.
 def tilings(shape: Shape, device: Device) -> list[Tiling]:
     tiles = [(16, 64), (16, 128), (32, 64), (32, 128), (64, 64), (64, 128), (128, 64), (128, 128)]
     if shape.dtype.itemsize == 2:
@@ -33,10 +32,14 @@ def tilings(shape: Shape, device: Device) -> list[Tiling]:
 
 def valid(shape: Shape, config: Config, device: Device) -> bool:
     accumulators = config["BLOCK_M"] * config["BLOCK_N"] * (2 if shape.promotes(config["split_k"]) else 1)
+    row_bytes = config["BLOCK_K"] * shape.dtype.itemsize + (4 if shape.segment else 0)
+    # Before Hopper one stage is in registers. The rest is the epilogue's staging and the barriers.
+    stages = max(1, config["num_stages"] - (not device.has_tma))
+    shared_bytes = stages * (config["BLOCK_M"] + config["BLOCK_N"]) * row_bytes + 2048
     return (
         accumulators <= 4096 * config["num_warps"]
         and (config["BLOCK_N"] >= 64 or shape.dtype.itemsize == 2)
-        and shared_bytes(shape, config, device) <= device.shared_memory
+        and shared_bytes <= device.shared_memory
         and split_is_valid(shape, config)
     )
 

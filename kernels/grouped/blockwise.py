@@ -22,7 +22,7 @@ from ..formats.fp8 import BLOCK, dequantized
 from . import variants
 from .inputs import SKEW, draw_counts, draw_ends, draw_matrices, touched_experts
 from .matmul import MEASURED_SHAPES
-from .product import Product, runs
+from .operands import Grouped, runs
 from .tiling import Work
 
 
@@ -41,7 +41,7 @@ def _work(problem: Problem) -> Work:
     return Work(problem.m, problem.experts, problem.n, problem.k, 1, blockwise=True)
 
 
-def _make_args(problem: Problem, draw: Draw) -> Product:
+def _make_args(problem: Problem, draw: Draw) -> Grouped:
     m, n, k, experts = problem[:4]
     blocks = cdiv(k, BLOCK)
     if problem.masked:
@@ -56,7 +56,7 @@ def _make_args(problem: Problem, draw: Draw) -> Product:
         scale_a = draw.integers((*slabs, cdiv(blocks, 4), padded * 4), torch.uint8, 125, 129).view(torch.int32)
     else:
         scale_a = draw.uniform((*slabs, blocks, padded), torch.float32, 0.5, 1.5)
-    return Product(
+    return Grouped(
         a,
         draw_matrices(draw, (experts, n, k), FP8),
         draw.empty((*slabs, rows, n), DTYPES[problem.out_dtype]),
@@ -68,7 +68,7 @@ def _make_args(problem: Problem, draw: Draw) -> Product:
     )
 
 
-def _reference(problem: Problem, args: Product) -> None:
+def _reference(problem: Problem, args: Grouped) -> None:
     assert args.sizes is not None and args.scale_a is not None and args.scale_w is not None
     scale_a = args.scale_a
     if problem.ue8m0:
@@ -88,7 +88,7 @@ def _cost(problem: Problem) -> Cost:
     return Cost(round((m + touched_experts(m, experts) * n) * k + 2 * m * n), 2 * m * n * k, "fp8")
 
 
-def _torch_bf16(problem: Problem, args: Product) -> Callable[[], object]:
+def _torch_bf16(problem: Problem, args: Grouped) -> Callable[[], object]:
     """PyTorch's grouped fp8 product takes no block scales on Hopper, so its users run the same shapes in bf16."""
     assert args.sizes is not None
     ends = args.sizes.cumsum(0, dtype=torch.int32) if problem.masked else args.sizes
@@ -162,12 +162,12 @@ def _bind(
     m = math.prod(rows)
     if expected_rows is not None:
         m = torch.sym_min(m, torch.sym_max(expected_rows, 1))
-    product = Product(mat_a, mat_b.mT, out, sizes, "masks" if masked else "ends", scales_a, scales_b.mT, blockwise=True)
+    product = Grouped(mat_a, mat_b.mT, out, sizes, "masks" if masked else "ends", scales_a, scales_b.mT, blockwise=True)
     call.run(GROUPED_BLOCKWISE, Problem(m, n, k, experts, masked, packed, NAMES[out.dtype]), product)
     return out
 
 
-_NEW, _INTO = with_out_operator(
+_OPERATOR = with_out_operator(
     "grouped_fp8_blockwise_mm",
     "Tensor mat_a, Tensor mat_b, Tensor scales_a, Tensor scales_b, Tensor? offs, Tensor? masked_m, "
     "SymInt? expected_rows, ScalarType out_dtype",
@@ -203,8 +203,4 @@ def grouped_fp8_blockwise_mm(
     and returned, and its dtype overrides `out_dtype`. `expected_rows`, the likely number of live rows of all experts
     together, affects only speed; without it the config is chosen as if every row were live.
     """
-    inputs = mat_a, mat_b, scales_a, scales_b, offs, masked_m, expected_rows, out_dtype
-    if out is None:
-        return _NEW(*inputs)
-    _INTO(*inputs, out)
-    return out
+    return _OPERATOR(mat_a, mat_b, scales_a, scales_b, offs, masked_m, expected_rows, out_dtype, out=out)

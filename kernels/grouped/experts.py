@@ -15,8 +15,7 @@ from ..core.spec import Config, Kernel, Variant
 from ..formats.fp8 import BLOCK
 from . import layer, routing
 from .layer import Layer, Problem
-from .product import Product, plan_rows
-from .rows import rows_kernel
+from .operands import Grouped, plan_rows
 from .tiling import KNOBS, Tiling, Work, guess, invariant
 
 _SPLITS = 4
@@ -99,7 +98,7 @@ def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
     ends, sources, places = routing.plan_route(plan, args.x, args.topk_ids, args.expert_map, experts, tokens)
 
     hidden = routing.Rows(plan, m * topk, n, quant, dtype)
-    up = Product(args.x, args.w1, hidden.values, ends, blockwise=work.blockwise, sources=sources)
+    up = Grouped(args.x, args.w1, hidden.values, ends, blockwise=work.blockwise, sources=sources)
     if tokens:
         up = up._replace(a=tokens.values, scale_a=tokens.scales, scale_w=args.w1_scale)
     if config["split_k"] > 1:
@@ -118,7 +117,7 @@ def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
     # Before Hopper, a whole tile of results passes through shared memory.
     if down_tiling.BLOCK_M * down_tiling.BLOCK_N * results.element_size() > plan.device.shared_memory:
         down_tiling = down_tiling._replace(BLOCK_N=down_tiling.BLOCK_N // 2)
-    down = Product(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, work.blockwise)
+    down = Grouped(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, work.blockwise)
     plan_rows(plan, down, down_tiling, work.rows)
     routing.plan_combine(plan, results, places, args.topk_weights, args.factor, args.out)
 
@@ -151,7 +150,6 @@ FUSED_EXPERTS = declare(
                 knobs=_KNOBS,
                 plan=_plan,
                 heuristic=_heuristic,
-                sources=(routing.route_kernel, rows_kernel, routing.hidden_kernel, routing.combine_kernel),
                 valid=_valid,
                 promising=_promising,
                 shortlist=_shortlist,

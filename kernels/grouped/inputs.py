@@ -45,13 +45,8 @@ def draw_ends(draw: Draw, rows: int, experts: int) -> torch.Tensor:
     return draw.computed((experts,), torch.int32, lambda: counts.cumsum(0))
 
 
-def draw_values(draw: Draw, shape: tuple[int, ...], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
-    """int8 values fill their range whatever `std` is."""
-    return draw.integers(shape, dtype, -128, 128) if dtype == torch.int8 else draw.normal(shape, dtype, std)
-
-
 def draw_matrices(draw: Draw, shape: tuple[int, int, int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
     """Each matrix is another window on one random run, so gigabytes take one copy and no temporary."""
     count, size = shape[0], math.prod(shape[1:])
-    run = draw_values(draw, (size + count * _WINDOW_SHIFT,), dtype, std)
+    run = draw.normal((size + count * _WINDOW_SHIFT,), dtype, std)
     return draw.computed(shape, dtype, lambda: run.as_strided(shape, (_WINDOW_SHIFT, shape[2], 1)))

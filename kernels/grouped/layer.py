@@ -11,10 +11,13 @@ from tilefit.db.records import Cost
 
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, FP8
+from ..core.spec import Args
+from ..core.spec import Problem as AnyProblem
 from ..core.tolerance import Close
-from ..formats.fp8 import BLOCK, FP8_MAX, LEAST_AMAX, dequantized
+from ..formats.fp8 import BLOCK, FP8_MAX, dequantized
+from ..formats.scaling import DEFAULT_EPS
 from .inputs import draw_choices, draw_matrices, touched_experts
-from .product import runs
+from .operands import runs
 
 # The intermediate is rounded, so a small difference in a sum moves a few of its values by a whole step: 6 to 12% in
 # fp8. Hopper's short fp8 accumulator, which per-channel scales allow, moves about one value in thirty.
@@ -58,7 +61,7 @@ def result_dtype(tokens: torch.dtype) -> torch.dtype:
     return torch.float32 if tokens == torch.float16 else tokens
 
 
-def check(problem: Problem) -> None:
+def check(problem: AnyProblem) -> None:
     if problem.topk > problem.experts * problem.ep:
         raise ValueError(f"topk must be at most experts × ep = {problem.experts * problem.ep}, got {problem.topk}")
     if problem.quant == "fp8-block" and problem.n % BLOCK:
@@ -66,7 +69,7 @@ def check(problem: Problem) -> None:
 
 
 def make_args(problem: Problem, draw: Draw) -> Layer:
-    m, n, k, experts, topk = problem[:5]
+    _, n, k, experts = problem[:4]
     dtype = DTYPES[problem.dtype]
 
     def weights(rows: int, columns: int) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -77,10 +80,18 @@ def make_args(problem: Problem, draw: Draw) -> Layer:
         scales = draw.uniform((experts, *shape), torch.float32, 0.5 * unit, 1.5 * unit)
         return draw_matrices(draw, (experts, rows, columns), FP8), scales
 
+    (w1, w1_scale), (w2, w2_scale) = weights(2 * n, k), weights(k, n)
+    return draw_layer(problem, draw, w1, w2)._replace(w1_scale=w1_scale, w2_scale=w2_scale)
+
+
+def draw_layer(problem: AnyProblem, draw: Draw, w1: torch.Tensor, w2: torch.Tensor) -> Layer:
+    """Tokens and their routing, around these weights."""
+    m, _, k, experts, topk = problem[:5]
+    dtype = DTYPES[problem.dtype]
+
     def local(ids: torch.Tensor) -> torch.Tensor:
         return ids.where(ids < experts, -1)
 
-    (w1, w1_scale), (w2, w2_scale) = weights(2 * n, k), weights(k, n)
     choices = draw_choices(draw, m, experts * problem.ep, topk)
     ids = draw.computed((m, topk), torch.int32, lambda: choices if problem.mapped else local(choices))
     expert_map = None
@@ -89,7 +100,7 @@ def make_args(problem: Problem, draw: Draw) -> Layer:
         expert_map = draw.computed((everyone,), torch.int32, lambda: local(torch.arange(everyone)))
     topk_weights = draw.uniform((m, topk), torch.float32, 0.5 / topk, 1.5 / topk)
     x, out = draw.normal((m, k), dtype), draw.empty((m, k), dtype)
-    return Layer(x, w1, w2, topk_weights, ids, out, w1_scale, w2_scale, expert_map)
+    return Layer(x, w1, w2, topk_weights, ids, out, expert_map=expert_map)
 
 
 def _as_seen(x: torch.Tensor, quant: str) -> torch.Tensor:
@@ -99,7 +110,7 @@ def _as_seen(x: torch.Tensor, quant: str) -> torch.Tensor:
     k = x.shape[1]
     width = BLOCK if quant == "fp8-block" else k
     groups = F.pad(x.float(), (0, -k % width)).unflatten(1, (cdiv(k, width), width))
-    amax = groups.abs().amax(2, keepdim=True).clamp(min=LEAST_AMAX.value)
+    amax = groups.abs().amax(2, keepdim=True).clamp(min=DEFAULT_EPS.value)
     codes = (groups * (torch.full_like(amax, FP8_MAX.value) / amax)).clamp(-FP8_MAX.value, FP8_MAX.value).to(FP8)
     return (codes.float() * (amax / FP8_MAX.value)).flatten(1)[:, :k]
 
@@ -122,18 +133,25 @@ def reference(problem: Problem, args: Layer) -> None:
             return dequantized(codes[expert], scales[expert], BLOCK).T
         return (codes[expert].float() * scales[expert]).T
 
-    x = _as_seen(args.x, problem.quant)
+    def result(expert: int, rows: torch.Tensor) -> torch.Tensor:
+        gate, up = (rows @ weights(args.w1, args.w1_scale, expert)).chunk(2, 1)
+        hidden = _as_seen((F.silu(gate) * up).to(args.x.dtype), problem.quant)
+        return hidden @ weights(args.w2, args.w2_scale, expert)
+
+    sum_experts(args, _as_seen(args.x, problem.quant), result)
+
+
+def sum_experts(args: Args, x: torch.Tensor, result: Callable[[int, torch.Tensor], torch.Tensor]) -> None:
+    """Fills `out` with the weighted sum of each expert's `result` for its rows of the fp32 tokens `x`."""
     order, ends = _sorted_pairs(args)
     total = torch.zeros_like(x)
     topk_weights = args.topk_weights.flatten().float()
     for expert, run in enumerate(runs(ends)):
         if run.stop > run.start:
             pairs = order[run]
-            tokens = pairs // problem.topk
-            gate, up = (x[tokens] @ weights(args.w1, args.w1_scale, expert)).chunk(2, 1)
-            hidden = _as_seen((F.silu(gate) * up).to(args.x.dtype), problem.quant)
-            result = (hidden @ weights(args.w2, args.w2_scale, expert)).to(result_dtype(args.x.dtype))
-            total.index_add_(0, tokens, result * topk_weights[pairs, None])
+            tokens = pairs // args.topk_ids.shape[1]
+            rounded = result(expert, x[tokens]).to(result_dtype(args.x.dtype))
+            total.index_add_(0, tokens, rounded * topk_weights[pairs, None])
     args.out.copy_(total * args.factor)
 
 

@@ -15,8 +15,8 @@ from ..core.spec import Kernel
 from ..core.tolerance import Close
 from ..gemm.activations import ACTIVATIONS
 from . import variants
-from .inputs import draw_ends, draw_matrices, draw_values, touched_experts
-from .product import Product, runs
+from .inputs import draw_ends, draw_matrices, touched_experts
+from .operands import Grouped, runs
 from .tiling import Work
 
 MEASURED_SHAPES = ((256, 4096, 7168, 32), (8192, 4096, 7168, 32), (4096, 1536, 2048, 128))
@@ -46,17 +46,17 @@ def _check(problem: Problem) -> None:
         raise ValueError("split=k needs a float dtype, got int8")
 
 
-def _make_args(problem: Problem, draw: Draw) -> Product:
+def _make_args(problem: Problem, draw: Draw) -> Grouped:
     m, n, k, experts = problem[:4]
     dtype = DTYPES[problem.dtype]
     out = draw.empty((m, n) if problem.split == "m" else (experts, m, n), _out_dtype(problem))
     if problem.split == "k":
-        a, w = draw_values(draw, (k, m), dtype).T, draw_values(draw, (k, n), dtype).T
-        product = Product(a, w, out, draw_ends(draw, k, experts))
+        a, w = draw.normal((k, m), dtype).T, draw.normal((k, n), dtype).T
+        product = Grouped(a, w, out, draw_ends(draw, k, experts))
     else:
-        a, w = draw_values(draw, (*out.shape[:-1], k), dtype), draw_matrices(draw, (experts, n, k), dtype, k**-0.5)
+        a, w = draw.normal((*out.shape[:-1], k), dtype), draw_matrices(draw, (experts, n, k), dtype, k**-0.5)
         whole = problem.split == "none"
-        product = Product(a, w, out, None, "masks") if whole else Product(a, w, out, draw_ends(draw, m, experts))
+        product = Grouped(a, w, out, None, "masks") if whole else Grouped(a, w, out, draw_ends(draw, m, experts))
     if dtype == torch.int8:
         unit = 1 / (74 * 74 * k**0.5)
         scale_a = draw.uniform((*out.shape[:-1], 1), torch.float32, 0.5, 1.5)
@@ -72,7 +72,7 @@ def _out_dtype(problem: Problem) -> torch.dtype:
     return torch.bfloat16 if problem.dtype == "int8" else DTYPES[problem.dtype]
 
 
-def _reference(problem: Problem, args: Product) -> None:
+def _reference(problem: Problem, args: Grouped) -> None:
     # An int8 sum outgrows fp32's 24 bits.
     exact = torch.float64 if args.a.dtype == torch.int8 else torch.float32
     if args.sizes is None:
@@ -109,7 +109,7 @@ def _cost(problem: Problem) -> Cost:
     return Cost(round((rows + touched * n) * k * size + rows * n * out_size), 2 * rows * n * k, unit)
 
 
-def _torch(problem: Problem, args: Product) -> Callable[[], object]:
+def _torch(problem: Problem, args: Grouped) -> Callable[[], object]:
     if problem.dtype != "bf16" or problem.activation != "none":
         raise NotImplementedError("torch._grouped_mm has a kernel only for plain bf16")
     return functools.partial(torch._grouped_mm, args.a, args.w.mT, args.sizes)

@@ -8,7 +8,7 @@ import torch
 
 from ..core import checks
 from ..core.dtypes import FLOATS
-from .npu_launch import INTO, NEW
+from .npu_launch import launch
 
 Tensors = Sequence[torch.Tensor]
 
@@ -94,7 +94,7 @@ def npu_grouped_matmul(
         count, length = ("E", k) if options.splits_k else (weights.shape[0], m)
         sizes = _on_device(group_list, count, length, options.counts, tokens.device)
         (token_scales,) = _one_each("per_token_scale", per_token_scale, 1)
-        return [NEW(tokens, weights, sizes, *biases, *scales, token_scales, *options)]
+        return [launch(tokens, weights, sizes, *biases, *scales, token_scales, *options)]
 
     for name, vectors in (("bias", bias), ("scale", scale)):
         for vector in vectors or ():
@@ -124,7 +124,7 @@ def _split_rows(
         if out is not None and isinstance(group_list, torch.Tensor):
             checks.tensor("group_list", group_list, None, (len(groups),))
             for end, (weight, bias, scale) in enumerate(groups, 1):
-                INTO(x[0], weight, group_list[:end], bias, scale, token_scales, *options, out)
+                launch(x[0], weight, group_list[:end], bias, scale, token_scales, *options, out=out)
             return [out]
         ends = _host_ends(group_list, len(groups), heights[0], options.counts)
         if token_scales is not None:
@@ -135,7 +135,7 @@ def _split_rows(
     if out is None:
         return _separately(launches)
     for arguments, rows in zip(launches, _cut(out, x), strict=True):
-        INTO(*arguments, rows)
+        launch(*arguments, out=rows)
     return [out]
 
 
@@ -153,7 +153,7 @@ def _launches(
 
 
 def _separately(launches: list[tuple[Any, ...]]) -> list[torch.Tensor]:
-    return [NEW(*arguments) for arguments in launches]
+    return [launch(*arguments) for arguments in launches]
 
 
 def _cut(whole: torch.Tensor, parts: Tensors) -> list[torch.Tensor]:

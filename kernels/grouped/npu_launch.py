@@ -7,7 +7,7 @@ from ..core.dtypes import FLOATS, NAMES
 from ..core.operator import Binding
 from ..core.out_operator import with_out_operator
 from .matmul import GROUPED_MM, Problem
-from .product import Product
+from .operands import Grouped
 
 
 def _bind(
@@ -42,7 +42,7 @@ def _bind(
         checks.tensor("per_token_scale", per_token_scale, torch.float32, (m,))
     if out is None:
         out = call.empty((experts, m, n) if splits_k else (m, n), dtype)
-    product = Product(
+    product = Grouped(
         a=x,
         w=weight.mT,
         out=out,
@@ -57,7 +57,7 @@ def _bind(
     return out
 
 
-NEW, INTO = with_out_operator(
+launch = with_out_operator(
     "npu_grouped_matmul",
     "Tensor x, Tensor weight, Tensor? group_list, Tensor? bias, Tensor? scale, Tensor? per_token_scale, "
     "bool counts, str activation, bool splits_k, ScalarType dtype",

@@ -1,16 +1,20 @@
 """The launches around an MoE layer's two products: sorting and quantizing before, and the weighted sum after."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from ..core.arguments import Constant, Varying
+from ..core.matrix import Matrix, at, load_floats, matrix
 from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
-from ..formats.fp8 import SCALE_BLOCK, quantize
-from ..gemm.activations import activate
+from ..formats.fp8 import SCALE_BLOCK
+from ..formats.scaling import quantize
+from ..gemm.activations import silu
+from ..gemm.split_k import sum_partials
 
 _WARPS = 8
 _QUANTIZED_PER_PROGRAM = 4096
@@ -19,86 +23,80 @@ _SUMMED_PER_PROGRAM = 1024
 _SORTED_PER_STEP = tl.constexpr(2048)
 
 
+class _Groups(NamedTuple):
+    """A program's consecutive scale groups, which may span rows, and their elements."""
+
+    numbers: tl.tensor
+    are_live: tl.tensor
+    row: tl.tensor
+    columns: tl.tensor
+    live: tl.tensor
+
+
 @triton.jit
-def _groups(program: tl.tensor, rows: tl.tensor, K: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
-    """A program's `COUNT` consecutive groups of `WIDTH` columns, which may span rows, and their elements."""
+def _groups(program: tl.tensor, rows: tl.tensor, K: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> _Groups:
     numbers = program.to(tl.int64) * COUNT + tl.arange(0, COUNT)
     per_row = tl.cdiv(K, WIDTH)
     row = (numbers // per_row)[:, None]
     columns = (numbers % per_row * WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
-    return numbers, numbers // per_row < rows, row, columns, (row < rows) & (columns < K)
+    return _Groups(numbers, numbers // per_row < rows, row, columns, (row < rows) & (columns < K))
 
 
 @triton.jit
-def _store_quantized(x: tl.tensor, groups: tl.tuple, codes_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.tensor) -> None:
-    numbers, live_groups, row, columns, live = groups
+def _store_quantized(x: tl.tensor, groups: _Groups, codes_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.tensor) -> None:
     codes, scales = quantize(widen(x))
-    tl.store(codes_ptr + row * K + columns, codes, live)
-    tl.store(scales_ptr + numbers, scales, live_groups)
+    tl.store(codes_ptr + groups.row * K + groups.columns, codes, groups.live)
+    tl.store(scales_ptr + groups.numbers, scales, groups.are_live)
+
+
+class _Choices(NamedTuple):
+    ids: Varying
+    """`[tokens, TOPK]`"""
+    expert_map: Varying
+    """`[mapped]`, or None."""
+    tokens: Varying
+    experts: Varying
+    mapped: Varying
+    TOPK: Constant
 
 
 @triton.jit
-def _local_experts(
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
-    pairs: tl.tensor,
-    tokens: tl.tensor,
-    experts: tl.tensor,
-    mapped: tl.tensor,
-    stride_im: tl.tensor,
-    stride_ik: tl.tensor,
-    stride_map: tl.tensor,
-    TOPK: tl.constexpr,
-) -> tl.tensor:
+def _local_experts(choices: _Choices, pairs: tl.tensor) -> tl.tensor:
     """The expert of each pair of a token and a choice, or `experts` if it has none here."""
-    at = (pairs // TOPK).to(tl.int64) * stride_im + (pairs % TOPK).to(tl.int64) * stride_ik
-    ids = tl.load(ids_ptr + at, pairs < tokens * TOPK, other=-1)
-    if map_ptr is not None:
-        ids = tl.load(map_ptr + ids * stride_map, (ids >= 0) & (ids < mapped), other=-1)
-    return tl.where((ids >= 0) & (ids < experts), ids, experts).to(tl.int32)
+    pointers = at(choices.ids, 0, pairs // choices.TOPK, pairs % choices.TOPK)
+    ids = tl.load(pointers, pairs < choices.tokens * choices.TOPK, other=-1)
+    if choices.expert_map is not None:
+        ids = tl.load(at(choices.expert_map, 0, 0, ids), (ids >= 0) & (ids < choices.mapped), other=-1)
+    return tl.where((ids >= 0) & (ids < choices.experts), ids, choices.experts).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["tokens", "experts", "mapped", "stride_im", "stride_ik", "stride_map"])
+@triton.jit
 def route_kernel(
-    ids_ptr: tl.tensor,  # [tokens, TOPK]
-    map_ptr: tl.tensor,  # [mapped]
+    choices: _Choices,
     ends_ptr: tl.tensor,  # [experts]
     sources_ptr: tl.tensor,  # [tokens · TOPK]: the token of each sorted row
     places_ptr: tl.tensor,  # [tokens · TOPK]: the sorted row of each pair, or -1
-    x_ptr: tl.tensor,  # [tokens, K]
+    x: Matrix,  # [tokens, K]
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    tokens: tl.tensor,
-    experts: tl.tensor,
-    mapped: tl.tensor,
     K: tl.tensor,
-    stride_im: tl.tensor,
-    stride_ik: tl.tensor,
-    stride_map: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_xk: tl.tensor,
-    TOPK: tl.constexpr,
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program for each expert finds that expert's rows, without waiting on any other. The rest quantize tokens."""
     await_inputs(PDL)
-    program = tl.program_id(0)
+    TOPK: tl.constexpr = choices.TOPK
+    program, tokens, experts = tl.program_id(0), choices.tokens, choices.experts
     if program < experts:
         lanes = tl.arange(0, _SORTED_PER_STEP)
         earlier = tl.zeros_like(lanes)
         for first in range(0, tokens * TOPK, _SORTED_PER_STEP):
-            ids = _local_experts(
-                ids_ptr, map_ptr, first + lanes, tokens, experts, mapped, stride_im, stride_ik, stride_map, TOPK
-            )
-            earlier += (ids < program).to(tl.int32)
+            earlier += (_local_experts(choices, first + lanes) < program).to(tl.int32)
         end = tl.sum(earlier, 0)
         for first in range(0, tokens * TOPK, _SORTED_PER_STEP):
             pairs = first + lanes
-            ids = _local_experts(
-                ids_ptr, map_ptr, pairs, tokens, experts, mapped, stride_im, stride_ik, stride_map, TOPK
-            )
+            ids = _local_experts(choices, pairs)
             mine = ids == program
             places = end + tl.cumsum(mine.to(tl.int32), 0) - 1
             tl.store(sources_ptr + places, pairs // TOPK, mine)
@@ -108,8 +106,9 @@ def route_kernel(
         tl.store(ends_ptr + program, end)
     elif codes_ptr is not None:
         groups = _groups(program - experts, tokens, K, WIDTH, COUNT)
-        x = tl.load(x_ptr + groups[2] * stride_xm + groups[3] * stride_xk, groups[4], other=0.0)
-        _store_quantized(x, groups, codes_ptr, scales_ptr, K)
+        _store_quantized(
+            load_floats(x, 0, groups.row, groups.columns, groups.live, ""), groups, codes_ptr, scales_ptr, K
+        )
 
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["rows_ptr"])
@@ -133,30 +132,23 @@ def hidden_kernel(
     if SPLITS == 1:
         x = tl.load(x_ptr + row * K + columns, live, other=0.0)
     else:
-        gate, up = tl.zeros((COUNT, WIDTH), tl.float32), tl.zeros((COUNT, WIDTH), tl.float32)
-        for split in tl.static_range(SPLITS):
-            pointers = x_ptr + (row + split * capacity) * (2 * K) + columns
-            gate += tl.load(pointers, live, other=0.0)
-            up += tl.load(pointers + K, live, other=0.0)
-        x = cast(activate(gate, "silu") * up, ROUNDING)
+        gates, apart = x_ptr + row * (2 * K) + columns, capacity.to(tl.int64) * (2 * K)
+        gate, up = sum_partials(gates, live, SPLITS, apart), sum_partials(gates + K, live, SPLITS, apart)
+        x = cast(silu(gate) * up, ROUNDING)
     if scales_ptr is None:
         tl.store(out_ptr + row * K + columns, x, live)
     else:
         _store_quantized(x, groups, out_ptr, scales_ptr, K)
 
 
-@triton.jit(do_not_specialize=["stride_wm", "stride_wk"])
+@triton.jit
 def combine_kernel(
     rows_ptr: tl.tensor,  # [tokens · TOPK, K], sorted by expert
     places_ptr: tl.tensor,
-    weights_ptr: tl.tensor,  # [tokens, TOPK]
-    out_ptr: tl.tensor,  # [tokens, K]
+    weights: Matrix,  # [tokens, TOPK]
+    out: Matrix,  # [tokens, K]
     factor: tl.tensor,
     K: tl.tensor,
-    stride_wm: tl.tensor,
-    stride_wk: tl.tensor,
-    stride_om: tl.tensor,
-    stride_ok: tl.tensor,
     TOPK: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -167,12 +159,10 @@ def combine_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOPK):
         place = tl.load(places_ptr + token * TOPK + choice).to(tl.int64)
-        weight = widen(tl.load(weights_ptr + token * stride_wm + choice * stride_wk.to(tl.int64)))
+        weight = widen(tl.load(at(weights, 0, token, choice)))
         row = widen(tl.load(rows_ptr + place * K + columns, columns < tl.where(place >= 0, K, 0), other=0.0))
         total += row * tl.where(place >= 0, weight, 0.0)
-    tl.store(
-        out_ptr + token * stride_om + columns * stride_ok, cast(total * factor, out_ptr.dtype.element_ty), columns < K
-    )
+    tl.store(at(out, 0, token, columns), cast(total * factor, out.ptr.dtype.element_ty), columns < K)
 
 
 class Rows:
@@ -202,28 +192,11 @@ def plan_route(
     ends = plan.empty((experts,), torch.int32)
     sources, places = (plan.empty((ids.numel(),), torch.int32) for _ in range(2))
     programs, sizes = into.shared_out(_QUANTIZED_PER_PROGRAM) if into else (0, {"WIDTH": 0, "COUNT": 0})
-    plan.launch(
-        route_kernel,
-        (experts + programs,),
-        ids,
-        expert_map,
-        ends,
-        sources,
-        places,
-        x,
-        into.values if into else None,
-        into.scales if into else None,
-        len(x),
-        experts,
-        0 if expert_map is None else len(expert_map),
-        x.shape[1],
-        *ids.stride(),
-        0 if expert_map is None else expert_map.stride(0),
-        *x.stride(),
-        TOPK=ids.shape[1],
-        **sizes,
-        num_warps=_WARPS,
-    )
+    mapped = 0 if expert_map is None else len(expert_map)
+    choices = _Choices(matrix(ids), matrix(expert_map), len(x), experts, mapped, ids.shape[1])
+    quantized = (into.values, into.scales) if into else (None, None)
+    arguments = choices, ends, sources, places, matrix(x), *quantized, x.shape[1]
+    plan.launch(route_kernel, (experts + programs,), *arguments, **sizes, num_warps=_WARPS)
     return ends, sources, places
 
 
@@ -242,7 +215,7 @@ def plan_combine(
     plan.launch(
         combine_kernel,
         (tokens * triton.cdiv(k, _SUMMED_PER_PROGRAM),),
-        *(rows, places, weights, out, factor, k, *weights.stride(), *out.stride()),
+        *(rows, places, matrix(weights, varying=True), matrix(out), factor, k),
         TOPK=weights.shape[1],
         BLOCK=_SUMMED_PER_PROGRAM,
     )

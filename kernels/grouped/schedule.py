@@ -1,53 +1,38 @@
-"""Finding a tile's group on the device. Only live tiles are numbered, so dead rows and empty groups cost nothing."""
+"""The schedulers of grouped products. Only live tiles are numbered, so dead rows and empty groups cost nothing."""
 
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
-from ..gemm.tile_order import tile_origin
-
-BAND = tl.constexpr(8)
-"""A group's tiles run down bands of this many tile rows, so that those in flight share their operands in L2."""
-
-_LEAST_PADDED_GROUPS = 128
+from ..core.arguments import Constant, Varying
+from ..core.matrix import at, matrix
+from ..gemm.product import Product
+from ..gemm.tile import Tile, steps_of, tile_origin
 
 
-def padded_groups(groups: int) -> int:
+def padded(groups: int) -> int:
     """The length of the vectors that hold a value for each group."""
-    return max(_LEAST_PADDED_GROUPS, triton.next_power_of_2(groups))
+    return max(128, triton.next_power_of_2(groups))
 
 
 @triton.jit
-def group_bounds(
-    sizes_ptr: tl.tensor, stride: tl.tensor, index: tl.tensor, groups: tl.tensor, limit: tl.tensor, SIZES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where the groups in `index` start and end, on an axis of length `limit`. Those past `groups` are empty."""
-    known = index < groups
+def group_bounds(product: Product, index: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the groups in `index` start and end, on an axis of length `limit`. Those past the last are empty."""
+    known = index < product.tiles.groups
     starts = index * 0
-    if sizes_ptr is None:
+    if product.tiles.sizes is None:
         ends = tl.where(known, limit, 0)
     else:
-        ends = tl.load(sizes_ptr + index * stride, known, other=0).to(tl.int32)
-        if SIZES == "ends":
-            starts = tl.load(sizes_ptr + (index - 1) * stride, known & (index > 0), other=0).to(tl.int32)
-        elif SIZES == "counts":
+        ends = tl.load(at(product.tiles.sizes, 0, 0, index), known, other=0).to(tl.int32)
+        if product.tiles.SIZES == "ends":
+            starts = tl.load(at(product.tiles.sizes, 0, 0, index - 1), known & (index > 0), other=0).to(tl.int32)
+        elif product.tiles.SIZES == "counts":
             starts = tl.cumsum(ends, 0) - ends
             ends += starts
     ends = tl.minimum(ends, limit)
     return tl.minimum(starts, ends), ends
-
-
-@triton.jit
-def tile_rows(rows: tl.tensor, BLOCK_M: tl.constexpr, TAIL_M: tl.constexpr) -> tl.tensor:
-    """How many tiles high a group is. Its last may have a tail of up to `TAIL_M` more rows.
-
-    A tail shares its tile's weights. In a tile of their own, so few rows would read them all again.
-    """
-    return tl.maximum((rows + (BLOCK_M - TAIL_M - 1)) // BLOCK_M, tl.minimum(rows, 1))
-
-
-@triton.jit
-def has_tail(rows_left: tl.tensor, BLOCK_M: tl.constexpr, TAIL_M: tl.constexpr) -> tl.tensor:
-    return (rows_left > BLOCK_M) & (rows_left <= BLOCK_M + TAIL_M)
 
 
 @triton.jit
@@ -56,23 +41,94 @@ def pick(values: tl.tensor, index: tl.tensor, group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(
-    tile: tl.tensor,
-    index: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    running_tiles: tl.tensor,
-    columns: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    TAIL_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's group, first row and tile column, and the group's end.
+def group_tile(
+    product: Product, group: tl.tensor, m0: tl.tensor, m_end: tl.tensor, n0: tl.tensor, split: tl.tensor
+) -> Tile:
+    """Each split's sum goes to its own slab of the output."""
+    slab = group * (product.tiles.SIZES == "masks") + split
+    first, end = steps_of(
+        split, product.tiles.steps // product.tiles.SPLITS, product.tiles.steps % product.tiles.SPLITS
+    )
+    return Tile(m0, n0, product.N, m_end, slab, group - product.tiles.skipped, first, end, 0, product.K, 0, 0)
 
-    `running_tiles` is the running total of the groups' tile rows, and `columns` counts the tiles in one such row.
-    """
-    earlier = running_tiles <= tile // columns
+
+@triton.jit
+def _height(product: Product, rows: tl.tensor) -> tl.tensor:
+    """In tiles. The last may have a tail, whose few rows would read all weights again in a tile of their own."""
+    return tl.maximum((rows + (product.BLOCK_M - product.TAIL_M - 1)) // product.BLOCK_M, tl.minimum(rows, 1))
+
+
+@triton.jit
+def _survey_rows(product: Product) -> tl.tuple:
+    index = tl.arange(0, product.tiles.PADDED)
+    starts, ends = group_bounds(product, index, product.M)
+    running_height = tl.cumsum(tl.where(index < product.tiles.skipped, 0, _height(product, ends - starts)), 0)
+    columns = tl.cdiv(product.N, product.BLOCK_N) * product.tiles.SPLITS
+    return tl.max(running_height, 0) * columns, (index, starts, ends, running_height, columns)
+
+
+@triton.jit
+def _locate_rows(product: Product, survey: tl.tuple, unit: tl.tensor) -> Tile:
+    index, starts, ends, running_height, columns = survey
+    earlier = running_height <= unit // columns
     group = tl.sum(earlier.to(tl.int32), 0)
-    local = tile - tl.max(tl.where(earlier, running_tiles, 0), 0) * columns
+    within = unit - tl.max(tl.where(earlier, running_height, 0), 0) * columns
     start, end = pick(starts, index, group), pick(ends, index, group)
-    row, column = tile_origin(local, tile_rows(end - start, BLOCK_M, TAIL_M), columns, BAND, 1, 1)
-    return group, start + row * BLOCK_M, column, end
+    row, column = tile_origin(within, _height(product, end - start), columns, product.tiles.band, 1, 1)
+    n0, split = column // product.tiles.SPLITS * product.BLOCK_N, column % product.tiles.SPLITS
+    return group_tile(product, group, start + row * product.BLOCK_M, end, n0, split)
+
+
+@triton.jit
+def _survey_depths(product: Product) -> tl.tuple:
+    index = tl.arange(0, product.tiles.PADDED)
+    starts, ends = group_bounds(product, index, product.K)
+    columns = tl.cdiv(product.N, product.BLOCK_N)
+    each = tl.cdiv(product.M, product.BLOCK_M) * columns
+    return product.tiles.groups * each, (index, starts, ends, each, columns)
+
+
+@triton.jit
+def _locate_depths(product: Product, survey: tl.tuple, unit: tl.tensor) -> Tile:
+    index, starts, ends, each, columns = survey
+    group = unit // each
+    m0, n0 = unit % each // columns * product.BLOCK_M, unit % columns * product.BLOCK_N
+    k0, k_end = pick(starts, index, group), pick(ends, index, group)
+    steps = tl.cdiv(k_end - k0, product.BLOCK_K)
+    return Tile(m0, n0, product.N, product.tiles.M, group, group, 0, steps, k0, k_end, 0, 0)
+
+
+class Groups(NamedTuple):
+    """Groups are runs of rows, each with its own weights."""
+
+    sizes: Varying
+    groups: Varying
+    skipped: Varying
+    """How many of the first groups have no weights here."""
+    steps: Varying
+    SIZES: Constant
+    PADDED: Constant
+    SPLITS: Constant = 1
+    band: Varying = tl.constexpr(8)
+    tickets: Any = None
+    """The counter from which the ring's programs take their tiles."""
+    survey: Constant = _survey_rows
+    locate: Constant = _locate_rows
+
+    @classmethod
+    def of(cls, sizes: torch.Tensor | None, sizes_are: str, experts: int, steps: int) -> "Groups":
+        groups = experts if sizes is None else len(sizes)
+        return cls(matrix(sizes), groups, groups - experts, steps, sizes_are, padded(groups))
+
+
+class Depths(NamedTuple):
+    """Groups are runs of K, each with its own slab of the output: the form of a weight gradient."""
+
+    sizes: Varying
+    groups: Varying
+    SIZES: Constant
+    PADDED: Constant
+    M: Any
+    """Specialized, unlike the product's, since these tokens are usually contiguous along it."""
+    survey: Constant = _survey_depths
+    locate: Constant = _locate_depths

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from triton import cdiv
+
 from ..core.device import Device
 from ..core.spec import Config
 
@@ -18,10 +20,6 @@ KNOBS = {
 _SPARE_BYTES = 2048
 _SPARE_REGISTERS = 64
 _REGISTERS_PER_SM = 65536
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Work(NamedTuple):
@@ -70,7 +68,7 @@ class Tiling(NamedTuple):
     def programs(self, device: Device, rows: int, groups: int, n: int) -> int:
         if self.programs_per_sm:
             return self.programs_per_sm * device.sm_count
-        return (rows + min(rows, groups) * (self.BLOCK_M - 1)) // self.BLOCK_M * _cdiv(n, self.BLOCK_N)
+        return (rows + min(rows, groups) * (self.BLOCK_M - 1)) // self.BLOCK_M * cdiv(n, self.BLOCK_N)
 
     def stage_bytes(self, work: Work) -> int:
         scales = (
@@ -105,7 +103,7 @@ class Tiling(NamedTuple):
 
     def is_promising(self, work: Work, device: Device) -> bool:
         guessed = guess(work, device, self.BLOCK_M)
-        steps = _cdiv(work.k, self.BLOCK_K)
+        steps = cdiv(work.k, self.BLOCK_K)
         short_tile = self.BLOCK_M in (16, 32)
         longer = self.BLOCK_K == 2 * guessed.BLOCK_K and short_tile and steps > 1
         narrower = self.BLOCK_N * 2 == guessed.BLOCK_N and short_tile and _is_small(work, device, 4)
@@ -127,7 +125,7 @@ class Tiling(NamedTuple):
 
 def _is_small(work: Work, device: Device, waves: int) -> bool:
     """Whether tiles of 128 columns would be fewer than `waves` for each SM."""
-    return min(work.rows, work.groups) * _cdiv(work.n, 128) < waves * device.sm_count
+    return min(work.rows, work.groups) * cdiv(work.n, 128) < waves * device.sm_count
 
 
 def _heights(work: Work) -> tuple[int, ...]:
@@ -152,7 +150,7 @@ def guess(work: Work, device: Device, block_m: int | None = None) -> Tiling:
         # With a single step, finding a tile is most of its time.
         wide = work.k <= block_k and block_m <= 32 and work.n > 128
         tiling = Tiling(block_m, 0, 64 if few or work.gated else 256 if wide else 128, block_k, 4, stages, 0)
-    tiling = tiling._replace(num_stages=min(tiling.num_stages, _cdiv(work.k, block_k) + 1))
+    tiling = tiling._replace(num_stages=min(tiling.num_stages, cdiv(work.k, block_k) + 1))
     while tiling.shared_bytes(work) > device.shared_memory:
         tiling = tiling._replace(num_stages=tiling.num_stages - 1)
     # Long tiles end more evenly if the hardware hands them out: by 3 to 15% on an H100.

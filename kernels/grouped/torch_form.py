@@ -8,7 +8,7 @@ from ..core import checks
 from ..core.dtypes import FLOATS, NAMES
 from ..core.operator import Binding, Operator
 from .matmul import GROUPED_MM, Problem
-from .product import Product
+from .operands import Grouped
 
 
 def _bind(
@@ -32,12 +32,12 @@ def _bind(
     padded = call.empty((experts, m, width) if mat_a.dim() == mat_b.dim() else (m, width), mat_a.dtype)
     out, dtype = padded.narrow(-1, 0, n), NAMES[mat_a.dtype]
     if stacked_a and stacked_b:
-        call.run(GROUPED_MM, Problem(m, n, k, experts, dtype, "none"), Product(mat_a, mat_b.mT, out, None, "masks"))
+        call.run(GROUPED_MM, Problem(m, n, k, experts, dtype, "none"), Grouped(mat_a, mat_b.mT, out, None, "masks"))
     elif stacked_a:
-        call.run(GROUPED_MM, Problem(n, m, k, experts, dtype), Product(mat_b.T, mat_a, out.T, offs))
+        call.run(GROUPED_MM, Problem(n, m, k, experts, dtype), Grouped(mat_b.T, mat_a, out.T, offs))
     else:
         problem = Problem(m, n, k, experts, dtype, "m" if stacked_b else "k")
-        call.run(GROUPED_MM, problem, Product(mat_a, mat_b.mT, out, offs))
+        call.run(GROUPED_MM, problem, Grouped(mat_a, mat_b.mT, out, offs))
     return padded
 
 

@@ -4,28 +4,30 @@ from collections.abc import Callable
 
 import torch
 import triton
+import triton.language as tl
 
 from ..core.device import Device
 from ..core.hopper import descriptor
 from ..core.plan import Descriptor, Plan, Unsupported, fits_tma
 from ..core.spec import Config, Problem, Variant
-from ..gemm.ring import STEP_BYTES
-from .depth import depth_kernel, plan_depth
-from .hopper import PIECE, WIDTH, hopper_rows_kernel
-from .product import Product, plan_rows, strides_of
-from .rows import rows_kernel
+from ..gemm.ring.kernel import Roles, launch_ring
+from ..gemm.ring.stages import STEP_BYTES
+from .hopper import PIECE, consume_groups, produce_groups
+from .operands import Grouped, plan_depths, plan_rows, product_of
+from .schedule import Groups
 from .tiling import KNOBS, Tiling, Work, guess, invariant
 
 WorkOf = Callable[[Problem], Work]
 
 # Below this many rows a group, the weights' bytes bound the product, and the portable kernel streams them as fast.
 _BUSY_ROWS = 80
+_PIECES = 4
 
 
 def portable(work_of: WorkOf) -> Variant:
-    def plan(plan: Plan, problem: Problem, args: Product, config: Config) -> None:
+    def plan(plan: Plan, problem: Problem, args: Grouped, config: Config) -> None:
         if work_of(problem).splits_k:
-            plan_depth(plan, args, Tiling.of(config))
+            plan_depths(plan, args, Tiling.of(config))
         else:
             plan_rows(plan, args, Tiling.of(config), work_of(problem).rows)
 
@@ -34,7 +36,6 @@ def portable(work_of: WorkOf) -> Variant:
         knobs=KNOBS,
         plan=plan,
         heuristic=lambda work, device: guess(work, device)._asdict(),
-        sources=(rows_kernel, depth_kernel),
         valid=lambda work, config, device: Tiling.of(config).is_valid(work, device),
         promising=lambda work, config, device: Tiling.of(config).is_promising(work, device),
     ).by_shape(work_of)
@@ -59,41 +60,26 @@ def _hopper_promising(work: Work, config: Config, device: Device) -> bool:
     return rows >= _BUSY_ROWS / 4 and config["num_stages"] == 4 and (config["band"] == 4 or rows > 512)
 
 
-def _all_rows(tensor: torch.Tensor, rows: int) -> Descriptor:
+def _all_rows(tensor: torch.Tensor, rows: int) -> tuple[Descriptor]:
     """A descriptor that runs through one matrix after another."""
     evenly_spaced = tensor.dim() == 2 or len(tensor) == 1 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
     if not (evenly_spaced and fits_tma(tensor) and fits_tma(tensor.flatten(0, -2))):
         raise Unsupported("the operands must have aligned, contiguous and evenly spaced rows")
-    return descriptor(tensor.flatten(0, -2), rows, STEP_BYTES.value // tensor.element_size())
+    return (descriptor(tensor.flatten(0, -2), rows, STEP_BYTES.value // tensor.element_size()),)
 
 
-def _plan_hopper(plan: Plan, problem: Problem, args: Product, config: Config) -> None:
-    groups, n, k = args.w.shape
-    if args.bias is not None or args.activation != "none" or args.out.element_size() != 2:
-        raise Unsupported("the result must be of 16 bits, with no bias or activation")
-    if n % 8 or not fits_tma(args.out):
-        raise Unsupported("the result must have aligned, contiguous rows of a multiple of 16 bytes")
-    if args.sizes is not None and (args.sizes_are == "counts" or len(args.sizes) != groups):
+def _plan_hopper(plan: Plan, problem: Problem, args: Grouped, config: Config) -> None:
+    experts, n, k = args.w.shape
+    if args.out.element_size() != 2 or n % 8 or not fits_tma(args.out):
+        raise Unsupported("the result must have aligned, contiguous rows of 16-bit values, in multiples of 8")
+    if args.sizes is not None and (args.sizes_are == "counts" or len(args.sizes) != experts):
         raise Unsupported("each weight must have an end or a mask")
-    for scales in (args.scale_a, args.scale_w):
-        if (
-            scales is not None
-            and sum(size * step for size, step in zip(scales.shape, scales.stride(), strict=True)) >= 2**31
-        ):
-            raise Unsupported("the scales must lie within 2³¹ elements")
-    plan.launch(
-        hopper_rows_kernel,
-        (plan.device.sm_count,),
-        *(_all_rows(args.a, PIECE.value), _all_rows(args.w, WIDTH.value)),
-        *(args.out, args.sizes, args.scale_a, args.scale_w, plan.counters(1)),
-        *(groups, args.out.shape[-2], n, triton.cdiv(k * args.w.element_size(), STEP_BYTES.value), config["band"]),
-        *(*strides_of(args.out, 3)[:2], *strides_of(args.scale_a, 3), *strides_of(args.scale_w, 3)),
-        *strides_of(args.sizes, 1),
-        SIZES=args.sizes_are,
-        STAGES=config["num_stages"],
-        num_warps=4,
-        maxnreg=168,
-    )
+    product = product_of(args, _PIECES * PIECE.value, 128, STEP_BYTES.value // args.w.element_size())
+    groups = Groups.of(args.sizes, args.sizes_are, experts, triton.cdiv(k, product.BLOCK_K))
+    groups = groups._replace(skipped=tl.constexpr(0), PADDED=0, band=config["band"], tickets=plan.counters(1))
+    product = product.by_tma(_all_rows(args.a, PIECE.value), _all_rows(args.w, product.BLOCK_N))._replace(tiles=groups)
+    roles = Roles(consume_groups, config["num_stages"], 168, 2, STAGING=1, PIECES=_PIECES, produce=produce_groups)
+    launch_ring(plan, product, plan.device.sm_count, roles)
 
 
 HOPPER = Variant(
@@ -101,7 +87,6 @@ HOPPER = Variant(
     knobs={"num_stages": (2, 3, 4), "band": (2, 4, 8)},
     plan=_plan_hopper,
     heuristic=_hopper_heuristic,
-    sources=(hopper_rows_kernel,),
     valid=lambda work, config, device: _fits_hopper(work),
     promising=_hopper_promising,
     architectures=(90,),

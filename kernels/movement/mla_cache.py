@@ -13,13 +13,14 @@ from tilefit.db.records import Cost
 from ..core import checks
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, FLOATS, NAMES
+from ..core.matrix import Matrix, at, matrix
 from ..core.numerics import cast, widen
 from ..core.operator import Binding, Operator
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
-from ..core.streaming import Stream, grid, streaming_variant
+from ..core.streaming import Stream, streaming_variant
 from ..core.tolerance import bits, exact
 
 _CACHE_FORMATS = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "e5m2"}
@@ -49,22 +50,14 @@ class MlaArgs(NamedTuple):
     """None for a bit copy."""
 
 
-@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["slots_ptr", "scale_ptr"])
+@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["scale_ptr"])
 def _cache_tokens(
-    latent_ptr: tl.tensor,
-    rope_ptr: tl.tensor,
-    cache_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    kv_c: Matrix,
+    k_pe: Matrix,
+    cache: Matrix,
+    slot_of: Matrix,
     scale_ptr: tl.tensor,
     m: tl.tensor,
-    stride_lm: tl.tensor,
-    stride_lk: tl.tensor,
-    stride_rm: tl.tensor,
-    stride_rk: tl.tensor,
-    stride_page: tl.tensor,
-    stride_cm: tl.tensor,
-    stride_ck: tl.tensor,
-    stride_slots: tl.tensor,
     LATENT: tl.constexpr,
     ROPE: tl.constexpr,
     PAGE: tl.constexpr,  # Baked in, or each row would take a 64-bit division.
@@ -84,18 +77,15 @@ def _cache_tokens(
     for tile in tl.range(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.num_programs(0), num_stages=STAGES):
         offs_m = tl.cast(tile, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         # No load waits for the slots, so all three share one trip to memory.
-        slots = tl.load(slots_ptr + offs_m * stride_slots, offs_m < m, other=-1)
-        latent_pointers = latent_ptr + offs_m * stride_lm + offs_l * stride_lk
-        latent = tl.load(latent_pointers, (offs_m < m) & (offs_l < LATENT), eviction_policy=EVICT)
-        rope_pointers = rope_ptr + offs_m * stride_rm + offs_r * stride_rk
-        rope = tl.load(rope_pointers, (offs_m < m) & (offs_r < ROPE), eviction_policy=EVICT)
+        slots = tl.load(at(slot_of, 0, 0, offs_m), offs_m < m, other=-1)
+        latent = tl.load(at(kv_c, 0, offs_m, offs_l), (offs_m < m) & (offs_l < LATENT), eviction_policy=EVICT)
+        rope = tl.load(at(k_pe, 0, offs_m, offs_r), (offs_m < m) & (offs_r < ROPE), eviction_policy=EVICT)
         if scale_ptr is not None:
-            latent = cast(tl.div_rn(widen(latent), scale), cache_ptr.dtype.element_ty)
-            rope = cast(tl.div_rn(widen(rope), scale), cache_ptr.dtype.element_ty)
-        rows = cache_ptr + slots // PAGE * stride_page + slots % PAGE * stride_cm
-        kept = slots >= 0
-        tl.store(rows + offs_l * stride_ck, latent, kept & (offs_l < LATENT), eviction_policy=EVICT)
-        tl.store(rows + (LATENT + offs_r) * stride_ck, rope, kept & (offs_r < ROPE), eviction_policy=EVICT)
+            latent = cast(tl.div_rn(widen(latent), scale), cache.ptr.dtype.element_ty)
+            rope = cast(tl.div_rn(widen(rope), scale), cache.ptr.dtype.element_ty)
+        page, row, kept = slots // PAGE, slots % PAGE, slots >= 0
+        tl.store(at(cache, page, row, offs_l), latent, kept & (offs_l < LATENT), eviction_policy=EVICT)
+        tl.store(at(cache, page, row, LATENT + offs_r), rope, kept & (offs_r < ROPE), eviction_policy=EVICT)
 
 
 def _stream(problem: MlaCache) -> Stream:
@@ -109,22 +99,18 @@ def _plan(plan: Plan, problem: MlaCache, args: MlaArgs, config: Config) -> None:
     stream = _stream(problem)
     rows = stream.tile(config).rows
     latent = problem.k - problem.rope
-    plan.launch(
+    stream.launch(
+        plan,
         _cache_tokens,
-        grid(triton.cdiv(problem.m, rows), config, plan.device),
-        *args,
-        problem.m,
-        *args.kv_c.stride(),
-        *args.k_pe.stride(),
-        *args.cache.stride(),
-        args.slots.stride(0),
+        triton.cdiv(problem.m, rows),
+        config,
+        *(*map(matrix, args[:3]), matrix(args.slots, varying=True), args.scale, problem.m),
         LATENT=latent,
         ROPE=problem.rope,
         PAGE=problem.page,
         BLOCK_M=rows,
         BLOCK_L=triton.next_power_of_2(max(latent, _NARROWEST)),
         BLOCK_R=triton.next_power_of_2(max(problem.rope, _NARROWEST)),
-        **stream.keywords(config),
     )
 
 
@@ -173,7 +159,7 @@ MLA_CACHE = declare(
         choices={"cache": ("auto", "fp8", "e5m2"), "dtype": ("bf16", "fp16", "fp32")},
         check_problem=_check_problem,
         min_arch=lambda problem: 80 if problem.cache == "auto" else 89,
-        variants=(streaming_variant("tiled", _cache_tokens, _plan, _stream),),
+        variants=(streaming_variant("tiled", _plan, _stream),),
         make_args=_make_args,
         reference=lambda problem, args: _prepare_torch(problem, args)(),
         outputs=lambda problem: {"cache": exact},

@@ -19,7 +19,7 @@ from ..core.overlap import await_inputs
 from ..core.plan import ALIGNMENT, Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
-from ..core.streaming import Stream, grid, streaming_variant
+from ..core.streaming import Stream, streaming_variant
 from ..core.tolerance import bits, exact
 
 _DTYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.itemsize <= 4}
@@ -88,9 +88,11 @@ def _plan(plan: Plan, problem: ShuffleRows, args: ShuffleArgs, config: Config) -
     column_tiles = triton.cdiv(problem.k, block_k)
     lengths = problem.k, x.stride(0), out.stride(0)
     vector = math.gcd(ALIGNMENT // x.element_size(), *lengths)
-    plan.launch(
+    stream.launch(
+        plan,
         _gather_rows,
-        grid(triton.cdiv(problem.m, tile.rows) * column_tiles, config, plan.device),
+        triton.cdiv(problem.m, tile.rows) * column_tiles,
+        config,
         bits(x),
         sources,
         bits(out),
@@ -103,7 +105,6 @@ def _plan(plan: Plan, problem: ShuffleRows, args: ShuffleArgs, config: Config) -
         VECTOR=vector,
         BLOCK_M=tile.rows,
         BLOCK_K=block_k,
-        **stream.keywords(config),
     )
 
 
@@ -134,7 +135,7 @@ SHUFFLE_ROWS = declare(
         sizes=("k",),
         incidental=("dtype",),
         choices={"dtype": tuple(_DTYPES)},
-        variants=(streaming_variant("tiled", _gather_rows, _plan, _stream),),
+        variants=(streaming_variant("tiled", _plan, _stream),),
         make_args=_make_args,
         reference=_reference,
         outputs=lambda problem: {"out": exact},

@@ -11,6 +11,7 @@ from tilefit.db.records import Cost
 from ..core import checks
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, HALF, NAMES
+from ..core.matrix import Matrix, at, matrix
 from ..core.numerics import cast, widen
 from ..core.operator import Binding, Operator
 from ..core.overlap import await_inputs
@@ -45,17 +46,11 @@ def _codes(words: tl.tensor) -> tl.tensor:
 
 
 # Loading one word a thread leaves that thread with the 16 bytes that it stores, so nothing moves between threads.
-@triton.jit(do_not_specialize_on_alignment=["qweight_ptr", "qzeros_ptr"])
+@triton.jit
 def _dequantize_kernel(
-    qweight_ptr: tl.tensor,  # [K, N/8]
-    stride_wk: tl.tensor,
-    stride_wn: tl.tensor,
-    scales_ptr: tl.tensor,  # [K/group, N]
-    stride_sg: tl.tensor,
-    stride_sn: tl.tensor,
-    qzeros_ptr: tl.tensor,  # [K/group, N/8]
-    stride_zg: tl.tensor,
-    stride_zn: tl.tensor,
+    qweight: Matrix,  # [K, N/8]
+    scales: Matrix,  # [K/group, N]
+    qzeros: Matrix,  # [K/group, N/8]
     out_ptr: tl.tensor,  # [K, N], contiguous
     K: tl.tensor,
     words: tl.tensor,
@@ -74,11 +69,10 @@ def _dequantize_kernel(
         offs_n = (tile % blocks * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
         offs_w = (tile % blocks * (BLOCK_N // 8) + tl.arange(0, BLOCK_N // 8))[None, :]
         groups = tl.cast((tile // blocks * BLOCK_K if ONE_GROUP else tl.minimum(offs_k, K - 1)) // group, tl.int64)
-        at = offs_k.to(tl.int64) * stride_wk + offs_w.to(tl.int64) * stride_wn
-        codes = _codes(tl.load(qweight_ptr + at, (offs_k < K) & (offs_w < words)))
-        zeros = _codes(tl.load(qzeros_ptr + groups * stride_zg + offs_w.to(tl.int64) * stride_zn, offs_w < words))
-        scales = tl.load(scales_ptr + groups * stride_sg + offs_n.to(tl.int64) * stride_sn, offs_n < N)
-        weights = cast((codes - zeros) * widen(scales), scales.dtype)
+        codes = _codes(tl.load(at(qweight, 0, offs_k, offs_w), (offs_k < K) & (offs_w < words)))
+        zeros = _codes(tl.load(at(qzeros, 0, groups, offs_w), offs_w < words))
+        scale = tl.load(at(scales, 0, groups, offs_n), offs_n < N)
+        weights = cast((codes - zeros) * widen(scale), scale.dtype)
         tl.store(out_ptr + offs_k.to(tl.int64) * N + offs_n, weights, (offs_k < K) & (offs_n < N))
 
 
@@ -88,8 +82,8 @@ def _plan(plan: Plan, problem: AwqProblem, args: AwqArgs, config: Config) -> Non
     tiles = triton.cdiv(k, block_k) * triton.cdiv(n, block_n)
     plan.launch(
         _dequantize_kernel,
-        (min(tiles, config["programs_per_sm"] * plan.device.sm_count or tiles),),
-        *(each for matrix in args[:3] for each in (matrix, *matrix.stride())),
+        (plan.device.programs(tiles, config["programs_per_sm"]),),
+        *(matrix(args.qweight, varying=True), matrix(args.scales), matrix(args.qzeros, varying=True)),
         *(args.out, k, n // 8, group, group % block_k == 0, block_k, block_n, config["num_stages"]),
         num_warps=config["BLOCK_N"] // 256,
     )
@@ -144,7 +138,6 @@ AWQ_DEQUANTIZE = declare(
                 },
                 # On an H100 no persistent grid came within 3% of these.
                 shortlist=lambda problem, device: {"BLOCK_K": (2, 4, 16), "num_stages": (1,), "programs_per_sm": (0,)},
-                sources=(_dequantize_kernel,),
             ),
         ),
         make_args=_make_args,

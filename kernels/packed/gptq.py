@@ -16,22 +16,9 @@ from ..core.spec import Kernel
 from ..core.tolerance import Close
 from ..formats.awq import unpack_awq
 from ..formats.gptq import WIDTHS, draw_words, group_size, unpack_columns, unpack_rows
-from . import variants
-from .gptq_kernels import (
-    GptqArgs,
-    gptq_join_kernel,
-    gptq_kernel,
-    gptq_unpack_kernel,
-    maps_groups,
-    plan_fused,
-    plan_unpack,
-    shape_of,
-)
-from .gptq_ring import TILES, gptq_ring_kernel, plan_ring
-from .gptq_stream import gptq_stream_kernel, plan_stream
-from .ring import Tile, ring
+from .gptq_variants import VARIANTS, GptqArgs, maps_groups, shape_of
 from .shuffle import index_or_none
-from .stream import stream
+from .variants import batch_invariant
 
 # Each weight is rounded to the activations' dtype, and so is the output.
 _TOLERANCES = {"fp16": Close(rms=6e-4, worst=3e-3), "bf16": Close(rms=5e-3, worst=2e-2)}
@@ -57,14 +44,6 @@ def _check_problem(problem: GptqProblem) -> None:
         raise ValueError(f"group must divide k={problem.k}, got {problem.group}")
     if problem.awq and (problem.bits != 4 or not problem.shuffled or problem.act_order):
         raise ValueError("AWQ weights have bits=4 shuffled=true act_order=false")
-
-
-def _suits_gluon(problem: GptqProblem) -> bool:
-    return problem.bits == 4 and problem.shuffled and problem.group % 32 == 0 and problem.k % 64 == 0
-
-
-def _ring_tiles(problem: GptqProblem) -> tuple[Tile, ...]:
-    return TILES if _suits_gluon(problem) else ()
 
 
 def _make_args(problem: GptqProblem, draw: Draw) -> GptqArgs:
@@ -124,13 +103,8 @@ GPTQ_GEMM = declare(
         incidental=("dtype", "awq"),
         choices={"bits": WIDTHS, "dtype": ("fp16", "bf16")},
         check_problem=_check_problem,
-        variants=(
-            stream(shape_of, plan_stream, gptq_stream_kernel, best_up_to=16, takes=_suits_gluon),
-            ring(shape_of, plan_ring, (gptq_ring_kernel, gptq_join_kernel), _ring_tiles, num_warps=(4, 8)),
-            variants.dense(plan_unpack, gptq_unpack_kernel, lambda problem: 256 if maps_groups(problem) else 768),
-            variants.fused(shape_of, plan_fused, (gptq_kernel, gptq_join_kernel), num_warps=(4, 8)),
-        ),
-        batch_invariant=variants.batch_invariant(shape_of),
+        variants=VARIANTS,
+        batch_invariant=batch_invariant(shape_of),
         make_args=_make_args,
         reference=_reference,
         outputs=lambda problem: {"out": _TOLERANCES[problem.dtype]},

@@ -15,20 +15,8 @@ from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close
 from ..formats.qserve import QSERVE_GROUP, QSERVE_TILE, transpose_runs, unpack_qserve
-from . import variants
-from .qserve_kernels import (
-    QServeArgs,
-    plan_fused,
-    plan_unpack,
-    qserve_join_kernel,
-    qserve_kernel,
-    qserve_unpack_kernel,
-    shape_of,
-)
-from .qserve_ring import plan_ring, qserve_ring_kernel, tiles_of
-from .qserve_stream import plan_stream, qserve_stream_kernel
-from .ring import ring
-from .stream import stream
+from .qserve_variants import VARIANTS, QServeArgs, shape_of
+from .variants import batch_invariant
 
 
 class QServeProblem(NamedTuple):
@@ -99,13 +87,8 @@ QSERVE_GEMM = declare(
         batch="m",
         sizes=("n", "k"),
         check_problem=lambda problem: _check_sizes(problem.n, problem.k, problem.per_group),
-        variants=(
-            stream(shape_of, plan_stream, qserve_stream_kernel, best_up_to=8),
-            ring(shape_of, plan_ring, (qserve_ring_kernel, qserve_join_kernel), tiles_of),
-            variants.dense(plan_unpack, qserve_unpack_kernel, lambda problem: 1024 if problem.per_group else 4096),
-            variants.fused(shape_of, plan_fused, (qserve_kernel, qserve_join_kernel)),
-        ),
-        batch_invariant=variants.batch_invariant(shape_of),
+        variants=VARIANTS,
+        batch_invariant=batch_invariant(shape_of),
         make_args=_make_args,
         reference=_reference,
         outputs=lambda problem: {"out": Close(rms=2e-4, worst=1e-3)},
@@ -181,12 +164,12 @@ def _bind_per_group(
     return args.out
 
 
-_PER_CHN, _PER_CHN_OUT = with_out_operator(
+_PER_CHN = with_out_operator(
     "qserve_w4a8_per_chn_gemm",
     "Tensor in_feats, Tensor kernel, Tensor wscales, Tensor ascales, Tensor w_szs, Tensor a_ssums",
     _bind_per_chn,
 )
-_PER_GROUP, _PER_GROUP_OUT = with_out_operator(
+_PER_GROUP = with_out_operator(
     "qserve_w4a8_per_group_gemm",
     "Tensor in_feats, Tensor kernel, Tensor zeros, Tensor scales_i8, Tensor wscales, Tensor ascales",
     _bind_per_group,
@@ -211,10 +194,7 @@ def qserve_w4a8_per_chn_gemm(
     Workspace: at most 512 KiB an SM for partial sums, and `N · K` bytes for unpacked weights in the `dense` variant,
     which is for batches of several hundred rows or more.
     """
-    if out_feats is None:
-        return _PER_CHN(in_feats, kernel, wscales, ascales, w_szs, a_ssums)
-    _PER_CHN_OUT(in_feats, kernel, wscales, ascales, w_szs, a_ssums, out_feats)
-    return out_feats
+    return _PER_CHN(in_feats, kernel, wscales, ascales, w_szs, a_ssums, out=out_feats)
 
 
 def qserve_w4a8_per_group_gemm(
@@ -231,7 +211,4 @@ def qserve_w4a8_per_group_gemm(
     As `qserve_w4a8_per_chn_gemm`, with groups of 128 inputs. `zeros` and `scales_i8` are int8 `[K/128, N]`, and each
     run of 32 columns holds channels 0, 8, 16, 24, 1, 9 and so on. `zeros` is already negated and scaled.
     """
-    if out_feats is None:
-        return _PER_GROUP(in_feats, kernel, zeros, scales_i8, wscales, ascales)
-    _PER_GROUP_OUT(in_feats, kernel, zeros, scales_i8, wscales, ascales, out_feats)
-    return out_feats
+    return _PER_GROUP(in_feats, kernel, zeros, scales_i8, wscales, ascales, out=out_feats)

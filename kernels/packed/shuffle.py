@@ -10,6 +10,7 @@ from tilefit.db.records import Cost
 
 from ..core import checks
 from ..core.draw import Draw
+from ..core.matrix import Matrix, at, matrix
 from ..core.operator import Binding, Operator
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
@@ -17,7 +18,7 @@ from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from ..core.tolerance import exact
 from ..formats.gptq import WIDTHS, draw_words, pack_rows, unpack_rows
-from ..formats.gptq_unpack import bits_from
+from ..gemm.weights.gptq import bits_from
 
 
 class ShuffleProblem(NamedTuple):
@@ -33,20 +34,11 @@ class ShuffleArgs(NamedTuple):
 
 
 @triton.jit
-def _copy_kernel(
-    source_ptr: tl.tensor,
-    stride_k: tl.tensor,
-    stride_n: tl.tensor,
-    copy_ptr: tl.tensor,  # contiguous
-    N: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
+def _copy_kernel(source: Matrix, copy: Matrix, N: tl.tensor, BLOCK_N: tl.constexpr, PDL: tl.constexpr) -> None:
     await_inputs(PDL)
-    row = (tl.program_id(0) // tl.cdiv(N, BLOCK_N)).to(tl.int64)
-    offs_n = (tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
-    words = tl.load(source_ptr + row * stride_k + offs_n * stride_n, offs_n < N)
-    tl.store(copy_ptr + row * N + offs_n, words, offs_n < N)
+    row = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
+    offs_n = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+    tl.store(at(copy, 0, row, offs_n), tl.load(at(source, 0, row, offs_n), offs_n < N), offs_n < N)
 
 
 @triton.jit
@@ -63,14 +55,9 @@ def _shuffled_bits(codes: tl.tensor, i: tl.tensor, WORD: tl.constexpr, BITS: tl.
 
 @triton.jit
 def _shuffle_kernel(
-    source_ptr: tl.tensor,  # [K·BITS/32, N]; without `perm_ptr`, the same memory as `out_ptr`
-    stride_sk: tl.tensor,
-    stride_sn: tl.tensor,
-    out_ptr: tl.tensor,
-    stride_ok: tl.tensor,
-    stride_on: tl.tensor,
-    perm_ptr: tl.tensor,  # [K]
-    stride_perm: tl.tensor,
+    source: Matrix,  # [K·BITS/32, N]; without `perm`, the same memory as `out`
+    out: Matrix,
+    perm: Matrix,  # [K]
     N: tl.tensor,
     tiles: tl.tensor,
     BITS: tl.constexpr,
@@ -83,20 +70,20 @@ def _shuffle_kernel(
         unit = tl.cast(tile // tl.cdiv(N, BLOCK_N), tl.int64)
         offs_n = (tile % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
         k = unit * 32 + i
-        if perm_ptr is not None:
-            k = tl.load(perm_ptr + k * stride_perm).to(tl.int64)
+        if perm is not None:
+            k = tl.load(at(perm, 0, 0, k)).to(tl.int64)
         shift = (k * BITS % 32).to(tl.int32)
-        sources = source_ptr + k * BITS // 32 * stride_sk + offs_n[None, :] * stride_sn
+        sources = at(source, 0, k * BITS // 32, offs_n[None, :])
         live = (offs_n < N)[None, :]
         if BITS == 3:
-            codes = bits_from(tl.load(sources, live), tl.load(sources + stride_sk, live & (shift > 29)), shift)
+            codes = bits_from(tl.load(sources, live), tl.load(sources + source.stride_row, live & (shift > 29)), shift)
         else:
             codes = tl.load(sources, live) >> shift
         codes &= (1 << BITS) - 1
         tl.debug_barrier()  # The unit is about to be overwritten.
         for word in tl.static_range(BITS):
             words = tl.sum(_shuffled_bits(codes, i, word, BITS), 0)
-            tl.store(out_ptr + (unit * BITS + word) * stride_ok + offs_n * stride_on, words, offs_n < N)
+            tl.store(at(out, 0, unit * BITS + word, offs_n), words, offs_n < N)
 
 
 def _plan(plan: Plan, problem: ShuffleProblem, args: ShuffleArgs, config: Config) -> None:
@@ -104,15 +91,12 @@ def _plan(plan: Plan, problem: ShuffleProblem, args: ShuffleArgs, config: Config
     blocks = triton.cdiv(problem.n, block_n)
     if args.perm is not None:
         source = plan.empty(args.weight.shape, torch.int32)
-        plan.launch(
-            _copy_kernel, (len(source) * blocks,), args.weight, *args.weight.stride(), source, problem.n, block_n
-        )
+        plan.launch(_copy_kernel, (len(source) * blocks,), matrix(args.weight), matrix(source), problem.n, block_n)
     tiles = problem.k // 32 * blocks
     plan.launch(
         _shuffle_kernel,
-        (min(tiles, config["programs_per_sm"] * plan.device.sm_count or tiles),),
-        *(source, *source.stride(), args.weight, *args.weight.stride()),
-        *(args.perm, 0 if args.perm is None else args.perm.stride(0), problem.n, tiles, problem.bits, block_n),
+        (plan.device.programs(tiles, config["programs_per_sm"]),),
+        *(matrix(source), matrix(args.weight), matrix(args.perm), problem.n, tiles, problem.bits, block_n),
         num_warps=config["num_warps"],
     )
 
@@ -149,7 +133,6 @@ GPTQ_SHUFFLE = declare(
                 plan=_plan,
                 heuristic=lambda problem, device: {"BLOCK_N": 256, "num_warps": 2, "programs_per_sm": 0},
                 promising=lambda problem, config, device: config["BLOCK_N"] <= 128 * config["num_warps"],
-                sources=(_copy_kernel, _shuffle_kernel),
             ),
         ),
         make_args=_make_args,

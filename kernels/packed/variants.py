@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..core.device import Device
+from ..core.matrix import matrix
 from ..core.plan import Plan
 from ..core.spec import Args, Config, Problem, Variant
 from ..gemm import portable_configs
+from ..gemm.dense import plan_portable
+from ..gemm.grid import on_grid, plan_join
 from ..gemm.operands import Operands
 from ..gemm.operands import Shape as DenseShape
-from ..gemm.portable import plan_portable, product_kernel
-from .schedule import Shape
-
-ShapeOf = Callable[[Problem], Shape]
+from ..gemm.portable import launch_portable, unpack_kernel
+from ..gemm.product import Output, Product
+from .schedule import Packed, Shape, WeightsOf
 
 JOINS = ("last", "apart")
 """Who adds up a tile's partial sums: the last of its programs to finish, or a second launch."""
@@ -61,8 +64,8 @@ def _step(shape: Shape) -> int:
     return 32 if shape.group % _SHORTEST_SPAN else 128 if shape.m <= 32 else 128 // shape.activation_bytes
 
 
-def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
-    guess = _fused_heuristic(shape, device)
+def _fused_shortlist(shortest: int, shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
+    guess = _fused_heuristic(shortest, shape, device)
     return {knob: (value,) for knob, value in guess.items()} | {
         "BLOCK_M": _token_blocks(shape.m),
         "programs_per_sm": (2, 3) if shape.m <= 32 else (1, 2),
@@ -70,9 +73,9 @@ def _fused_shortlist(shape: Shape, device: Device) -> dict[str, Sequence[Any]]:
     }
 
 
-def _fused_promising(shape: Shape, config: Config, device: Device) -> bool:
+def _fused_promising(shortest: int, shape: Shape, config: Config, device: Device) -> bool:
     """Leaves out what the guess launches too."""
-    guess, splits = _fused_heuristic(shape, device), shape.splits(config, device)
+    guess, splits = _fused_heuristic(shortest, shape, device), shape.splits(config, device)
     same_grid = splits == shape.splits(config | {"programs_per_sm": guess["programs_per_sm"]}, device)
     if same_grid and config["programs_per_sm"] != guess["programs_per_sm"]:
         return False
@@ -92,71 +95,86 @@ def unpaired(shape: Shape, config: Config, device: Device) -> Config:
     return _deepest(shape._replace(group=1), shortened, device, range(config["num_stages"], 0, -1))
 
 
-def _fused_heuristic(shape: Shape, device: Device) -> Config:
-    config: Config = {"BLOCK_M": _token_blocks(shape.m)[-1], "BLOCK_N": 128, "BLOCK_K": _step(shape)}
+def _fused_heuristic(shortest: int, shape: Shape, device: Device) -> Config:
+    config: Config = {"BLOCK_M": _token_blocks(shape.m)[-1], "BLOCK_N": 128, "BLOCK_K": max(_step(shape), shortest)}
     config |= {"programs_per_sm": 2, "join": "apart"}
     if shape.activation_bytes == 2:
-        config["num_warps"] = 4
+        # With a long step, the unpacked weights leave four warps too few registers for a tall tile's sums.
+        config["num_warps"] = 8 if config["BLOCK_M"] * config["BLOCK_K"] >= 128 * 128 else 4
         if shape.m <= 16:
             config |= {"programs_per_sm": 3, "join": "last"}
     return _deepest(shape, config, device, (4, 3, 2, 1))
 
 
 def fused(
-    shape_of: ShapeOf,
-    plan: Callable[[Plan, Problem, Args, Config], None],
-    sources: Sequence[Any],
+    packed: Packed,
+    weights_of: WeightsOf,
+    fitted: Callable[[Problem, Config, Device], Config] = lambda problem, config, device: config,
+    shortest: int = 32,
     **more_knobs: Sequence[int],
 ) -> Variant:
-    """The portable product, which unpacks weights in registers."""
+    """The portable product, which unpacks weights in registers, in steps of at least `shortest`.
+
+    `fitted` may cut a config down for a call's dtype.
+    """
+
+    def plan_fused(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
+        config = fitted(problem, config, plan.device)
+        product = packed.product(plan, problem, args, weights_of(problem, args, config), config)
+        launch_portable(plan, product, product.tiles.units, warps_of(config), config["num_stages"])
+        plan_join(plan, product)
+
     return Variant(
         name="fused",
         knobs={
             "BLOCK_M": (16, 32, 64, 128, 256),
             "BLOCK_N": (64, 128, 256),
-            "BLOCK_K": (32, 64, 128, 256),
+            "BLOCK_K": tuple(step for step in (32, 64, 128, 256) if step >= shortest),
             **more_knobs,
             "num_stages": (1, 2, 3, 4, 5, 6),
             "programs_per_sm": (0, 1, 2, 3, 4),
             "join": JOINS,
         },
-        plan=plan,
-        sources=sources,
-        heuristic=_fused_heuristic,
+        plan=plan_fused,
+        heuristic=partial(_fused_heuristic, shortest),
         valid=_fused_valid,
-        promising=_fused_promising,
-        shortlist=_fused_shortlist,
-    ).by_shape(shape_of)
+        promising=partial(_fused_promising, shortest),
+        shortlist=partial(_fused_shortlist, shortest),
+    ).by_shape(packed.shape_of)
 
 
-def batch_invariant(shape_of: ShapeOf) -> Callable[[Problem, Device], Config]:
+def batch_invariant(shape_of: Callable[[Problem], Shape], shortest: int = 32) -> Callable[[Problem, Device], Config]:
     """The fused product with K left whole: each output is then one chain of 16-wide sums, whatever the tile."""
 
     def config(problem: Problem, device: Device) -> Config:
         shape = shape_of(problem)
-        whole = _fused_heuristic(shape, device) | {"variant": "fused", "programs_per_sm": 0}
+        whole = _fused_heuristic(shortest, shape, device) | {"variant": "fused", "programs_per_sm": 0}
         narrow = whole | {"BLOCK_N": 64}
         return narrow if shape.tiles(whole) < device.sm_count and _fused_valid(shape, narrow, device) else whole
 
     return config
 
 
-def dense(
-    unpack: Callable[[Plan, Problem, Args, Config], Operands], source: Any, pays_from: Callable[[Problem], int]
-) -> Variant:
+def dense(packed: Packed, weights_of: WeightsOf, pays_from: Callable[[Problem], int]) -> Variant:
     """Unpacks the whole weight into a workspace and runs a dense product, which beats `fused` from `pays_from` rows."""
 
     def plan_both(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
-        if problem.m:
-            operands = unpack(plan, problem, args, config)
-            plan_portable(plan, problem, operands, portable_configs.heuristic(DenseShape.of(operands), plan.device))
+        if not problem.m:
+            return
+        tokens = packed.tokens_of(plan, problem, args)
+        operands = Operands(tokens, plan.empty((problem.n, problem.k), tokens.dtype), args.out)
+        sizes = 1, problem.n, problem.k, 1, config["BLOCK_N"], config["BLOCK_K"]
+        unpacking = Product(None, weights_of(problem, args, config), None, Output(matrix(operands.b)), *sizes)
+        unpacking = on_grid(plan, unpacking, packed.shape_of(problem).steps(config), band=None)
+        plan.launch(unpack_kernel, (unpacking.tiles.units * unpacking.tiles.steps,), unpacking)
+        tiling = portable_configs.heuristic(DenseShape.of(operands), plan.device)
+        plan_portable(plan, problem, operands, tiling, packed.epilogue_of(args))
 
     guess = {"BLOCK_N": 32, "BLOCK_K": 256}
     return Variant(
         name="dense",
         knobs={"BLOCK_N": (32, 64), "BLOCK_K": (128, 256)},
         plan=plan_both,
-        sources=(source, product_kernel),
         heuristic=lambda problem, device: guess if problem.m >= pays_from(problem) else None,
         shortlist=lambda problem, device: {knob: (value,) for knob, value in guess.items()},
         promising=lambda problem, config, device: 2 * problem.m >= pays_from(problem),

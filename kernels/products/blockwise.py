@@ -12,7 +12,7 @@ from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..formats.fp8 import BLOCK
-from ..gemm.operands import ROUNDED_ONCE, Groups, Operands, Shape, draw_group_scales, draw_operand, reference
+from ..gemm.operands import ROUNDED_ONCE, Groups, Operands, Shape, draw_group_scales, reference
 from ..gemm.portable_configs import batch_invariant
 from .scaled import MEASURED_SHAPES
 from .variants import FOLDED, HOPPER, PORTABLE
@@ -42,7 +42,7 @@ def _make_args(problem: BlockwiseProblem, draw: Draw) -> Operands:
     m, n, k, dtype, segment, _ = shape = _shape(problem)
     groups = Groups(1, segment, segment, problem.group_n)
     return Operands(
-        *(draw_operand(draw, (m, k), dtype), draw_operand(draw, (n, k), dtype)),
+        *(draw.normal((m, k), dtype), draw.normal((n, k), dtype)),
         draw.empty((m, n), DTYPES[problem.out]),
         *draw_group_scales(draw, shape, groups),
         draw.normal((n,), DTYPES[problem.out], std=k**0.5) if problem.bias else None,

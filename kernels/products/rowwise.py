@@ -1,63 +1,86 @@
-"""A product of very few rows without tensor cores. Programs are so narrow that none needs to split K."""
+"""The pipeline for very few rows, without tensor cores. Programs are so narrow that none needs to split K."""
 
 import triton
 import triton.language as tl
 
-from ..core.numerics import cast, widen
-from ..core.overlap import await_inputs, prefetch_runs
-from ..core.plan import Plan, fits_tma
-from ..core.spec import Config
+from ..core.device import Device
+from ..core.matrix import at
+from ..core.numerics import widen
+from ..core.overlap import await_inputs
+from ..core.plan import Plan
+from ..core.spec import Config, Variant
+from ..gemm.dense import prefetch_share, product_of
+from ..gemm.epilogue import evaluate, fetch, store
+from ..gemm.grid import grid_tile, on_grid
 from ..gemm.operands import Operands, Shape
+from ..gemm.product import Product, named_by_parts
+from ..gemm.tile import channels_of, moved, rows_of
+from ..gemm.weights.plain import prefetch_rows, read_rows
+
+_KNOBS = {
+    "BLOCK_N": (1, 2, 4, 8),
+    "BLOCK_K": (1024, 2048, 8192),
+    "num_warps": (4, 8),
+    "prefetch_mb": (0, 4, 8, 16),
+}
 
 
-@triton.jit(do_not_specialize=["M", "prefetch_bytes"])
-def rowwise_kernel(
-    a_ptr: tl.tensor,  # [M, K]
-    b_ptr: tl.tensor,  # [N, K]
-    out_ptr: tl.tensor,  # [M, N]
-    M: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    stride_am: tl.tensor,
-    stride_ak: tl.tensor,
-    stride_bn: tl.tensor,
-    stride_bk: tl.tensor,
-    stride_om: tl.tensor,
-    stride_on: tl.tensor,
-    prefetch_bytes: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    THREADS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    m = (tl.program_id(0) % M).to(tl.int64)
-    n0 = tl.program_id(0) // M * BLOCK_N
-    if m == 0:
-        rows = n0 + tl.arange(0, THREADS)
-        wanted = rows < min(n0 + BLOCK_N, N)
-        prefetch_runs(b_ptr + rows.to(tl.int64) * stride_bn, wanted.to(tl.int32) * prefetch_bytes, PDL)
+@triton.jit(repr=named_by_parts("rowwise"))
+def _rowwise_kernel(product: Product, THREADS: tl.constexpr, PDL: tl.constexpr) -> None:
+    tile = moved(grid_tile(product, tl.program_id(0) // product.M), tl.program_id(0) % product.M, 0)
+    if tile.m0 == 0:
+        prefetch_rows(product, tile, tl.arange(0, THREADS), PDL)
     await_inputs(PDL)
-    offs_n = (n0 + tl.arange(0, BLOCK_N)).to(tl.int64)
-    b_rows = b_ptr + tl.minimum(offs_n, N - 1)[:, None] * stride_bn
-    acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    for k0 in range(0, K, BLOCK_K):
-        offs_k = (k0 + tl.arange(0, BLOCK_K))[None, :]
-        a = tl.load(a_ptr + m * stride_am + offs_k.to(tl.int64) * stride_ak, offs_k < K, other=0.0)
-        b = tl.load(b_rows + offs_k.to(tl.int64) * stride_bk, offs_k < K, other=0.0)
-        acc += widen(a) * widen(b)
-    tl.store(out_ptr + m * stride_om + offs_n * stride_on, cast(tl.sum(acc, 1), out_ptr.dtype.element_ty), offs_n < N)
+    row, channels = rows_of(tile, tl.arange(0, 1)), channels_of(tile, tl.arange(0, product.BLOCK_N))
+    acc = tl.zeros((product.BLOCK_N, product.BLOCK_K), tl.float32)
+    for k0 in range(0, product.K, product.BLOCK_K):
+        offs_k = (k0 + tl.arange(0, product.BLOCK_K))[None, :]
+        a = tl.load(at(product.tokens.matrix, 0, tile.m0, offs_k), offs_k < product.K, other=0.0)
+        acc += widen(a) * widen(read_rows(product.weights, 0, channels, k0, product.K, product.BLOCK_K))
+    store(product, tile, evaluate(product, tl.sum(acc, 1), fetch(product, tile, row, channels)), row, channels)
 
 
 def plan_rowwise(plan: Plan, problem: object, args: Operands, config: Config) -> None:
-    shape = Shape.of(args)
-    aligned = fits_tma(args.b) and shape.k % 8 == 0
+    product = product_of(args, 1, config["BLOCK_N"], config["BLOCK_K"])
+    product = on_grid(plan, product, triton.cdiv(product.K, product.BLOCK_K), band=None)
+    product = product._replace(prefetch_bytes=prefetch_share(args, config, product.N))
     plan.launch(
-        rowwise_kernel,
-        (shape.m * triton.cdiv(shape.n, config["BLOCK_N"]),),
-        *(args.a, args.b, args.out, shape.m, shape.n, shape.k, *args.a.stride(), *args.b.stride(), *args.out.stride()),
-        min(triton.cdiv(config["prefetch_mb"] << 20, shape.n * 128) * 128, 2 * shape.k) if aligned else 0,
-        BLOCK_N=config["BLOCK_N"],
-        BLOCK_K=config["BLOCK_K"],
-        THREADS=32 * config["num_warps"],
-        num_warps=config["num_warps"],
+        _rowwise_kernel, (product.tiles.units,), product, 32 * config["num_warps"], num_warps=config["num_warps"]
     )
+
+
+def _valid(shape: Shape, config: Config, device: Device) -> bool:
+    return shape.m <= 16 and config["BLOCK_N"] * config["BLOCK_K"] <= 2048 * config["num_warps"]
+
+
+def _shortlist(shape: Shape, device: Device) -> dict[str, tuple[int, ...]]:
+    return {"prefetch_mb": (4, 8, 16) if shape.n > 512 else (8,)}
+
+
+def _promising(shape: Shape, config: Config, device: Device) -> bool:
+    return shape.m == 1 or shape.m * shape.n <= 2048
+
+
+def _heuristic(shape: Shape, device: Device) -> Config | None:
+    outputs, long = shape.m * shape.n, shape.k > 2048
+    if shape.m > 16 or shape.k < 1024:
+        return None
+    if long and outputs <= 512:
+        return {"BLOCK_N": 2, "BLOCK_K": 8192, "num_warps": 8, "prefetch_mb": 8}
+    if outputs <= (1024 if long else 256):
+        return {"BLOCK_N": 1, "BLOCK_K": 2048, "num_warps": 8, "prefetch_mb": 8}
+    if (shape.m == 1 and shape.k >= 2048) or (outputs <= 2048 and not long):
+        return {"BLOCK_N": 4, "BLOCK_K": 2048, "num_warps": 4, "prefetch_mb": 4}
+    return None
+
+
+ROWWISE = Variant(
+    name="rowwise",
+    knobs=_KNOBS,
+    plan=plan_rowwise,
+    heuristic=_heuristic,
+    valid=_valid,
+    promising=_promising,
+    shortlist=_shortlist,
+    misfit=lambda shape, config, device: 1.0 if _heuristic(shape, device) else 2.0,
+)

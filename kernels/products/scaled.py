@@ -11,7 +11,7 @@ from ..core.dtypes import DTYPES, FP8, HALF, NAMES
 from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
-from ..gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, Operands, Shape, draw_operand, draw_scales, reference
+from ..gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, Operands, Shape, draw_scales, reference
 from ..gemm.portable_configs import batch_invariant
 from .variants import FOLDED, HOPPER, PORTABLE
 
@@ -37,7 +37,7 @@ def _shape(problem: ScaledProblem) -> Shape:
 def _make_args(problem: ScaledProblem, draw: Draw) -> Operands:
     m, n, k, dtype, _, _ = _shape(problem)
     return Operands(
-        *(draw_operand(draw, (m, k), dtype), draw_operand(draw, (n, k), dtype)),
+        *(draw.normal((m, k), dtype), draw.normal((n, k), dtype)),
         draw.empty((m, n), DTYPES[problem.out]),
         *(draw_scales(draw, (m,), dtype), draw_scales(draw, (n,), dtype)),
         draw.normal((n,), DTYPES[problem.out], std=k**0.5) if problem.bias else None,

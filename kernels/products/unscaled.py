@@ -1,22 +1,19 @@
 """DeepSeek-V3's narrow bf16 products."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from ..core import checks
-from ..core.device import Device
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES, NAMES
 from ..core.operator import Binding, Operator
 from ..core.out_operator import with_out_operator
 from ..core.registry import declare
-from ..core.spec import Config, Kernel, Variant
+from ..core.spec import Kernel
 from ..gemm.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
 from ..gemm.portable_configs import batch_invariant
-from ..gemm.tile_order import SWAP_BELOW
 from .variants import FOLDED, HOPPER, PORTABLE, ROWWISE
 
 _BF16 = torch.bfloat16
@@ -44,20 +41,6 @@ def _torch_peer(problem: UnscaledProblem, args: Operands) -> Callable[[], object
     return lambda: torch.mm(args.a, args.b.T, out_dtype=args.out.dtype)
 
 
-def _hopper() -> Variant:
-    """Its larger tiles are stored through TMA, which it does only for 16-bit outputs."""
-    base = HOPPER.by_shape(_shape)
-
-    def valid(problem: UnscaledProblem, config: Config, device: Device) -> bool:
-        return base.valid(problem, config, device) and (problem.out == "bf16" or config["BLOCK_M"] < SWAP_BELOW.value)
-
-    def heuristic(problem: UnscaledProblem, device: Device) -> Config | None:
-        guess = base.heuristic(problem, device)
-        return guess if guess and valid(problem, guess, device) else None
-
-    return dataclasses.replace(base, valid=valid, heuristic=heuristic)
-
-
 BF16_MM = declare(
     Kernel(
         name="bf16_mm",
@@ -68,7 +51,7 @@ BF16_MM = declare(
         sizes=("n", "k"),
         incidental=("out",),
         choices={"out": ("bf16", "fp32")},
-        variants=(ROWWISE.by_shape(_shape), FOLDED.by_shape(_shape), _hopper(), PORTABLE.by_shape(_shape)),
+        variants=(*(each.by_shape(_shape) for each in (ROWWISE, FOLDED, HOPPER, PORTABLE)),),
         batch_invariant=batch_invariant(_shape),
         make_args=_make_args,
         reference=reference,
@@ -108,7 +91,7 @@ def _bind_router(
     return out
 
 
-_FUSED_A, _FUSED_A_OUT = with_out_operator("dsv3_fused_a_gemm", "Tensor mat_a, Tensor mat_b", _bind_fused_a)
+_FUSED_A = with_out_operator("dsv3_fused_a_gemm", "Tensor mat_a, Tensor mat_b", _bind_fused_a)
 _ROUTER = Operator(
     "dsv3_router_gemm", "(Tensor hidden_states, Tensor router_weights, ScalarType out_dtype) -> Tensor", _bind_router
 )
@@ -116,10 +99,7 @@ _ROUTER = Operator(
 
 def dsv3_fused_a_gemm(mat_a: torch.Tensor, mat_b: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
     """`mat_a [M, K] @ mat_b [K, N]` in bf16, summed in fp32. A given `output [M, N]` is filled and returned."""
-    if output is None:
-        return _FUSED_A(mat_a, mat_b)
-    _FUSED_A_OUT(mat_a, mat_b, output)
-    return output
+    return _FUSED_A(mat_a, mat_b, out=output)
 
 
 def dsv3_router_gemm(

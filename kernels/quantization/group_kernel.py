@@ -7,15 +7,16 @@ import triton
 import triton.language as tl
 
 from ..core.dtypes import DTYPES, FP8
+from ..core.matrix import Matrix, at, load_floats, matrix
 from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.spec import Config
-from ..core.streaming import Stream, grid, streaming_variant
+from ..core.streaming import Stream, streaming_variant
 from ..formats.fp8 import FP8_MAX
-from ..formats.ue8m0 import exponent_pointers, power_of_two, ue8m0
+from ..formats.scaling import DEFAULT_EPS, LIMITS, by_amax, by_power_of_two, row_amax
+from ..formats.ue8m0 import exponent_pointers, power_of_two
 from ..gemm.activations import silu
-from .arithmetic import DEFAULT_EPS, LIMITS, finite_ratio, load_floats
 
 V1_LEAST_RATIO = tl.constexpr(1e-10)
 
@@ -54,26 +55,16 @@ class GroupArgs(NamedTuple):
         return max(self.low, least), min(self.high, most)
 
 
-@triton.jit(do_not_specialize=["experts", "m", "stride_se", "stride_sm", "stride_sg"])
+@triton.jit(do_not_specialize=["experts", "m"])
 def _quantize_groups(
-    x_ptr: tl.tensor,
-    q_ptr: tl.tensor,
-    s_ptr: tl.tensor,
-    live_ptr: tl.tensor,  # [experts], or None
+    values: Matrix,
+    codes: Matrix,
+    scales: Matrix,
+    masks: Matrix,  # [experts], or None
     experts: tl.tensor,
     m: tl.tensor,
     groups: tl.tensor,
     column_tiles: tl.tensor,
-    stride_xe: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_xk: tl.tensor,
-    stride_qe: tl.tensor,
-    stride_qm: tl.tensor,
-    stride_qk: tl.tensor,
-    stride_se: tl.tensor,
-    stride_sm: tl.tensor,
-    stride_sg: tl.tensor,
-    stride_live: tl.tensor,
     eps: tl.tensor,
     limit: tl.tensor,
     inverse_limit: tl.tensor,
@@ -94,12 +85,12 @@ def _quantize_groups(
 ) -> None:
     # Small calls are all latency, so a program finds its addresses while the kernel ahead still runs. It cannot if
     # they depend on the mask, or if multibuffering moves loads in front of the loop.
-    WAITS_LATE: tl.constexpr = live_ptr is None and STAGES == 1
+    WAITS_LATE: tl.constexpr = masks is None and STAGES == 1
     await_inputs(PDL and not WAITS_LATE)
-    if live_ptr is not None:
+    if masks is not None:
         # Only live tiles are numbered, so the programs share them evenly however skewed the experts are.
         offs_e = tl.arange(0, BLOCK_E)
-        live = tl.load(live_ptr + offs_e.to(tl.int64) * stride_live, offs_e < experts, other=0)
+        live = tl.load(at(masks, 0, 0, offs_e), offs_e < experts, other=0)
         ends = tl.cumsum(tl.cdiv(tl.minimum(tl.maximum(live, 0), m), BLOCK_M), 0)
         row_tiles = tl.max(ends, 0)
     else:
@@ -110,11 +101,11 @@ def _quantize_groups(
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), num_stages=STAGES):
         row_tile = tl.cast(tile // column_tiles, tl.int32)
         offs_g = (tile - row_tile * column_tiles) * BLOCK_G + slots % BLOCK_G
-        if live_ptr is not None:
+        if masks is not None:
             passed = ends <= row_tile
             expert = tl.sum(passed.to(tl.int32), 0).to(tl.int64)
             row_tile -= tl.max(tl.where(passed, ends, 0), 0)
-            rows = tl.minimum(tl.load(live_ptr + expert * stride_live), m)
+            rows = tl.minimum(tl.load(at(masks, 0, 0, expert)), m)
         elif BLOCK_E > 1:
             expert = (row_tile // tl.cdiv(m, BLOCK_M)).to(tl.int64)
             row_tile %= tl.cdiv(m, BLOCK_M)
@@ -127,38 +118,32 @@ def _quantize_groups(
         real = (offs_m < rows) & (offs_g < groups)
         mask = real[:, None] & (lanes < GROUP)
 
-        x_rows = x_ptr + expert * stride_xe + offs_m[:, None] * stride_xm
         await_inputs(PDL and WAITS_LATE)
-        x = load_floats(x_rows + offs_k * stride_xk, mask, EVICT)
+        x = load_floats(values, expert, offs_m[:, None], offs_k, mask, EVICT)
         if FUSED:
-            up = load_floats(x_rows + (offs_k + groups * GROUP) * stride_xk, mask, EVICT)
-            x = widen(cast(widen(cast(silu(x), x_ptr.dtype.element_ty)) * up, x_ptr.dtype.element_ty))
+            up = load_floats(values, expert, offs_m[:, None], offs_k + groups * GROUP, mask, EVICT)
+            x = widen(cast(widen(cast(silu(x), values.ptr.dtype.element_ty)) * up, values.ptr.dtype.element_ty))
 
-        amax = tl.maximum(tl.max(tl.abs(x), 1), eps)
         if UE8M0:
-            ratio = tl.div_rn(amax, limit)
-            exponent = ue8m0(tl.maximum(ratio, V1_LEAST_RATIO) if V1 else ratio)
+            ratio = tl.div_rn(row_amax(x, eps), limit)
+            y, exponent = by_power_of_two(x, tl.maximum(ratio, V1_LEAST_RATIO) if V1 else ratio)
             scale = power_of_two(exponent)
-            y = x * power_of_two(254 - exponent)[:, None]
         elif V1:
-            scale = tl.div_rn(amax, limit)
+            scale = tl.div_rn(row_amax(x, eps), limit)
             y = tl.div_rn(x, tl.where(scale > 0, scale, 1.0)[:, None])
         else:
-            scale = amax * inverse_limit
-            y = x * finite_ratio(limit, amax)[:, None]
+            y, scale = by_amax(x, eps, limit, inverse_limit)
         if CLAMP:
             y = tl.minimum(tl.maximum(y, least), most)
-        codes = y.to(tl.int8) if q_ptr.dtype.element_ty == tl.int8 else cast(y, tl.float8e4nv)
-        q_rows = q_ptr + expert * stride_qe + offs_m[:, None] * stride_qm
-        tl.store(q_rows + offs_k * stride_qk, codes, mask, eviction_policy=EVICT)
+        y = y.to(tl.int8) if codes.ptr.dtype.element_ty == tl.int8 else cast(y, tl.float8e4nv)
+        tl.store(at(codes, expert, offs_m[:, None], offs_k), y, mask, eviction_policy=EVICT)
 
-        s_rows = expert * stride_se + offs_m * stride_sm
-        if s_ptr.dtype.element_ty == tl.int32:
+        if scales.ptr.dtype.element_ty == tl.int32:
             in_word = (offs_m < rows) & ((offs_g & -4) < groups)
             byte = tl.where(real, exponent, 0).to(tl.uint8)
-            tl.store(exponent_pointers(s_ptr, s_rows, offs_g, stride_sg), byte, in_word)
+            tl.store(exponent_pointers(scales, expert, offs_m, offs_g), byte, in_word)
         else:
-            tl.store(s_ptr + s_rows + offs_g.to(tl.int64) * stride_sg, scale, real)
+            tl.store(at(scales, expert, offs_m, offs_g), scale, real)
 
 
 def _stream(problem: GroupQuant) -> Stream:
@@ -183,25 +168,15 @@ def _plan(plan: Plan, problem: GroupQuant, args: GroupArgs, config: Config) -> N
     tile = stream.tile(config)
     block_g = tile.columns // stream.unit
     column_tiles = triton.cdiv(s.shape[2] * (4 if s.dtype == torch.int32 else 1), block_g)
-    plan.launch(
+    stream.launch(
+        plan,
         _quantize_groups,
-        grid(experts * triton.cdiv(m, tile.rows) * column_tiles, config, plan.device),
-        x,
-        q,
-        s,
-        args.masked_m,
-        experts,
-        m,
-        problem.k // problem.group,
-        column_tiles,
-        *_strides(x),
-        *_strides(q),
-        *s.stride(),
-        0 if args.masked_m is None else args.masked_m.stride(0),
-        args.eps,
-        args.high,
-        1 / args.high,
-        *args.bounds,
+        experts * triton.cdiv(m, tile.rows) * column_tiles,
+        config,
+        # A lone matrix's outer stride follows the batch size, and would only ask for more binaries.
+        *(matrix(each[0] if experts == 1 else each) for each in (x, q)),
+        *(matrix(s, varying=True), matrix(args.masked_m), experts, m, problem.k // problem.group, column_tiles),
+        *(args.eps, args.high, 1 / args.high, *args.bounds),
         GROUP=problem.group,
         FUSED=problem.fused,
         UE8M0=problem.ue8m0,
@@ -211,13 +186,7 @@ def _plan(plan: Plan, problem: GroupQuant, args: GroupArgs, config: Config) -> N
         BLOCK_M=tile.rows,
         BLOCK_G=block_g,
         BLOCK_K=stream.unit,
-        **stream.keywords(config),
     )
 
 
-def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """A lone matrix's outer stride follows the batch size, and would only ask for more binaries."""
-    return (tensor.stride(0) if len(tensor) > 1 else 0, *tensor.stride()[1:])
-
-
-TILED = streaming_variant("tiled", _quantize_groups, _plan, _stream)
+TILED = streaming_variant("tiled", _plan, _stream)

@@ -12,8 +12,8 @@ from ..core.dtypes import DTYPES
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import bits, exact
+from ..formats.scaling import LIMITS, divided, finite_ratio_reference
 from ..formats.ue8m0 import pack_exponents, power_of_two_reference, ue8m0_reference
-from .arithmetic import LIMITS, divided, finite_ratio_reference
 from .group_kernel import TILED, V1_LEAST_RATIO, GroupArgs, GroupQuant
 
 SCALE_LAYOUTS = ("row", "column", "packed_row", "packed")

@@ -8,7 +8,7 @@ import torch
 from ..core import checks
 from ..core.dtypes import FLOATS, FP8, HALF, NAMES
 from ..core.operator import Binding, Operator
-from .arithmetic import LIMITS
+from ..formats.scaling import LIMITS
 from .group_kernel import GroupArgs, GroupQuant
 from .group_spec import GROUP_QUANT
 from .rules import count_groups, count_words, likely_rows

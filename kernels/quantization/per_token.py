@@ -14,7 +14,7 @@ from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
 from ..core.tolerance import Close, Codes, Tolerance, exact
-from .arithmetic import LIMITS, divided, finite_ratio_reference
+from ..formats.scaling import quantize_rows_reference
 from .row_kernels import RowArgs, row_variants
 
 
@@ -31,10 +31,8 @@ def _reference(problem: TokenQuant, args: RowArgs) -> None:
     x = args.x.float()
     if problem.fused:
         x = torch.nn.functional.silu(x[:, : problem.k]) * x[:, problem.k :]
-    least, most = LIMITS[args.q.dtype]
-    scales = divided(x.abs().amax(1), most)
-    y = (x * finite_ratio_reference(1.0, scales)[:, None]).clamp_(least, most)
-    args.q.copy_(y.round_() if problem.quant == "int8" else y)
+    codes, scales = quantize_rows_reference(x, args.q.dtype)
+    args.q.copy_(codes)
     args.s.copy_(scales)
 
 

@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 
 from ..core.dtypes import DTYPES
-from ..core.numerics import cast
+from ..core.matrix import Matrix, at, load_floats, matrix
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.spec import Config, Problem, Variant
-from ..core.streaming import Stream, grid, streaming_variant
+from ..core.streaming import Stream, streaming_variant
 from ..formats.fp8 import FP8_MAX
+from ..formats.scaling import encode
 from ..gemm.activations import silu
-from .arithmetic import finite_ratio, load_floats
 
 _WIDEST_WHOLE = 32768  # As fp32, half of an SM's registers.
 _CHUNK = 8192
@@ -33,60 +33,31 @@ class RowArgs(NamedTuple):
 
 
 @triton.jit
-def _live_rows(
-    counts_ptr: tl.tensor, lists: tl.tensor, stride: tl.tensor, m: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    if counts_ptr is not None:
-        offs = tl.arange(0, BLOCK)
-        counts = tl.load(counts_ptr + offs.to(tl.int64) * stride, offs < lists, other=0)
-        m = tl.minimum(tl.maximum(tl.sum(counts.to(tl.int64), 0), 0), m).to(m.dtype)
-    return m
-
-
-@triton.jit
 def _values(
-    x_rows: tl.tensor,
+    values: Matrix,
+    rows: tl.tensor,
     offs_k: tl.tensor,
     live: tl.tensor,
     k: tl.tensor,
-    stride_xk: tl.tensor,
     GATED: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tensor:
     mask = live[:, None] & (offs_k < k)
-    x = load_floats(x_rows + offs_k.to(tl.int64) * stride_xk, mask, EVICT)
+    x = load_floats(values, 0, rows[:, None], offs_k, mask, EVICT)
     if GATED:
-        up = load_floats(x_rows + (offs_k.to(tl.int64) + k) * stride_xk, mask, EVICT)
-        x = silu(x) * up
+        x = silu(x) * load_floats(values, 0, rows[:, None], offs_k.to(tl.int64) + k, mask, EVICT)
     return x
-
-
-@triton.jit
-def _encode(x: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    y = x * finite_ratio(1.0, scale)[:, None]
-    if dtype == tl.int8:
-        # Adding 1.5 · 2^23 leaves the nearest integer in the low bits, and spares the slow conversion unit.
-        codes = (y + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-    else:
-        codes = cast(y, dtype)
-    return codes
 
 
 @triton.jit(do_not_specialize=["m", "lists"])
 def _quantize_rows(
-    x_ptr: tl.tensor,
-    q_ptr: tl.tensor,
-    s_ptr: tl.tensor,
-    counts_ptr: tl.tensor,  # [lists], or None
+    values: Matrix,
+    codes: Matrix,
+    scales: Matrix,
+    counts: Matrix,  # [lists], or None
     m: tl.tensor,
     k: tl.tensor,
     lists: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_xk: tl.tensor,
-    stride_qm: tl.tensor,
-    stride_qk: tl.tensor,
-    stride_s: tl.tensor,
-    stride_counts: tl.tensor,
     GATED: tl.constexpr,
     WHOLE: tl.constexpr,
     BLOCK_L: tl.constexpr,
@@ -97,10 +68,13 @@ def _quantize_rows(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    CODES: tl.constexpr = q_ptr.dtype.element_ty
+    CODES: tl.constexpr = codes.ptr.dtype.element_ty
     SCALED: tl.constexpr = CODES.primitive_bitwidth == 8
     LIMIT: tl.constexpr = 127.0 if CODES.is_int8() else FP8_MAX
-    rows = _live_rows(counts_ptr, lists, stride_counts, m, BLOCK_L)
+    rows = m
+    if counts is not None:
+        each = tl.load(at(counts, 0, 0, tl.arange(0, BLOCK_L)), tl.arange(0, BLOCK_L) < lists, other=0)
+        rows = tl.minimum(tl.maximum(tl.sum(each.to(tl.int64), 0), 0), m).to(m.dtype)
     lanes = tl.arange(0, BLOCK_K)[None, :]
 
     for tile in tl.range(
@@ -108,27 +82,25 @@ def _quantize_rows(
     ):
         offs_m = tl.cast(tile, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
         live = offs_m < rows
-        x_rows = x_ptr + offs_m[:, None] * stride_xm
-        q_rows = q_ptr + offs_m[:, None] * stride_qm
         scale = tl.full((BLOCK_M,), 1.0, tl.float32)
         if WHOLE:
-            x = _values(x_rows, lanes, live, k, stride_xk, GATED, EVICT)
+            x = _values(values, offs_m, lanes, live, k, GATED, EVICT)
             if SCALED:
                 scale = tl.div_rn(tl.max(tl.abs(x), 1), LIMIT)
-            pointers = q_rows + lanes.to(tl.int64) * stride_qk
-            tl.store(pointers, _encode(x, scale, CODES), live[:, None] & (lanes < k), eviction_policy=EVICT)
+            pointers = at(codes, 0, offs_m[:, None], lanes)
+            tl.store(pointers, encode(x, scale, CODES), live[:, None] & (lanes < k), eviction_policy=EVICT)
         else:
             if SCALED:
                 largest = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
                 for start in tl.range(0, k, BLOCK_K, num_stages=STAGES):
-                    largest = tl.maximum(largest, tl.abs(_values(x_rows, start + lanes, live, k, stride_xk, GATED, "")))
+                    largest = tl.maximum(largest, tl.abs(_values(values, offs_m, start + lanes, live, k, GATED, "")))
                 scale = tl.div_rn(tl.max(largest, 1), LIMIT)
             for start in tl.range(0, k, BLOCK_K, num_stages=STAGES):
                 offs_k = start + lanes
-                codes = _encode(_values(x_rows, offs_k, live, k, stride_xk, GATED, EVICT), scale, CODES)
-                pointers = q_rows + offs_k.to(tl.int64) * stride_qk
-                tl.store(pointers, codes, live[:, None] & (offs_k < k), eviction_policy=EVICT)
-        tl.store(s_ptr + offs_m * stride_s, scale, live)
+                y = encode(_values(values, offs_m, offs_k, live, k, GATED, EVICT), scale, CODES)
+                pointers = at(codes, 0, offs_m[:, None], offs_k)
+                tl.store(pointers, y, live[:, None] & (offs_k < k), eviction_policy=EVICT)
+        tl.store(at(scales, 0, 0, offs_m), scale, live)
 
 
 def _stream(is_gated: Callable[[Problem], bool], has_dead_rows: bool, widest: int, problem: Problem) -> Stream:
@@ -138,26 +110,21 @@ def _stream(is_gated: Callable[[Problem], bool], has_dead_rows: bool, widest: in
 
 
 def _plan(stream_of: Callable[[Problem], Stream], plan: Plan, problem: Problem, args: RowArgs, config: Config) -> None:
-    x, q, s, counts = args
+    x, q, _, counts = args
     stream = stream_of(problem)
     tile = stream.tile(config)
     lists = 0 if counts is None else len(counts)
-    plan.launch(
+    stream.launch(
+        plan,
         _quantize_rows,
-        grid(triton.cdiv(len(q), tile.rows), config, plan.device),
-        *args,
-        *q.shape,
-        lists,
-        *x.stride(),
-        *q.stride(),
-        s.stride(0),
-        0 if counts is None else counts.stride(0),
+        triton.cdiv(len(q), tile.rows),
+        config,
+        *(*map(matrix, args), *q.shape, lists),
         GATED=x.shape[1] > q.shape[1],
         WHOLE=problem.k <= tile.columns,
         BLOCK_L=triton.next_power_of_2(max(lists, 1)),
         BLOCK_M=tile.rows,
         BLOCK_K=tile.columns,
-        **stream.keywords(config),
     )
 
 
@@ -167,14 +134,11 @@ def row_variants(is_gated: Callable[[Problem], bool], *, has_dead_rows: bool) ->
     return (
         streaming_variant(
             "whole",
-            _quantize_rows,
             partial(_plan, whole),
             whole,
             takes=lambda problem: problem.k <= _WIDEST_WHOLE,
             # The widest rows leave an SM one program, whose loads and stores cannot overlap.
             suits=lambda problem, device: problem.k <= _WIDEST_WHOLE // 2 or problem.m <= 2 * device.sm_count,
         ),
-        streaming_variant(
-            "chunked", _quantize_rows, partial(_plan, chunked), chunked, searches=lambda problem: problem.k > _CHUNK
-        ),
+        streaming_variant("chunked", partial(_plan, chunked), chunked, searches=lambda problem: problem.k > _CHUNK),
     )

@@ -13,18 +13,19 @@ from tilefit.db.records import Cost
 from ..core import checks
 from ..core.draw import Draw
 from ..core.dtypes import FP8
+from ..core.matrix import Matrix, at, load_floats, matrix
 from ..core.numerics import cast
 from ..core.operator import Binding, Operator
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
-from ..core.streaming import Stream, grid, streaming_variant
+from ..core.streaming import Stream, streaming_variant
 from ..core.tolerance import bits, exact
 from ..formats.fp8 import FP8_MAX
-from ..formats.ue8m0 import exponent_pointers, power_of_two, ue8m0
+from ..formats.scaling import DEFAULT_EPS, by_power_of_two, row_amax
+from ..formats.ue8m0 import exponent_pointers
 from . import group_spec
-from .arithmetic import DEFAULT_EPS, load_floats
 from .group_kernel import GroupArgs, GroupQuant
 from .rules import count_words
 
@@ -51,35 +52,23 @@ class ScatterArgs(NamedTuple):
 @triton.jit
 def _places(routing: tl.tuple, choices: tl.tensor, TOPK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The expert and the row of some of a token's choices, and whether they are routed."""
-    destinations_ptr, stride_dc, ids_ptr, stride_ic, m_max = routing
-    destinations = tl.load(destinations_ptr + choices * stride_dc, choices < TOPK, other=-1)
-    ids = tl.load(ids_ptr + choices * stride_ic, choices < TOPK, other=-1)
+    destinations_of, ids_of, token, m_max = routing
+    destinations = tl.load(at(destinations_of, 0, token, choices), choices < TOPK, other=-1)
+    ids = tl.load(at(ids_of, 0, token, choices), choices < TOPK, other=-1)
     experts = (destinations // m_max).to(tl.int64)
     return experts, destinations - experts * m_max, (destinations >= 0) & (ids >= 0)
 
 
-@triton.jit(do_not_specialize=["tiles", "m_max", "stride_se", "stride_sg", "stride_sm", "stride_dc", "stride_ic"])
+@triton.jit(do_not_specialize=["tiles", "m_max"])
 def _quantize_and_scatter(
-    x_ptr: tl.tensor,
-    q_ptr: tl.tensor,
-    s_ptr: tl.tensor,
-    destinations_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
+    values: Matrix,
+    q: Matrix,
+    scales: Matrix,
+    destinations: Matrix,
+    ids: Matrix,
     tiles: tl.tensor,
     m_max: tl.tensor,
     groups: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_xk: tl.tensor,
-    stride_qe: tl.tensor,
-    stride_qm: tl.tensor,
-    stride_qk: tl.tensor,
-    stride_se: tl.tensor,
-    stride_sg: tl.tensor,
-    stride_sm: tl.tensor,
-    stride_dm: tl.tensor,
-    stride_dc: tl.tensor,
-    stride_im: tl.tensor,
-    stride_ic: tl.tensor,
     GROUP: tl.constexpr,
     TOPK: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -99,25 +88,22 @@ def _quantize_and_scatter(
         offs_g = tile % column_tiles * BLOCK_G + tl.arange(0, BLOCK_G)
         offs_k = offs_g.to(tl.int64)[:, None] * GROUP + lanes
         mask = (offs_g < groups)[:, None] & (lanes < GROUP)
-        x = load_floats(x_ptr + token * stride_xm + offs_k * stride_xk, mask, EVICT)
-        routing = (destinations_ptr + token * stride_dm, stride_dc, ids_ptr + token * stride_im, stride_ic, m_max)
+        x = load_floats(values, 0, token, offs_k, mask, EVICT)
+        routing = destinations, ids, token, m_max
         experts, rows, routed = _places(routing, choices, TOPK)
 
-        exponent = ue8m0(tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), DEFAULT_EPS), FP8_MAX))
-        codes = cast(x * power_of_two(254 - exponent)[:, None], tl.float8e4nv)
+        y, exponent = by_power_of_two(x, tl.div_rn(row_amax(x, DEFAULT_EPS), FP8_MAX))
+        codes = cast(y, tl.float8e4nv)
         # Rows that stream past L2 reach memory faster one copy after another. Few rows are done sooner in one store.
         if EVICT == "evict_first":
             for choice in tl.static_range(TOPK):
                 expert, row, is_routed = _places(routing, tl.full((1, 1), choice, tl.int64), TOPK)
-                q_row = q_ptr + expert * stride_qe + row * stride_qm
-                tl.store(q_row + offs_k * stride_qk, codes, mask & is_routed, eviction_policy=EVICT)
+                tl.store(at(q, expert, row, offs_k), codes, mask & is_routed, eviction_policy=EVICT)
         else:
-            q_rows = q_ptr + experts * stride_qe + rows * stride_qm
-            pointers = q_rows[:, None, None] + (offs_k * stride_qk)[None, :, :]
+            pointers = at(q, experts[:, None, None], rows[:, None, None], offs_k[None, :, :])
             tl.store(pointers, codes[None, :, :], routed[:, None, None] & mask[None, :, :])
-        s_rows = experts * stride_se + rows * stride_sm
         tl.store(
-            exponent_pointers(s_ptr, s_rows[:, None], offs_g[None, :], stride_sg),
+            exponent_pointers(scales, experts[:, None], rows[:, None], offs_g[None, :]),
             exponent.to(tl.uint8)[None, :],
             routed[:, None] & (offs_g < groups)[None, :],
         )
@@ -134,20 +120,18 @@ def _plan(plan: Plan, problem: QuantScatter, args: ScatterArgs, config: Config) 
     stream = _stream(problem)
     width = stream.tile(config).columns
     tiles = problem.m * triton.cdiv(stream.columns, width)
-    plan.launch(
+    stream.launch(
+        plan,
         _quantize_and_scatter,
-        grid(tiles, config, plan.device),
-        *args,
         tiles,
-        args.q.shape[1],
-        problem.k // problem.group,
-        *(stride for tensor in args for stride in tensor.stride()),
+        config,
+        *(matrix(args.x), matrix(args.q), *(matrix(each, varying=True) for each in (args.s.mT, *args[3:]))),
+        *(tiles, args.q.shape[1], problem.k // problem.group),
         GROUP=problem.group,
         TOPK=problem.topk,
         BLOCK_C=triton.next_power_of_2(problem.topk),
         BLOCK_G=width // stream.unit,
         BLOCK_K=stream.unit,
-        **stream.keywords(config),
     )
 
 
@@ -201,7 +185,7 @@ QUANT_SCATTER = declare(
         incidental=("experts",),
         check_problem=_check_problem,
         min_arch=lambda problem: 89,
-        variants=(streaming_variant("tiled", _quantize_and_scatter, _plan, _stream),),
+        variants=(streaming_variant("tiled", _plan, _stream),),
         make_args=_make_args,
         reference=lambda problem, args: _prepare_torch(problem, args)(),
         outputs=lambda problem: {"q": exact, "s": exact},

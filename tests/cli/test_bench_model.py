@@ -49,9 +49,9 @@ def test_each_step_is_set_against_the_engines_fastest_arm(tilefit, toy, monkeypa
     assert enabled == {"stock": "0", "humming": "0", "tilefit": "packed"}
     assert notes["tilefit"]["env"]["TILEFIT_DB"] == str(database)
     assert {note["config"]["num_hidden_layers"] for note in notes.values()} == {2}
-    with Store(database) as store:
-        (run,) = store.runs()
-        assert (run.id, run.versions["vllm"], len(store.benchmarks())) == (first["run_id"], "1.2.3", 12)
+    store = Store(database)
+    (run,) = store.runs()
+    assert (run.id, run.versions["vllm"], len(store.benchmarks())) == (first["run_id"], "1.2.3", 12)
 
 
 @pytest.mark.slow
@@ -92,8 +92,7 @@ def test_a_failure_is_one_message_and_stores_nothing(tilefit, toy, monkeypatch, 
     printed = tilefit(f"{BENCH} {options}", code=1)
     assert message in printed.err.splitlines()[-1]
     assert "NaN" not in printed.out
-    with Store(database) as store:
-        assert store.benchmarks() == []
+    assert Store(database).benchmarks() == []
 
 
 def test_a_backend_that_computes_something_else_sets_no_time_to_beat(tilefit, toy, monkeypatch):

@@ -79,7 +79,8 @@ def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, ship
         found = rows(page)
         assert {row[0] for row in found} == {op}
         page.click("tbody tr")
-        expect(page.locator("h2")).to_contain_text(f"{op} {found[0][1]}: runs in {found[0][3]} µs")
+        expect(page.locator("h2")).to_contain_text(f"{op} {found[0][1]}: runs in")
+        assert ["tilefit", found[0][3].removeprefix("† "), "–"] in rows(card(page, "The latest benchmark"))
         page.click("summary")
         page.fill("details input", op)
         assert {row[0] for row in rows(page.locator("details"))} == {op}

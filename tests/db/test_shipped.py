@@ -16,8 +16,7 @@ SHIP = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "ship.py"))
 
 @pytest.fixture(scope="module")
 def races():
-    with Store(SHIPPED, read_only=True) as store:
-        return store.races()
+    return Store(SHIPPED, read_only=True).races()
 
 
 def test_it_is_small():

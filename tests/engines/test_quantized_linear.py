@@ -1,4 +1,4 @@
-"""The operators that quantize and multiply in one call, and the compiler pass that gives them the SiLU."""
+"""The operators that quantize and multiply in one call, and the pass that gives them the SiLU or the norm."""
 
 from unittest import mock
 
@@ -6,10 +6,13 @@ import pytest
 import torch
 from engine_layers import checkpoints
 from engine_layers.checkpoints import K, N, error, tokens
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilefit import kernels
-from tilefit.engines import direct_calls, silu_fusion
-from tilefit.engines.quantized_linear import blockwise_linear, per_token_linear
+from tilefit.engines import direct_calls, fusion, silu_fusion
+from tilefit.engines.norm_fusion import NormOps
+from tilefit.engines.quantized_linear import blockwise_linear, normed_per_token_linear, per_token_linear
 
 pytestmark = pytest.mark.kernel
 
@@ -49,24 +52,49 @@ def test_one_call_is_recorded_as_the_two_that_it_makes(device, kind, ops):
     assert {each["op"] for each in recording.problems} == set(ops)
 
 
+@torch.library.custom_op("tilefit_tests::add_norm", mutates_args=())
+def add_norm(x: Tensor, residual: Tensor, gains: Tensor, eps: float, width: int | None = None) -> tuple[Tensor, Tensor]:
+    """Stands in for an engine's operator."""
+    total = x.float() + residual.float()
+    return (total / (total[..., :width].square().mean(-1, True) + eps).sqrt() * gains).to(x.dtype), total.to(x.dtype)
+
+
+add_norm.register_fake(lambda x, *others: (torch.empty_like(x), torch.empty_like(x)))
+
+
+@torch.library.custom_op("tilefit_tests::norm", mutates_args=())
+def norm(x: Tensor, gains: Tensor, eps: float) -> Tensor:
+    return add_norm(x, torch.zeros_like(x), gains, eps)[0]
+
+
+norm.register_fake(lambda x, *others: torch.empty_like(x))
+
+
+def fuse(graph):
+    fusion.fuse(graph, NormOps(torch.ops.tilefit_tests.norm.default, torch.ops.tilefit_tests.add_norm.default))
+
+
 def compiled_with_fusion(function, *inputs):
-    """The results, and whether each quantizer that ran was a fused one."""
+    """The results, and whether each quantizer that ran was a fused one, or else the norm's."""
     silu_fusion.patterns()
     torch._dynamo.reset()
-    options = {"post_grad_custom_post_pass": silu_fusion.patterns().apply, "fx_graph_cache": False}
+    options = {"post_grad_custom_post_pass": fuse, "fx_graph_cache": False}
     compiled = torch.compile(function, fullgraph=True, options=options)
     torch._dynamo.mark_dynamic(inputs[0], inputs[0].dim() - 2)
     with kernels.record() as recording, torch.no_grad():
         results = [compiled(x) for x in inputs]
-    return results, {each["problem"]["fused"] for each in recording.problems if "fused" in each["problem"]}
+    quantizers = [each for each in recording.problems if "quant" in each["op"]]
+    return results, {each["problem"].get("fused", "norm") for each in quantizers}
 
 
 @pytest.mark.filterwarnings("ignore:dynamo_pgo")
-@pytest.mark.parametrize(("kind", "leading"), [("block", ()), ("channel", (1,)), ("bias", ())])
+@pytest.mark.parametrize(("kind", "leading"), [("block", ()), ("channel", (1,)), ("bias", (1,))])
 def test_the_silu_before_a_layer_moves_into_its_quantizer(device, kind, leading):
     layer, reference = layer_of(kind, device)
     inputs = [torch.randn(*leading, rows, 2 * K).bfloat16() for rows in (5, 3)]
-    results, fused = compiled_with_fusion(lambda x: layer(silu_and_mul(x), False), *(x.to(device) for x in inputs))
+    merged = (lambda y: y.view(-1, K)) if kind == "channel" else lambda y: y
+    on_device = (x.to(device) for x in inputs)
+    results, fused = compiled_with_fusion(lambda x: layer(merged(silu_and_mul(x)), False), *on_device)
     assert fused == {True}
     for x, result in zip(inputs, results, strict=True):
         assert error(result.cpu(), reference(silu_and_mul(x.float())).view(-1, N)) < QUANTIZATION_ERROR
@@ -82,6 +110,45 @@ def test_halves_in_the_other_order_stay_unfused(device):
     (result,), fused = compiled_with_fusion(lambda x: layer(activation(x), False), x.to(device))
     assert fused == {False}
     assert error(result.cpu(), reference(activation(x.float()))) < QUANTIZATION_ERROR
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
+@pytest.mark.parametrize(("kind", "adds_apart"), [("block", False), ("bias", True)])
+def test_the_norm_before_a_layer_moves_into_its_quantizer(device, kind, adds_apart):
+    (layer, reference), gains = layer_of(kind, device), (torch.rand(K) + 0.5).bfloat16()
+    inputs, on_device = [torch.randn(rows, 2 * K).bfloat16() for rows in (5, 3)], gains.to(device)
+
+    def block(x):
+        if adds_apart:  # As the models of `transformers` do, which also have a batch axis.
+            total = x[None, :, :K].contiguous() + x[None, :, K:].contiguous()
+            normed = norm(total, on_device, 0.5).view(-1, K)
+        else:
+            normed, total = add_norm(x[:, :K], x[:, K:], on_device, 0.5)
+        doubled = 2 * total  # A reader of the sum, ahead of the layer.
+        return layer(normed, False), doubled.view(-1, K)
+
+    with mock.patch.dict(direct_calls.CUSTOM_EXTERN_KERNEL_CODEGEN):
+        direct_calls.call_directly(normed_per_token_linear.name)
+        results, fused = compiled_with_fusion(block, *(x.to(device, copy=True) for x in inputs))
+    assert fused == {"norm"}
+    for x, (result, doubled) in zip(inputs, results, strict=True):
+        normed, total = add_norm(x[:, :K], x[:, K:], gains, 0.5)
+        assert error(result.cpu(), reference(normed)) < QUANTIZATION_ERROR
+        assert torch.equal(doubled.cpu(), 2 * total)
+
+
+@pytest.mark.parametrize("difference", ["a second reader", "fp32 gains", "a narrower variance"])
+def test_a_norm_that_our_kernel_cannot_replace_stays(device, difference):
+    layer, _ = layer_of("block", device)
+
+    def block(x, gains):
+        normed, total = add_norm(x, x, gains, 0.5, 8 if difference == "a narrower variance" else None)
+        return layer(normed, False), normed if difference == "a second reader" else total
+
+    gains = torch.ones(K, device=device, dtype=torch.float32 if difference == "fp32 gains" else torch.bfloat16)
+    graph = make_fx(block, tracing_mode="fake", _allow_non_fake_inputs=True)(tokens(5).to(device), gains).graph
+    fuse(graph)
+    assert "add_norm" in str(graph) and "normed_" not in str(graph)
 
 
 @pytest.mark.filterwarnings("ignore:dynamo_pgo")

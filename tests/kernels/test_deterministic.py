@@ -41,6 +41,12 @@ def gptq(draw, rows, n, k):
     return lambda m: kernels.gptq_gemm(a[:m], weight, zeros, scales, None, True, 4)
 
 
+def fp4(draw, rows, n, k):
+    a, weight = draw.normal((rows, k), BF16), draw.integers((n, k // 2), torch.uint8, 0, 256)
+    scales = draw.integers((n, k // 32), torch.uint8, 120, 124)
+    return lambda m: kernels.fp4_w4a16_gemm(a[:m], weight, scales)
+
+
 def ends_of_two_groups(draw, rows, m):
     return torch.tensor([min(m, rows // 3), m], dtype=torch.int32, device=draw.device)
 
@@ -58,7 +64,7 @@ def grouped_blockwise(draw, rows, n, k):
     )
 
 
-@pytest.mark.parametrize("product", [per_row, blockwise, router, gptq, grouped, grouped_blockwise])
+@pytest.mark.parametrize("product", [per_row, blockwise, router, gptq, fp4, grouped, grouped_blockwise])
 def test_a_row_has_the_same_bits_at_every_batch_size(product, device, monkeypatch):
     monkeypatch.setenv("TILEFIT_DETERMINISTIC", "1")
     # The interpreter's sums are NumPy's, whose order is its own, so it can show only that the mode runs.

@@ -1,12 +1,13 @@
 """Compiles the heuristic configs of every variant that claims an architecture, such as 90. Needs no GPU."""
 
+import re
 import sys
 
 import tilefit.kernels  # noqa: F401
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.program import binaries_of
 from tilefit.kernels.core.registry import KERNELS
-from tilefit.kernels.products.hopper.folded import MOST_SHARED_BYTES
+from tilefit.kernels.products.ring_plans import FOLDED_BYTES
 
 arch = int(sys.argv[1])
 for name, kernel in KERNELS.items():
@@ -23,8 +24,12 @@ for name, kernel in KERNELS.items():
         for problem, knobs in [guesses[-1], guesses[0]] if arch == 89 or variant.architectures else [guesses[-1]]:
             config = {"variant": variant.name, **knobs}
             for binary in binaries_of(kernel, problem, config, card):
-                shared = binary.compile().metadata.shared
+                compiled = binary.compile()
+                shared = compiled.metadata.shared
                 assert shared <= card.shared_memory, f"{config} takes {shared} bytes for {problem} on sm_{arch}"
                 if variant.name == "folded":
-                    assert shared <= MOST_SHARED_BYTES, f"two programs of {config} do not fit an SM for {problem}"
+                    assert shared <= FOLDED_BYTES, f"two programs of {config} do not fit an SM for {problem}"
+                if arch == 90 and compiled.name.endswith(("_fp4", "_int4")):
+                    detour = re.search(r"local_load .* -> tensor<\w+, #ttg.dot_op", compiled.asm["ttgir"])
+                    assert not detour, f"{config} sends unpacked weights through shared memory for {problem}"
         print(name, variant.name, arch)

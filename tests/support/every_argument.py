@@ -124,8 +124,8 @@ def launched_addresses(kernel, problem, chosen, card):
     seen = []
 
     def run(gridX, gridY, gridZ, stream, function, *values):
-        rows, (strided, _), bits = values[4:7]
-        seen.extend(each.data_ptr() - args.x.data_ptr() for each in (rows.base, strided.ptr, bits))
+        rows, strided, _, bits = values[4:8]
+        seen.extend(each - args.x.data_ptr() for each in (rows.base.data_ptr(), strided, bits.data_ptr()))
         seen.extend([rows.block_shape, rows.padding, args.returned_0.abs().sum().item()])
 
     def load(binary, index):

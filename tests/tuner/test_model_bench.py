@@ -54,7 +54,7 @@ def test_overlapping_kernels_are_not_charged_twice_nor_for_an_idle_gpu():
     [
         ("void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<", "attention"),
         ("void deep_gemm::sm90_fp8_gemm_1d2d_impl<", "products"),
-        ("hopper_rows_kernel", "products"),
+        ("tilefit_ring_groups_plain", "products"),
         ("_quantize_rows", "quantization"),
         ("triton_red_fused_add_blockwise_linear_cutlass_scaled_mm_0", "norms, activations"),
         ("void vllm::moe::topkGating<", "routing"),

@@ -3,8 +3,8 @@
 from ...core.device import Device
 from ...core.spec import Config, Variant
 from ...gemm.operands import Shape
-from ...gemm.ring import STEP_BYTES
-from ..hopper.folded import folded_product_kernel, plan_folded
+from ...gemm.ring.stages import STEP_BYTES
+from ..ring_plans import plan_folded
 from .hopper import takes
 from .schedule import ADMITS, Shortlist, overlaps
 
@@ -46,7 +46,6 @@ FOLDED = Variant(
     name="folded",
     knobs=_KNOBS,
     plan=plan_folded,
-    sources=(folded_product_kernel,),
     heuristic=_heuristic,
     valid=_valid,
     promising=_promising,

@@ -6,11 +6,10 @@ from ...core.device import Device
 from ...core.dtypes import FP8
 from ...core.spec import Config, Variant
 from ...formats.fp8 import BLOCK
-from ...gemm.estimate import Tiling, misfit, ranked_tilings, tiling_of
+from ...gemm.dense import split_is_valid
 from ...gemm.operands import Shape
-from ...gemm.schedule import SCHEDULE_KNOBS, split_is_valid
-from ..hopper.kernel import hopper_product_kernel
-from ..hopper.plan import SHARED_BYTES, Budget, plan_hopper
+from ...gemm.tilings import SCHEDULE_KNOBS, Tiling, misfit, ranked_tilings, tiling_of
+from ..ring_plans import SHARED_BYTES, Budget, plan_wide
 from .schedule import ADMITS, Shortlist, overlaps, schedule_shortlist
 
 _STORING = Tiling(64, 128, 1)  # The largest of which two fit an SM, so that one stores while the other loads.
@@ -36,7 +35,7 @@ def _tiles(shape: Shape, promotes: bool) -> list[tuple[int, int]]:
     return small + ([(256, 64), (256, 128)] if promotes else [(128, 256)])
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(16)
 def _tilings(shape: Shape, device: Device) -> list[Tiling]:
     ranked = ranked_tilings(shape, _tiles(shape, shape.promotes(1)), device, 1.4)
     return [each for each in ranked if each[:2] in _tiles(shape, shape.promotes(each.split_k))][:10]
@@ -105,8 +104,7 @@ def _heuristic(shape: Shape, device: Device) -> Config | None:
 HOPPER = Variant(
     name="gluon",
     knobs=_KNOBS,
-    plan=plan_hopper,
-    sources=(hopper_product_kernel,),
+    plan=plan_wide,
     heuristic=_heuristic,
     valid=_valid,
     promising=_promising,

@@ -4,15 +4,15 @@ import functools
 
 from ...core.device import Device
 from ...core.spec import Config, Variant
-from ...gemm.estimate import Tiling, misfit, tiling_of
+from ...gemm.dense import plan_portable
 from ...gemm.operands import Shape
-from ...gemm.portable import plan_portable, product_kernel
 from ...gemm.portable_configs import KNOBS, heuristic, step_of, tilings, valid, warps_of
+from ...gemm.tilings import Tiling, misfit, tiling_of
 from .hopper import HOPPER
 from .schedule import Shortlist, schedule_shortlist
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(16)
 def _searched(shape: Shape, device: Device) -> list[Tiling]:
     # Where Gluon runs, it wins every blockwise product and most others.
     count = 8 if HOPPER.heuristic(shape, device) is None else 1 if shape.segment else 4
@@ -36,7 +36,6 @@ PORTABLE = Variant(
     name="triton",
     knobs=KNOBS,
     plan=plan_portable,
-    sources=(product_kernel,),
     heuristic=heuristic,
     valid=valid,
     promising=_promising,

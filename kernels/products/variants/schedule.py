@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.device import Device
-from ...gemm.estimate import Tiling
 from ...gemm.operands import Shape
+from ...gemm.tilings import Tiling
 
 Shortlist = Mapping[str, Sequence[Any]]
 

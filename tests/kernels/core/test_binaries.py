@@ -60,14 +60,16 @@ def test_a_warmed_binary_is_found_after_an_engine_has_moved_the_cache_and_ptxas(
 
 @pytest.mark.parametrize("metadata", ["{}", '{"na'])
 def test_a_binary_that_is_cut_short_in_tritons_cache_is_compiled_again(monkeypatch, metadata):
+    compiled = mock.Mock()
+
     def compile_or_read(source, target, options):
         if triton.knobs.compilation.always_compile:
-            return "compiled"
+            return compiled
         return SimpleNamespace(metadata=json.loads(metadata), kernel=b"")
 
     monkeypatch.setattr(triton, "compile", compile_or_read)
     monkeypatch.setattr(binaries, "ASTSource", mock.Mock())
     monkeypatch.setattr(binaries.warm_cache, "as_when_warmed", contextlib.nullcontext)
     function = SimpleNamespace(is_gluon=lambda: False, _pack_args=lambda *_: (SimpleNamespace(), {}, {}, {}))
-    assert binaries.Binary(function, 90, (), (), {}).compile() == "compiled"
+    assert binaries.Binary(function, 90, (), (), {}).compile() is compiled
     assert not triton.knobs.compilation.always_compile

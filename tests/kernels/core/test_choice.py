@@ -66,8 +66,7 @@ def launch(device, monkeypatch):
 
 def store(database, device, *configs):
     run = Run(kind="tune", device=identify(device).id, versions={})
-    with Store(database) as opened:
-        opened.add([run, race(identify(device), *configs, run_id=run.id)])
+    Store(database).add([run, race(identify(device), *configs, run_id=run.id)])
 
 
 def test_a_stored_winner_is_launched_after_reload(launch, database, device):

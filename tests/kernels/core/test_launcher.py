@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tilefit.kernels.core import launcher, program
+from tilefit.kernels.core.binaries import Binary
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.hopper import descriptor
 from tilefit.kernels.core.plan import Plan
@@ -44,7 +45,8 @@ def launch(monkeypatch):
 
     compiled = Compiled()
     monkeypatch.setattr(launcher, "load", lambda binary, device_index: compiled)
-    monkeypatch.setattr(launcher.Binary, "of", lambda launch, arch: SimpleNamespace(bound=launch.arguments))
+    types = ("*fp16", "D"), (("constexpr", ("tensordesc",)), None), ("i32", "")
+    monkeypatch.setattr(Binary, "of", lambda launch, arch: Binary(None, arch, types, (), launch.arguments))
     monkeypatch.setattr(launcher.driver, "make_tensordesc_arg", encode)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM, raising=False)
 
@@ -53,7 +55,7 @@ def launch(monkeypatch):
         monkeypatch.setattr(launcher, "_native_launcher", lambda compiled: compiled.run if native else None)
         x, plan = torch.empty(64, 128, dtype=torch.half, device="meta"), Plan(Device("h100", 90, 132))
         function = SimpleNamespace(arg_names=["pointer", "tiles", "count"])
-        plan.launch(function, (6, 3), x[1], descriptor(x[32:], 16, 64), 5, paired=paired)
+        plan.launch(function, (6, 3), x[1], (None, (descriptor(x[32:], 16, 64),)), 5, paired=paired)
         built, planned = program.Program(plan, [x], torch.device("cuda", 0)), weakref.ref(x)
         del x, plan
         gc.collect(1)

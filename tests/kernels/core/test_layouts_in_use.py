@@ -62,7 +62,16 @@ def test_a_reload_plans_few_of_many_layouts_and_no_old_choice_survives(call, pla
     assert planned == [39]
 
 
-def test_a_layout_leaves_little_for_the_garbage_collector(call, planned):
+@pytest.mark.parametrize("op", ["shuffle_rows", pytest.param("int8_scaled_mm", marks=pytest.mark.gpu)])
+def test_a_layout_leaves_little_for_the_garbage_collector(op, call, planned, device):
+    """The interpreter must keep a launch's tuples, which a GPU's launcher flattens. So it gets a kernel without any."""
+    x, sources = torch.ones(4, 64, device=device), torch.zeros(256, dtype=torch.int32, device=device)
+
+    def gather(*sizes):
+        for m in sizes:
+            kernels.shuffle_rows(x, sources[:m], (m, 64))
+
+    call = gather if op == "shuffle_rows" else call
     call(100)
     gc.freeze()  # Only newer objects are then visited and listed.
     try:

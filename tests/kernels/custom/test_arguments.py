@@ -42,7 +42,7 @@ def test_they_compile_for_sm_90_and_reach_the_driver(python, tmp_path):
     report = json.loads(python(every_argument.__file__, tmp_path, TRITON_INTERPRET=None))
     descriptor, *types = report.pop("types")
     assert descriptor.replace(" ", "") == "tensordesc<fp32[1,32]>"
-    assert types == [[["*fp32", "constexpr"], "i32"], "*i32", "constexpr", "*fp32", "i32", "i64", "i64", "u1", "fp32"]
+    assert types == ["*fp32", "i32", "*i32", "*fp32", "i32", "i64", "i64", "u1", "fp32"]
     assert report == {
         "first": 128,
         "shared with workers": True,

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilefit.kernels.core.device import identify
+from tilefit.kernels.core.device import INTERPRETING, identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.fingerprint import fingerprint
 from tilefit.kernels.core.program import Runner
@@ -77,7 +77,7 @@ def load(folder, inner, use, knob=None, passed=None):
         ("nested(x)", {}),
         ("short.double(x)", {}),
         ("helpers_package.inner.double(x)", {}),
-        ("WRAPPED(x)", {}),
+        pytest.param("WRAPPED(x)", {}, marks=pytest.mark.skipif(not INTERPRETING, reason="Triton cannot hash it")),
         ("x * CONSTANT", {}),
         ("x * short.PLAIN", {}),
         ("x * factor()", {}),

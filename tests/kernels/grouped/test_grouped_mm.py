@@ -86,13 +86,14 @@ def test_tuning_loads_are_valid_and_skewed_and_cost_expects_them():
     assert sum(touched) / len(touched) == pytest.approx(touched_experts(64, 128), rel=0.03)
 
 
-@pytest.mark.parametrize(("transposed", "how"), [(False, "tma"), (True, "tma_transposed")])
-def test_weights_in_either_order_go_through_tma(transposed, how):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_in_either_order_go_through_tma(transposed):
     problem, plan = Problem(64, 128, 128), Plan(Device("card", 90, 132))
     args = GROUPED_MM.make_args(problem, Draw("meta"))
     args = args._replace(w=args.w.mT) if transposed else args
     GROUPED_MM.variant("triton").plan(plan, problem, args, GROUPED_MM.heuristics(problem, plan.device)[-1])
-    assert plan.launches[0].arguments["READ_W"] == how
+    weights = plan.launches[0].arguments["product"].weights
+    assert weights.descriptors and weights.TRANSPOSED.value == transposed
 
 
 @pytest.mark.gpu

@@ -237,7 +237,7 @@ def test_8_bit_codes_are_never_set_into_a_bf16_mantissa():
     problem, card = GptqProblem(600, 4096, 4096, bits=8, dtype="bf16"), Device("card", 90, 132)
     args = GPTQ_GEMM.make_args(problem, Draw("meta"))
     plans = [plan_config(GPTQ_GEMM, problem, args, config, card) for config in GPTQ_GEMM.space(problem, card)]
-    assert {plan.launches[0].arguments["SPAN"] for plan in plans} == {1}
+    assert {plan.launches[0].arguments["product"].weights.SPAN.value for plan in plans} == {1}
 
 
 def test_a_qserve_sum_that_could_wrap_is_refused():

@@ -6,7 +6,7 @@ import torch
 from tilefit import kernels
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, draw_operand, draw_scales
+from tilefit.kernels.gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, draw_scales
 
 pytestmark = pytest.mark.kernel
 BF16 = torch.bfloat16
@@ -71,7 +71,7 @@ def test_an_int8_sum_that_could_wrap_is_refused(op):
 )
 def test_group_broadcast(dtype, m, n, k, groups_a, groups_b, device):
     draw = Draw(device)
-    a, b, bias = draw_operand(draw, (m, k), dtype), draw_operand(draw, (n, k), dtype).T, draw.normal((n,), BF16)
+    a, b, bias = draw.normal((m, k), dtype), draw.normal((n, k), dtype).T, draw.normal((n,), BF16)
     scale_a = draw_scales(draw, (-(-m // groups_a[0]), -(-k // groups_a[1])), dtype)
     scale_b = draw_scales(draw, (-(-k // groups_b[0]), -(-n // groups_b[1])), dtype)
     want = (a.double() * spread(scale_a, a.shape, groups_a)) @ (b.double() * spread(scale_b, b.shape, groups_b)) + bias

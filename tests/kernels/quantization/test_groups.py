@@ -14,7 +14,7 @@ from tilefit.kernels import per_token_quant_fp8_ue8m0, sgl_per_token_group_quant
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.core.tolerance import bits, exact
-from tilefit.kernels.quantization.arithmetic import LIMITS
+from tilefit.kernels.formats.scaling import LIMITS
 from tilefit.kernels.quantization.group_spec import SCALE_LAYOUTS, empty_scales, gates_and_ups
 
 pytestmark = pytest.mark.kernel

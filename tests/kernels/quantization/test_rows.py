@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilefit.kernels import override, sgl_per_token_quant_fp8, swiglu_quant
+from tilefit.kernels import add_rms_norm_quant, override, sgl_per_token_quant_fp8, swiglu_quant
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF
 from tilefit.kernels.quantization.per_token import per_token_quant_int8
@@ -118,3 +118,37 @@ def test_swiglu_graph_follows_a_growing_group_list(device):
 def test_swiglu_bad_arguments(width, dtype, kind, message, device):
     with pytest.raises(ValueError, match=message):
         swiglu_quant(torch.ones(2, width, device=device).half(), torch.ones(1, dtype=dtype, device=device), kind)
+
+
+def normed(x, residual, weight, groups=1, dtype=FP8, eps=1e-6):
+    q, s = torch.empty_like(x, dtype=dtype), x.new_empty((len(x), groups), dtype=torch.float32)
+    add_rms_norm_quant(x, residual, weight, eps, q, s)
+    return q.cpu().float(), s.cpu()
+
+
+@settings(max_examples=8)
+@given(
+    rows=st.integers(1, 5),
+    shape=st.sampled_from([(1, 1), (72, 1), (640, 1), (640, 5), (2880, 1)]),
+    dtypes=st.tuples(st.sampled_from(HALF), st.sampled_from([FP8, torch.int8])),
+    size=st.sampled_from([1e-3, 1, 5e3]),
+)
+def test_the_norms_codes_are_the_nearest_and_the_residual_gets_the_sum(rows, shape, dtypes, size, device):
+    (k, groups), (dtype, quant), draw = shape, dtypes, Draw(device)
+    x, residual, weight = draw.normal((rows, k), dtype) * size, draw.normal((rows, k), dtype), draw.normal((k,), dtype)
+    total = x.cpu().double() + residual.cpu().double()
+    q, s = normed(x, residual, weight, groups, quant, eps=0.01)
+    assert torch.equal(residual.cpu(), total.float().to(dtype))
+    y = (total * weight.cpu() / (total.square().mean(1, True) + 0.01).sqrt()).view(rows, groups, -1)
+    assert torch.allclose(s.double(), y.abs().amax(2) / (448 if quant == FP8 else 127), rtol=1e-5, atol=0)
+    y = (y / s[..., None]).flatten(1)
+    half_step = torch.exp2(y.abs().log2().floor().clamp(min=-6) - 4) if quant == FP8 else 0.5
+    assert ((q - y).abs() <= half_step * (1 + 1e-3)).all()
+
+
+def test_the_norm_takes_a_row_of_zeros_and_names_scales_that_fit_no_group(device):
+    x, weight = torch.zeros(1, 256, dtype=torch.bfloat16, device=device), torch.ones(256, device=device).bfloat16()
+    q, s = normed(x, x.clone(), weight, groups=2)
+    assert not q.any() and not s.any()
+    with pytest.raises(ValueError, match=r"output_s must have 1 column or H / 128, got shape \[1, 4\]"):
+        normed(x, x.clone(), weight, groups=4)

@@ -3,8 +3,8 @@ import torch
 from calls import Call
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.gemm.operands import ROUNDED_ONCE, UNROUNDED
-from tilefit.kernels.grouped import blockwise, layer
-from tilefit.kernels.grouped.inputs import draw_counts, draw_ends, draw_values
+from tilefit.kernels.grouped import blockwise, layer, layer_4bit
+from tilefit.kernels.grouped.inputs import draw_counts, draw_ends
 
 BF16 = torch.bfloat16
 
@@ -39,8 +39,8 @@ def batched(draw, rows):
 
 def npu_int8(draw, rows):
     return {
-        "x": [draw_values(draw, (rows, 80), torch.int8)],
-        "weight": [draw_values(draw, (3, 80, 48), torch.int8)],
+        "x": [draw.normal((rows, 80), torch.int8)],
+        "weight": [draw.normal((3, 80, 48), torch.int8)],
         "bias": [draw.integers((3, 48), torch.int32, -9999, 9999)],
         "scale": [draw.uniform((3, 48), BF16, 1e-5, 3e-5)],
         "per_token_scale": [draw.uniform((rows,), torch.float32, 0.5, 1.5)],
@@ -94,6 +94,23 @@ def experts_mapped(draw, rows):
     return experts(draw, rows, "none", 24) | {"expert_map": expert_map, "out": draw.empty((rows, 48), BF16).fill_(7)}
 
 
+def arguments_4bit(problem, args):
+    """The keywords of `fused_experts` for what `layer_4bit.make_args` gave."""
+    given = {name: each for name, each in args._asdict().items() if torch.is_tensor(each) and name not in ("x", "out")}
+    options = {f"use_{problem.quant}_w4a16": True, "activation": problem.activation}
+    return {
+        "hidden_states": args.x,
+        **given,
+        **options,
+        "block_shape": [0, problem.group] if problem.quant == "int4" else None,
+    }
+
+
+def experts_int4(draw, rows):
+    problem = layer_4bit.Problem(rows, 32, 32, 2, 1, "int4", zeros=True, activation="swigluoai", bias=True)
+    return arguments_4bit(problem, layer_4bit.make_args(problem, draw)) | {"gemm1_clamp_limit": 1.5}
+
+
 CALLS = [
     Call("grouped_mm", "rows", by_rows, tolerances=(ROUNDED_ONCE,)),
     Call("grouped_mm", "depth", by_depth, tolerances=(UNROUNDED,)),
@@ -105,4 +122,5 @@ CALLS = [
     Call("grouped_fp8_blockwise_mm", "masked", fp8_masked, ("out",), (ROUNDED_ONCE,)),
     Call("fused_experts", "blockwise", experts_blockwise, tolerances=(layer.TOLERANCES["fp8-block"],)),
     Call("fused_experts", "mapped", experts_mapped, ("out",), (layer.TOLERANCES["none"],)),
+    Call("fused_experts", "int4", experts_int4, tolerances=(layer_4bit.TOLERANCE,)),
 ]

@@ -3,6 +3,7 @@ import torch
 from calls import Call
 from tilefit.kernels.core.tolerance import exact
 from tilefit.kernels.packed.awq import AWQ_DEQUANTIZE, AwqProblem
+from tilefit.kernels.packed.fp4 import FP4_GEMM, Fp4Problem
 from tilefit.kernels.packed.gptq import GPTQ_GEMM, GptqProblem
 from tilefit.kernels.packed.qserve import QSERVE_GEMM, QServeProblem
 from tilefit.kernels.packed.shuffle import GPTQ_SHUFFLE, ShuffleProblem
@@ -32,6 +33,16 @@ def gptq(label, **fields):
     return Call(op, label, make, tolerances=(GPTQ_GEMM.outputs(problem)["out"],))
 
 
+def fp4(quant):
+    problem = Fp4Problem(0, 40, 96, quant, bias=True)
+
+    def make(draw, rows):
+        args = FP4_GEMM.make_args(problem._replace(m=rows), draw)
+        return dict(zip(("a", "weight", "weight_scale", "global_scale", "bias"), args, strict=False))
+
+    return Call("fp4_w4a16_gemm", quant, make, tolerances=(FP4_GEMM.outputs(problem)["out"],))
+
+
 def qserve(per_group, given_out):
     problem = QServeProblem(0, 64, 128, per_group)
 
@@ -52,6 +63,7 @@ CALLS = [
     gptq("permuted", act_order=True),
     gptq("mapped", bits=3, shuffled=False, act_order=True),
     gptq("bf16", dtype="bf16", awq=True),
+    fp4("nvfp4"),
     qserve(per_group=False, given_out=False),
     qserve(per_group=True, given_out=True),
 ]

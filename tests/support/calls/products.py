@@ -2,15 +2,15 @@ import torch
 
 from calls import Call
 from tilefit.kernels.core.dtypes import FP8
-from tilefit.kernels.gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, UNROUNDED, draw_operand, draw_scales
+from tilefit.kernels.gemm.operands import ROUNDED_ONCE, SHORT_ACCUMULATOR, UNROUNDED, draw_scales
 
 BF16 = torch.bfloat16
 
 
 def scaled(dtype):
     return lambda draw, rows: {
-        "mat_a": draw_operand(draw, (rows, 256), dtype),
-        "mat_b": draw_operand(draw, (72, 256), dtype).T,
+        "mat_a": draw.normal((rows, 256), dtype),
+        "mat_b": draw.normal((72, 256), dtype).T,
         "scales_a": draw_scales(draw, (rows, 1), dtype),
         "scales_b": draw_scales(draw, (72, 1), dtype),
         "out_dtype": BF16,
@@ -30,8 +30,8 @@ def blockwise(draw, rows):
 
 def broadcast(dtype, scale_a, scale_b):
     return lambda draw, rows: {
-        "a": draw_operand(draw, (rows, 192), dtype),
-        "b": draw_operand(draw, (48, 192), dtype).T,
+        "a": draw.normal((rows, 192), dtype),
+        "b": draw.normal((48, 192), dtype).T,
         "scale_a": draw_scales(draw, scale_a(rows), dtype),
         "scale_b": draw_scales(draw, scale_b, dtype),
         "out_dtype": BF16,

@@ -5,7 +5,7 @@ import torch
 from calls import Call
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.core.tolerance import Close, Codes, bits, exact
-from tilefit.kernels.quantization.arithmetic import LIMITS
+from tilefit.kernels.formats.scaling import LIMITS
 from tilefit.kernels.quantization.group_spec import empty_scales, gates_and_ups
 
 
@@ -36,6 +36,17 @@ def per_token(draw, rows):
         "input": draw.normal((rows, 256), torch.float16),
         "output_q": marked(draw.empty((rows, 256), FP8)),
         "output_s": marked(draw.empty((rows, 1), torch.float32)),
+    }
+
+
+def normed(draw, rows):
+    return {
+        "input": draw.normal((rows, 256), torch.bfloat16),
+        "residual": draw.normal((rows, 256), torch.bfloat16),
+        "weight": draw.uniform((256,), torch.bfloat16, 0.5, 1.5),
+        "eps": 1e-5,
+        "output_q": marked(draw.empty((rows, 256), FP8)),
+        "output_s": marked(draw.empty((rows, 2), torch.float32)),
     }
 
 
@@ -80,6 +91,13 @@ CALLS = [
             (exact, exact),
         )
         for label, options in GROUP_OPTIONS.items()
+    ),
+    Call(
+        "add_rms_norm_quant",
+        "groups",
+        normed,
+        ("residual", "output_q", "output_s"),
+        (exact, Codes(0.005), Close(1e-5, 1e-5)),
     ),
     Call("sgl_per_token_quant_fp8", "fp16", per_token, ("output_q", "output_s"), (exact, exact)),
     Call(

@@ -128,11 +128,18 @@ def _fused_activation_as_on_a_gpu():
     return mock.patch.dict(fused_act_quant._FUSED_ACT_QUANT, {(SiluAndMul, kFp8Dynamic128Sym): fused})
 
 
-def _ungated_experts_as_on_a_gpu():
+@contextlib.contextmanager
+def _experts_as_on_a_gpu():
+    """There they may be ungated, and are one operator that the compiler does not look into."""
     from vllm.model_executor.layers.fused_moe import config
+    from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
-    platform = mock.Mock(wraps=config.current_platform, is_cuda_alike=lambda: True)
-    return mock.patch.object(config, "current_platform", platform)
+    platform = mock.Mock(wraps=config.current_platform, is_cuda_alike=lambda: True, is_cpu=lambda: False)
+    with (
+        mock.patch.object(config, "current_platform", platform),
+        mock.patch.object(moe_runner, "current_platform", platform),
+    ):
+        yield
 
 
 def _pass_over_its_own_experts(model):
@@ -146,41 +153,65 @@ def _pass_over_its_own_experts(model):
             module.forward_modular = lambda x, **routing: torch.zeros_like(x)
 
 
-def _with_our_pass(mlp):
+def _with_our_pass(model, config):
     """Traced as Inductor traces it, but run without generating code."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._inductor.decomposition import select_decomp_table
+    from vllm.compilation.passes.inductor_pass import pass_context
+    from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
+    from vllm.config.utils import Range
 
-    from tilefit.engines.vllm_plugin import SiluFusionPass
+    from tilefit.engines.vllm_plugin import FusionPass
 
-    fuse = SiluFusionPass()
+    fuse = FusionPass(config)
 
     def compiler(module, inputs):
         fuse(module.graph)
         module.recompile()
         return module
 
+    def backend(module, inputs):
+        with pass_context(Range(1, 8192)):
+            VllmIRInplaceFunctionalizationPass(config)(module.graph)
+        module.recompile()
+        return aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())(module, inputs)
+
     torch._dynamo.reset()
-    backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
-    return torch.compile(mlp, backend=backend, fullgraph=True, dynamic=False)
+    return torch.compile(model, backend=backend, fullgraph=True)
+
+
+@contextlib.contextmanager
+def _without_attention():
+    """It needs a server's cache. What is left of latent attention is `kv_b_proj`, which prefill runs inside it."""
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
+
+    def latent(self, query, compressed, *others, output_shape, **options):
+        return query.new_ones(output_shape) + query.sum() + self.kv_b_proj(compressed)[0].sum()
+
+    with (
+        mock.patch.object(Attention, "forward", lambda self, query, *others: query.flatten(1) + 1),
+        mock.patch.object(MLAAttention, "forward", latent),
+    ):
+        yield
 
 
 def run_model(folder, batch_sizes):
-    """Builds the model of a config.json, without weights, and runs its layers."""
+    """Builds the model of a config.json, without weights, and runs it."""
+    from vllm import ir
     from vllm.config import set_current_vllm_config
     from vllm.forward_context import set_forward_context
-    from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     config = _engine_config(folder)
-    settings = config.model_config
-    with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), torch.no_grad():
-        with set_default_torch_dtype(settings.dtype), _ungated_experts_as_on_a_gpu():
+    with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), _without_attention(), torch.no_grad():
+        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu():
             model = initialize_model(config)
             _pass_over_its_own_experts(model)
-            models.finish_loading(model)
+            # On such CPUs, vLLM would repack small weights with an extension that its CUDA build lacks.
+            with mock.patch.multiple(torch.cpu, _is_amx_tile_supported=bool, _is_avx512_bf16_supported=bool):
+                models.finish_loading(model)
+        compiled = _with_our_pass(model, config)
         for tokens in batch_sizes:
-            x = torch.ones(tokens, settings.get_hidden_size(), dtype=settings.dtype)
-            with set_forward_context(None, config, num_tokens=tokens):
-                models.run_layers(model, LinearBase, x, _with_our_pass)
+            with set_forward_context(None, config, num_tokens=tokens), ir.enable_torch_wrap(True):
+                compiled(torch.zeros(tokens, dtype=torch.int64), torch.zeros(tokens, dtype=torch.int64))

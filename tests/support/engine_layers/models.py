@@ -103,13 +103,15 @@ MODELS = {
     "deepseek-v3": _model("deepseek_v3", "DeepseekV3", _BLOCK, **_LATENT, **_DEEPSEEK_EXPERTS),
     "glm4-moe": _model("glm4_moe", "Glm4Moe", _CHANNEL, **_DEEPSEEK_EXPERTS | {"n_routed_experts": 64}),
 }
-# `--engine sglang` refuses these layouts.
+# `--engine sglang` refuses these layouts, or they show only what our compiler pass leaves.
 ONLY_VLLM = {
     "nemotron-block": _model("nemotron_h", "NemotronH", _BLOCK, **_NEMOTRON),
     "nemotron-latent": _model("nemotron_h", "NemotronH", _CHANNEL, **_NEMOTRON, moe_latent_size=256),
     "nemotron-mixed": _model("nemotron_h", "NemotronH", _MIXED, **_NEMOTRON),
     "gemma4-moe": _model("gemma4_text", "Gemma4", _BLOCK, **_GEMMA, **_GEMMA_EXPERTS),
     "gemma4-small": _model("gemma4_text", "Gemma4", _CHANNEL, **_GEMMA | _GEMMA_SMALL),
+    "phi3-channel": _model("phi3", "Phi3", _CHANNEL, head_dim=64, pad_token_id=0),
+    "olmo2-channel": _model("olmo2", "Olmo2", _CHANNEL),
     "gpt-oss": _model("gpt_oss", "GptOss", _CHANNEL | {"ignore": ["lm_head", "re:.*mlp.*"]}, **_GPT_OSS),
 }
 
@@ -122,7 +124,7 @@ def finish_loading(model):
             method.process_weights_after_loading(module)
 
 
-def run_layers(model, linear_class, x, compiled=lambda mlp: mlp):
+def run_layers(model, linear_class, x):
     """Runs each MLP or MoE block whole, and each other linear layer alone, since attention needs a server."""
     done = set()
     for name, module in model.named_modules():
@@ -130,7 +132,7 @@ def run_layers(model, linear_class, x, compiled=lambda mlp: mlp):
             continue
         is_mixer = name.endswith(".mixer") and (hasattr(module, "up_proj") or hasattr(module, "experts"))
         if is_mixer or name.endswith((".mlp", ".feed_forward", ".block_sparse_moe")):
-            (module if hasattr(module, "experts") else compiled(module))(x.clone())
+            module(x.clone())
             done.update(module.modules())
         elif isinstance(module, linear_class) and not name.endswith(".conv1d"):  # Mamba keeps a convolution in one.
             module(x.new_ones(len(x), module.input_size))

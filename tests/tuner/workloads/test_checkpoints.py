@@ -69,6 +69,8 @@ def ops(jobs):
         (CHANNEL | {"quant_method": "compressed_tensors"}, "fp8_scaled_mm"),
         ({"quant_method": "w8a8_int8"}, "int8_scaled_mm"),
         ({"quant_method": "w8a8_fp8"}, "fp8_scaled_mm"),
+        (compressed(MXFP4=["Linear"]), "fp4_w4a16_gemm"),
+        (MODELOPT | {"quant_algo": "NVFP4"}, "fp4_w4a16_gemm"),
         (GPTQ | {"checkpoint_format": "gptq_v2"}, "gptq_gemm"),
         (AWQ | {"quant_method": "awq_marlin"}, "awq_gemm"),
     ],
@@ -79,11 +81,41 @@ def test_formats(listed, quantization, op):
 
 
 @pytest.mark.parametrize(
+    ("quantization", "expected"),
+    [
+        ({"quant_method": "mxfp4"}, ("mxfp4", 32, False)),
+        (compressed(NVFP4=["Linear"]), ("nvfp4", 32, False)),
+        (INT4, ("int4", 128, False)),
+        (compressed(own={"weights": {"num_bits": 4, "group_size": 32, "symmetric": False}}), ("int4", 32, True)),
+        (AWQ, ("int4", 128, True)),
+        (GPTQ | {"group_size": 64, "sym": False}, ("int4", 64, True)),
+        (GPTQ | {"desc_act": True}, None),
+        (GPTQ | {"group_size": -1}, None),
+        (GPTQ | {"bits": 8}, None),
+    ],
+)
+def test_which_4bit_experts_are_one_call(listed, quantization, expected):
+    jobs = listed(SPARSE, quantization)
+    fused = [job.problem for job in jobs if "experts" in job.op]
+    assert [(each.quant, each.group, each.zeros) for each in fused] == ([expected] if expected else [])
+    assert all((each.n, each.k, each.experts, each.topk) == (768, 2048, 128, 8) for each in fused)
+    assert products(jobs).get((2048, 768), 0) == (0 if expected else 12 * 8)
+
+
+def test_a_ranks_share_of_fp4_experts_is_padded(listed):
+    wide = SPARSE | {"moe_intermediate_size": 2880}
+    assert [job.problem.n for job in listed(wide, quant="mxfp4", tp=8) if "experts" in job.op] == [384]
+    assert [job.problem.n for job in listed(wide, quant="nvfp4", tp=4) if "experts" in job.op] == [736]
+    with pytest.raises(ValueError, match="moe_intermediate_size leaves a rank 360 inputs"):
+        listed(wide, quant="nvfp4", tp=8)
+
+
+@pytest.mark.parametrize(
     ("quantization", "engine", "message"),
     [
         (compressed(W4A8=["Linear"]), None, "config_groups.W4A8 is not one of the presets"),
-        (compressed(NVFP4=["Linear"]), None, "quantization_config gives only NVFP4"),
-        ({"quant_method": "mxfp4"}, None, "quantization_config gives only MXFP4"),
+        (compressed(MXFP8=["Linear"]), None, "quantization_config gives only MXFP8"),
+        (compressed(NVFP4=["Linear"]), "vllm", "launches nothing, and leaves to the engine: nvfp4 linear layers"),
         (FP8 | {"store_dtype": "mxfp4"}, None, "store_dtype is 'mxfp4'"),
         (GPTQ | {"is_marlin_format": True}, None, "is_marlin_format is True"),
         (GPTQ | {"format": "marlin"}, None, "format is 'marlin'"),
@@ -290,7 +322,7 @@ def test_a_format_in_a_file_of_its_own(tmp_path, hub, name, content, op):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("hf_quant_config.json", json.dumps(modelopt_file("NVFP4")), "gives only NVFP4"),
+        ("hf_quant_config.json", json.dumps(modelopt_file("MXFP8")), "gives only MXFP8"),
         ("hf_quant_config.json", json.dumps(modelopt_file("W4A8_AWQ")), "quantization.quant_algo is 'W4A8_AWQ'"),
         ("hf_quant_config.json", "{", "it is not valid JSON"),
         ("quantization_config.json", '{"quant_method": "auto-round"}', "quant_method is 'auto-round'"),

@@ -134,20 +134,47 @@ def mixed(**algorithms):
 
 
 def test_mixed_precision_gives_each_module_its_own_format(saved, caplog):
-    formats = mixed(FP8=["0.mixer.out_proj"], FP8_PB_WO=["2.mixer.up_proj"], NVFP4=["3.mixer.experts.0.up_proj"])
+    formats = mixed(FP8=["0.mixer.out_proj"], FP8_PB_WO=["2.mixer.up_proj"], MXFP8=["3.mixer.experts.0.up_proj"])
     assert products(saved("nemotron_h", quantization_config=formats)) == {
         ("cutlass_scaled_mm", 1024, 2048): 1,
         ("fp8_blockwise_scaled_mm", 2048, 1024): 1,
     }
-    assert "the modules in NVFP4 are left out" in caplog.text
+    assert "the modules in MXFP8 are left out" in caplog.text
 
 
-def test_deepseek_v4s_experts_have_a_format_of_their_own(saved, caplog):
+def test_deepseek_v4s_experts_have_a_format_of_their_own(saved):
     with_experts = products(saved("deepseek_v4"))
     assert with_experts["grouped_fp8_blockwise_mm", 1024, 512] == 4
     dense = {key: count for key, count in with_experts.items() if not key[0].startswith("grouped")}
-    assert products(saved("deepseek_v4", expert_dtype="fp4")) == dense
-    assert "the modules in MXFP4 are left out" in caplog.text
+    in_fp4 = saved("deepseek_v4", expert_dtype="fp4")
+    assert products(in_fp4) == dense
+    assert [(job.problem.quant, job.count) for job in four_bit_experts(in_fp4)] == [("mxfp4", 4)]
+
+
+def four_bit_experts(folder, **options):
+    return [job for job in select(model=folder, batch_sizes=[1], **options) if job.op == "fused_experts_4bit"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "activation"),
+    [
+        ("gpt_oss", {}, "swigluoai"),
+        ("deepseek_v4", {}, "silu"),
+        ("minimax_m3", {}, "swigluoai_uninterleave"),
+        ("nemotron_h", {}, "relu2_no_mul"),
+        ("gemma4", {"enable_moe_block": True}, "gelu_tanh"),
+    ],
+)
+def test_4bit_experts_have_their_familys_activation_and_bias(saved, model_type, fields, activation):
+    (job,) = four_bit_experts(saved(model_type, **fields), quant="nvfp4")
+    assert (job.problem.activation, job.problem.bias) == (activation, model_type == "gpt_oss")
+
+
+def test_fp4_experts_with_an_activation_that_we_lack_run_one_product_each(saved):
+    folder = saved("kimi_linear", hidden_act="situ", quantization_config={"format": "mxfp4-pack-quantized"})
+    assert not four_bit_experts(folder)
+    jobs = select("fp4_w4a16_gemm", model=folder, batch_sizes=[1])
+    assert {(job.problem.n, job.problem.k): job.count for job in jobs} == {(1024, 256): 4 * 2, (256, 512): 4 * 2}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +182,6 @@ def test_deepseek_v4s_experts_have_a_format_of_their_own(saved, caplog):
     [
         ("deepseek_v4", {"expert_dtype": None}, "expert_dtype is missing, and may be fp4 or fp8"),
         ("deepseek_v4", {"compress_ratios": [0, 4, 8, 4]}, "compress_ratios is"),
-        ("kimi_linear", {"quantization_config": {"format": "mxfp4-pack-quantized"}}, "gives only MXFP4"),
         ("nemotron_h", {"hybrid_override_pattern": "M*X"}, "hybrid_override_pattern is"),
         ("nemotron_h", {"layers_block_type": []}, "a block type for each of 1 to"),
         ("nemotron_h", {"layers_block_type": ["mamba", "hybrid"]}, "layers_block_type is"),

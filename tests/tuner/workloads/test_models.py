@@ -186,7 +186,9 @@ def test_experts_in_other_formats(jobs_of):
     int8 = jobs_of(mixtral, tokens=8, quant="int8")
     assert counts(int8, "npu_grouped_matmul", "m n k") == {(16, 28672, 4096): 32, (16, 4096, 14336): 32}
     assert counts(int8, "swiglu_quant", "m k") == {(16, 14336): 32}
-    assert counts(jobs_of(mixtral, tokens=64, quant="awq"), "awq_gemm", "m n k")[16, 28672, 4096] == 32 * 8
+    awq = jobs_of(mixtral, tokens=64, quant="awq")
+    assert counts(awq, "fused_experts_4bit", "m n k") == {(64, 14336, 4096): 32}
+    assert counts(awq, "awq_gemm", "m n k")[16, 28672, 4096] == 0
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -235,7 +237,7 @@ def without(config, key):
         (quantized(LLAMA, quant_method="hqq"), {}, "quantization_config.quant_method is 'hqq'"),
         (quantized(LLAMA, quant_method="fp8", weight_block_size=[64, 64]), {}, "weight_block_size is"),
         (compressed(FP8_CHANNEL, FP8_TOKEN, ignore=["re:("]), {}, "ignore has the bad pattern"),
-        (quantized(LLAMA, quant_algo="NVFP4"), {}, "quantization_config gives only NVFP4"),
+        (quantized(LLAMA, quant_algo="MXFP8"), {}, "quantization_config gives only MXFP8"),
         (compressed(INT8_CHANNEL, INT8_TOKEN | {"symmetric": False}), {}, "input_activations.symmetric is False"),
         (compressed(FP8_CHANNEL | {"num_bits": 4}, FP8_TOKEN), {}, "weights.num_bits is 4"),
         ([LLAMA], {}, "not a model's config.json"),

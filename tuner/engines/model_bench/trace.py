@@ -12,8 +12,7 @@ _PARTS = {
     "norms, activations": r"^triton_(poi|red|per)|rms_?norm|rotary|^void vllm::act_and_mul|elementwise",
     "attention": r"flash|attn|attention|fmha|_mla|reshape_and_cache",
     "routing": r"route_kernel|combine_kernel|topk|moe_align|moe_sum|sort_expert",
-    "products": r"gemm|gemv|nvjet|cutlass|splitk|machete|marlin|humming|fused_moe|product_kernel|gptq_"
-    r"|^(rowwise|hopper_rows|rows|depth|hidden)_kernel",
+    "products": r"gemm|gemv|nvjet|cutlass|splitk|machete|marlin|humming|fused_moe|^tilefit_|^hidden_kernel",
     "quantization": r"quant",
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...parsing.values import located
 from ...workloads.models.checkpoints import Quantization, quantization_of
 from ...workloads.models.engine_rules import rules_of
-from ...workloads.models.families import EXPERT_COUNT_KEYS, SHARED_COUNT_KEYS, TOPK_KEYS, model_type_of
+from ...workloads.models.families import EXPERT_COUNT_KEYS, SHARED_COUNT_KEYS, TOPK_KEYS, known_type_of
 from ...workloads.models.formats import Format
 from ...workloads.models.layouts import parts_of
 from ...workloads.models.layouts.decoder import MAX_LAYERS
@@ -40,19 +40,11 @@ def layers_of(engine: str, model: str | Path, tp: int, ep: int, quant: str | Non
     with located(model):
         config = load_config(model, with_format=quant is None)
         quantization = quantization_of(config, quant, engine)
-        read = _by_layout if _has_known_layout(config) else _by_fields
+        read = _by_layout if known_type_of(config) else _by_fields
         layers = Counter(read(engine, config, quantization, split))
         if not layers:
             raise ValueError(f"it has no routed experts ({', '.join(_COUNT_KEYS)}), and the files are for MoE layers")
         return list(dict.fromkeys(_in_format(engine, *layer, quantization) for layer, _ in layers.most_common()))
-
-
-def _has_known_layout(config: ModelConfig) -> bool:
-    try:
-        model_type_of(config)
-    except ValueError:
-        return False
-    return True
 
 
 def _by_layout(
@@ -143,7 +135,7 @@ def _kernel_format(weights: Format) -> str:
         return "fp8-tensor" if weights.per_tensor else "fp8"
     if weights.kind in ("none", "fp8-block") or (weights.kind == "int8" and not weights.per_tensor):
         return weights.kind
-    if not weights.has_operators:
+    if weights.is_fp4 or not weights.has_operators:
         described = weights.kind.upper()
     elif weights.kind == "qserve":
         described = "QServe's format"
@@ -152,7 +144,7 @@ def _kernel_format(weights: Format) -> str:
     elif weights.act_order or not weights.group:
         described = f"{weights.kind} {'with act-order' if weights.act_order else 'without groups'}"
     elif weights.bits == 4:
-        return "w4a16" if weights.kind == "gptq" and weights.symmetric else "w4a16-zeros"
+        return "w4a16-zeros" if weights.zeros else "w4a16"
     elif weights.bits == 8:
         return "w8a16"
     else:

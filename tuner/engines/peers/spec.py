@@ -45,3 +45,13 @@ class Engine:
 
     def peers_of(self, kernel: Kernel, problem: Problem) -> list[Peer]:
         return [peer for peer in self.peers if peer.kernel == kernel.name and peer.applies(problem)]
+
+
+def writing(out: torch.Tensor, function: Callable[..., object], *arguments: Any) -> Callable[[], Outputs]:
+    """The call of a function that writes `out` instead of returning it."""
+
+    def call() -> torch.Tensor:
+        function(*arguments)
+        return out
+
+    return call

@@ -12,10 +12,11 @@ from ..jobs import Job, merged, require_few
 from .checkpoints import quantization_of
 from .engine_rules import rules_of
 from .layouts import parts_of
-from .lowering import Step, steps_of
+from .lowering import steps_of
 from .parts import Phase, Split
 from .plugin_lowering import NEVER_OURS, plugin_steps
 from .source import load_config
+from .steps import Step
 
 DEFAULT_BATCH_SIZES = tuple(2**power for power in range(14))
 LEAST_PREFILL = 512

@@ -13,9 +13,9 @@ from ...parsing.values import shown
 from .checkpoints import Quantization
 from .families import family_of, model_type_of
 from .formats import Format
-from .lowering import Step, step
 from .parts import SILU, Experts, Linear, Split, Ways
 from .source import ModelConfig
+from .steps import Step, step
 
 _MARLIN_GROUPS = (0, 32, 64, 128)
 
@@ -85,6 +85,12 @@ class Vllm(Rules):
         *("llama", "llama4", "glm", "glm4", "phi3", "smollm3", "ernie4_5", "olmo", "olmo2", "olmo3"),
         *("qwen2", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
     )
+    # Models whose norms our compiler pass leaves: they follow each block, are of another kind, or have fp32 weights.
+    _KEEP_NORM = (
+        *("olmo", "olmo2", "olmo3", "exaone4", "cohere", "cohere2", "phimoe"),
+        *("gemma", "gemma2", "gemma3", "qwen3_next"),
+    )
+    _CHUNK_GATE = "glm", "phi3"  # Our pass knows only a gate that is sliced off.
     _NOT_COMPILED = "deepseek_v32", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe"
 
     def split(self) -> Split:
@@ -102,6 +108,9 @@ class Vllm(Rules):
         # FBGEMM's checkpoints cap their scales, which our quantizer cannot.
         if "products" not in self.families or weights.static or self.quantization.method == "fbgemm_fp8":
             return None
+        if part.after_norm and self._compiles_norm:
+            group, quant = (BLOCK, "fp8") if weights.kind == "fp8-block" else (0, weights.kind)
+            return step("add_rms_norm_quant", k=part.k, group=group, dtype=self.quantization.dtype, quant=quant)
         fused = part.role == "down" and self._compiles_silu
         if weights.kind != "fp8-block":
             return self._rows(part.k, weights, fused)
@@ -113,7 +122,11 @@ class Vllm(Rules):
     def _compiles_silu(self) -> bool:
         """Whether our compiler pass finds a dense MLP's SiLU. A shared expert's is hidden inside the MoE operator."""
         is_silu = self.text.get("hidden_act", "silu") == "silu" and self.family.activation == SILU
-        return is_silu and self.model_type not in self._NOT_COMPILED
+        return is_silu and self.model_type not in self._NOT_COMPILED + self._CHUNK_GATE
+
+    @property
+    def _compiles_norm(self) -> bool:
+        return self.asked.attention.ranks == 1 and self.model_type not in self._NOT_COMPILED + self._KEEP_NORM
 
     def offers_experts(self) -> bool:
         """It runs all of ModelOpt's fp8 experts with per-tensor scales."""

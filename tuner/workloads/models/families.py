@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from ...parsing.values import shown
 from .biases import Biases, biases_of
-from .parts import SILU
+from .parts import SILU, Activation
 from .section import Section
 from .source import ModelConfig
 
@@ -29,7 +29,7 @@ class Family:
     layout: str = "decoder"
     """The module of `layouts` that arranges its layers."""
     attention: Literal["grouped", "latent", "hybrid"] = "grouped"
-    activation: str = SILU
+    activation: Activation = SILU
     """Of its MLPs and experts."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What `transformers` takes for fields that published configs leave out."""
@@ -41,6 +41,7 @@ class Family:
     dense_width: str = "intermediate_size"
     latent: LatentExperts | None = None
     fp32_router: bool = False
+    expert_bias: bool = False
 
     # What the checkpoint calls its modules, which lists of unquantized modules go by.
     self_attn: str = "self_attn"
@@ -63,9 +64,10 @@ class Family:
 
 _FUSED_MLP = "gate_up_proj", "gate_up_proj", "down_proj"
 _CLAMPED = "clamped SwiGLU"
+_GELU = Activation("GELU", "gelu_tanh")
 _LLAMA = Family(defaults={"num_key_value_heads": None})
 _WIDE_HEADS = Family(defaults={"head_dim": 128})
-_GEMMA = Family(activation="GELU", defaults={"head_dim": 256})
+_GEMMA = Family(activation=_GELU, defaults={"head_dim": 256})
 _MIXTRAL = Family(expert_width="intermediate_size", moe="block_sparse_moe", expert_matrix="w1")
 _FINE_GRAINED = Family(expert_width="moe_intermediate_size")
 _QWEN_SHARED = replace(_FINE_GRAINED, shared_width="shared_expert_intermediate_size", shared="shared_expert")
@@ -99,12 +101,17 @@ _GROUPS = {
         moe="feed_forward",
         shared="shared_expert",
     ),
-    "gpt_oss": Family(activation=_CLAMPED, defaults={"attention_bias": True}, expert_width="intermediate_size"),
+    "gpt_oss": Family(
+        activation=Activation(_CLAMPED, "swigluoai"),
+        defaults={"attention_bias": True},
+        expert_width="intermediate_size",
+        expert_bias=True,
+    ),
     "deepseek_v4": replace(
         _FINE_GRAINED,
         layout="deepseek_v4",
         attention="latent",
-        activation=_CLAMPED,
+        activation=Activation(_CLAMPED, "silu"),
         fp32_router=True,
         matrices=("w1", "w3", "w2"),
         moe="ffn",
@@ -113,7 +120,7 @@ _GROUPS = {
     "gemma4": replace(
         _FINE_GRAINED,
         layout="gemma4",
-        activation="GELU",
+        activation=_GELU,
         defaults={"head_dim": 256, "hidden_size_per_layer_input": 256},
         fp32_router=True,
         moe="",
@@ -128,7 +135,7 @@ _GROUPS = {
     "minimax_m3 minimax_m3_vl minimax_m3_sparse": replace(
         _MIXTRAL,
         layout="minimax_m3",
-        activation=_CLAMPED,
+        activation=Activation(_CLAMPED, "swigluoai_uninterleave"),
         defaults={"n_shared_experts": 1},
         dense_width="dense_intermediate_size",
         fp32_router=True,
@@ -136,7 +143,7 @@ _GROUPS = {
     "nemotron_h": replace(
         _FINE_GRAINED,
         layout="nemotron_h",
-        activation="squared ReLU",
+        activation=Activation("squared ReLU", "relu2_no_mul"),
         defaults={"head_dim": 128},
         shared_width="moe_shared_expert_intermediate_size",
         latent=LatentExperts("moe_latent_size", "fc1_latent_proj", "fc2_latent_proj"),
@@ -165,6 +172,13 @@ def model_type_of(config: ModelConfig) -> str:
             f"or list its shapes for --workload instead. The known types are {', '.join(sorted(FAMILIES))}"
         )
     return model_type
+
+
+def known_type_of(config: ModelConfig) -> str | None:
+    try:
+        return model_type_of(config)
+    except ValueError:
+        return None
 
 
 def family_of(config: ModelConfig, engine: str | None = None) -> tuple[Family, Section]:

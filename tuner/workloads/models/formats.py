@@ -19,10 +19,16 @@ class Format(NamedTuple):
     """Whether an 8-bit weight has one scale, rather than one for each output."""
     symmetric: bool = True
     """Whether a GPTQ checkpoint says `sym`."""
+    zeros: bool = False
+    """Whether integer weights have zero points of their own."""
 
     @property
     def has_operators(self) -> bool:
-        return self not in (NVFP4, MXFP4, MXFP8)
+        return self != MXFP8
+
+    @property
+    def is_fp4(self) -> bool:
+        return self in (NVFP4, MXFP4)
 
 
 NONE = Format("none")
@@ -34,8 +40,10 @@ _NAMED = {
     "fp8-block": FP8_BLOCK,
     "fp8-tensor": Format("fp8", per_tensor=True),
     "int8": Format("int8"),
-    "awq": Format("awq", 128, 4),
+    "awq": Format("awq", 128, 4, zeros=True),
     "gptq": Format("gptq", 128, 4),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
     "qserve": Format("qserve", 128, 4),
     "qserve-channel": Format("qserve", 0, 4),
     "none": NONE,

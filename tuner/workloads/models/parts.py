@@ -6,7 +6,18 @@ from ...parsing.values import positive
 from .section import Section
 
 Phase = Literal["decode", "prefill"]
-SILU = "SiLU"
+
+
+class Activation(NamedTuple):
+    title: str
+    in_4bit: str | None
+    """Its name in `fused_experts` with 4-bit weights, if that has it."""
+
+    def __str__(self) -> str:
+        return self.title
+
+
+SILU = Activation("SiLU", "silu")
 
 
 class Ways(NamedTuple):
@@ -62,6 +73,8 @@ class Linear(NamedTuple):
     """Whether engines have a kernel of their own for it even when it is not quantized."""
     role: Literal["down", "shared_down", "indexer_key"] | None = None
     """Marks what engines treat apart: the down projections of an MLP and a shared expert, and an indexer's key."""
+    after_norm: bool = False
+    """Whether it alone reads a norm of the sum that the block before has left."""
     phase: Phase | None = None
     """The only phase that runs it."""
     in_attention: bool = True
@@ -90,8 +103,9 @@ class Experts(NamedTuple):
     field: str
     ranks: int
     """How many share each expert's width."""
-    activation: str
+    activation: Activation
     gated: bool
+    bias: bool
     name: str = "experts"
 
 

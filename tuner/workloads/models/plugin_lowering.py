@@ -7,11 +7,14 @@ from tilefit.engines.layers import takes_4bit
 from tilefit.kernels.core.dtypes import DTYPES
 
 from .engine_rules import Rules
+from .expert_lowering import cuts_a_block
 from .formats import NONE, Format
 from .layouts import parts_of
-from .lowering import Lowered, Step, cuts_a_block, lower, require_whole_groups, step, widths_by_format
+from .linear_lowering import require_whole_groups
+from .lowering import widths_by_format
 from .parts import SILU, Absorption, Experts, LatentCache, Linear, Part, Router, Unlisted
 from .source import ModelConfig
+from .steps import Lowered, Step, lower, step
 
 NEVER_OURS = "attention kernels", "the output layer"
 
@@ -26,6 +29,8 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
             "or leave out --engine"
         )
     layers = parts_of(config, rules.split(), rules.name.lower())
+    if isinstance(first := layers[0][0], Linear):  # No residual comes before it, and only a norm with one is fused.
+        layers[0] = [first._replace(after_norm=False), *layers[0][1:]]
     found = lower(layers, lambda part, layer: _lowered(part, layer, rules))
     if not any(isinstance(each, Step) for each in found):
         left = ", ".join([*map(str, found), *NEVER_OURS])
@@ -54,7 +59,7 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
 
 
 def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
-    if weights == NONE or not weights.has_operators:
+    if weights == NONE or weights.is_fp4 or not weights.has_operators:
         yield f"{_described(weights)} linear layers"
         return
     require_whole_groups(part.k, weights, part.field)

@@ -10,7 +10,7 @@ from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.core.tolerance import bits
 from tilefit.kernels.formats.fp8 import BLOCK
 
-from ..spec import PRODUCT, QUANTIZED_LAYER, Outputs, Packed, Peer
+from ..spec import PRODUCT, QUANTIZED_LAYER, Outputs, Packed, Peer, writing
 from .products import require_deep_gemm
 
 _TALLEST_TILE = 256
@@ -63,12 +63,8 @@ def _deep_gemm(problem: Problem, args: Args, packed: Packed) -> Callable[[], Out
     require_deep_gemm()
     tokens, out = (packed["a"], packed["scales"].mT), packed["out"]
     expected_rows = max(cdiv(problem.m // problem.experts, 16), 1) * 16  # As vLLM's layer estimates them.
-
-    def call() -> torch.Tensor:
-        fp8_m_grouped_gemm_nt_masked(tokens, (args.w, args.scale_w), out, args.sizes, expected_rows)
-        return out[:, : args.out.shape[1]]
-
-    return call
+    live = out[:, : args.out.shape[1]]
+    return writing(live, fp8_m_grouped_gemm_nt_masked, tokens, (args.w, args.scale_w), out, args.sizes, expected_rows)
 
 
 def _live_rows(got: torch.Tensor, want: torch.Tensor) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.formats.fp8 import BLOCK
 
-from ..spec import Outputs, Packed, Peer
+from ..spec import Outputs, Packed, Peer, writing
 
 _FUSED_A_SHAPE = 2112, 7168
 _FEW_ROWS = 16
@@ -56,22 +56,13 @@ def _deep_gemm(problem: Problem, args: Args, packed: Packed) -> Callable[[], Out
     from vllm.utils.deep_gemm import fp8_gemm_nt
 
     require_deep_gemm()
-
-    def call() -> torch.Tensor:
-        fp8_gemm_nt((args.a, args.scale_a), (args.b, args.scale_b), args.out)
-        return args.out
-
-    return call
+    return writing(args.out, fp8_gemm_nt, (args.a, args.scale_a), (args.b, args.scale_b), args.out)
 
 
 def _fused_a(problem: Problem, args: Args, packed: Packed) -> Callable[[], Outputs]:
     from vllm._custom_ops import dsv3_fused_a_gemm
 
-    def call() -> torch.Tensor:
-        dsv3_fused_a_gemm(args.out, args.a, args.b.T)
-        return args.out
-
-    return call
+    return writing(args.out, dsv3_fused_a_gemm, args.out, args.a, args.b.T)
 
 
 def _router(problem: Problem, args: Args, packed: Packed) -> Callable[[], Outputs]:

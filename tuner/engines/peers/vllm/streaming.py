@@ -8,7 +8,7 @@ import torch
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.core.tolerance import Close, Codes, Tolerance, exact
 
-from ..spec import Outputs, Packed, Peer
+from ..spec import Outputs, Packed, Peer, writing
 
 # Dividing by a scale and multiplying by its reciprocal break ties differently.
 _CODES, _SCALES = Codes(0.02), Close(1e-5, 1e-5)
@@ -59,12 +59,8 @@ def _mla_cache(problem: Problem, args: Args, packed: Packed) -> Callable[[], Out
     copies = problem.cache == "auto"
     cache = args.cache if copies else args.cache.view(torch.uint8)
     scale = torch.ones(1, device=cache.device) if copies else args.scale
-
-    def call() -> torch.Tensor:
-        concat_and_cache_mla(args.kv_c, args.k_pe, cache, args.slots, _CACHE_FORMATS[problem.cache], scale)
-        return args.cache
-
-    return call
+    cache_format = _CACHE_FORMATS[problem.cache]
+    return writing(args.cache, concat_and_cache_mla, args.kv_c, args.k_pe, cache, args.slots, cache_format, scale)
 
 
 def drop_negative_sources(problem: Problem, args: Args) -> None:

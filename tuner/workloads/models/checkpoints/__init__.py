@@ -1,13 +1,12 @@
 """Which format each module of a model is in, read from its `quantization_config` as vLLM and SGLang read it."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ....parsing.values import dtype_name
-from ..families import model_type_of
+from ..families import known_type_of
 from ..formats import NONE, Format, named_format
 from ..section import Section
 from ..source import ModelConfig
@@ -57,9 +56,7 @@ class Quantization:
 
 def quantization_of(config: ModelConfig, quant: str | None, engine: str | None = None) -> Quantization:
     """Without an engine, a module stays unquantized if either engine would leave it so."""
-    model_type = None
-    with contextlib.suppress(ValueError):  # Only the experts of an unknown layout are ever looked up.
-        model_type = model_type_of(config)
+    model_type = known_type_of(config)  # Only the experts of an unknown layout are ever looked up.
     stated = config.holder("dtype", "torch_dtype")
     dtype = stated and dtype_name(str(stated[0].get(stated[1])))
     plain = Quantization([], dtype, _prefixes(config, model_type, engine), engine)

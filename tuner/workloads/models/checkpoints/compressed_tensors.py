@@ -13,7 +13,7 @@ _PRESETS = {
     "FP8_BLOCK": FP8_BLOCK,
     **dict.fromkeys(("W8A8", "INT8"), Format("int8")),
     **{f"W{bits}A16": Format("gptq", 128, bits) for bits in (2, 3, 4, 8)},
-    "W4A16_ASYM": Format("gptq", 128, 4),
+    "W4A16_ASYM": Format("gptq", 128, 4, zeros=True),
     **dict.fromkeys(("NVFP4", "NVFP4A16"), NVFP4),
     **dict.fromkeys(("MXFP4", "MXFP4A16"), MXFP4),
     **dict.fromkeys(("MXFP8", "MXFP8A16"), MXFP8),
@@ -73,7 +73,8 @@ def _format(group: Section) -> Format:
     if not group.has("input_activations"):
         weights.choice("type", ("int",), "int")
         act_order = str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
-        return Format("gptq", size, weights.choice("num_bits", (2, 3, 4, 8), 8), act_order)
+        zeros = not weights.get("symmetric", True)
+        return Format("gptq", size, weights.choice("num_bits", (2, 3, 4, 8), 8), act_order, zeros=zeros)
 
     activations = group.section("input_activations")
     activations.choice("type", (kind,), "int")

@@ -34,14 +34,15 @@ def _awq(section: Section, engine: str | None) -> list[Rule]:
     section.choice("version", ("gemm",), "gemm")
     bits = section.choice("w_bit" if section.has("w_bit") else "bits", (4,))
     group = group_size(section, "q_group_size" if section.has("q_group_size") else "group_size")
-    return [(EVERY, Format("awq", group, bits))]
+    return [(EVERY, Format("awq", group, bits, zeros=True))]
 
 
 def _gptq(section: Section, engine: str | None) -> list[Rule]:
     def read(settings: Section) -> Format:
         group, bits = group_size(settings), settings.choice("bits", (2, 3, 4, 8))
         act_order = settings.flag("desc_act") and group > 0
-        return Format("gptq", group, bits, act_order, symmetric=bool(settings.get("sym", True)))
+        symmetric = bool(settings.get("sym", True))
+        return Format("gptq", group, bits, act_order, symmetric=symmetric, zeros=not symmetric)
 
     for key in ("checkpoint_format", "format"):
         section.choice(key, ("gptq", "gptq_v2"), "gptq")  # They differ only in the zeros' values.

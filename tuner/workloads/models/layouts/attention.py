@@ -33,7 +33,7 @@ def grouped(text: Section, family: Family, ways: Ways) -> tuple[Linear, Linear]:
     widths = (2 * query if gated else query, key, key)
     outputs = tuple((f"{family.self_attn}.{name}", width) for name, width in zip(family.qkv, widths, strict=True))
     return (
-        Linear("qkv_proj", outputs, hidden, bias=family.biases.qkv),
+        Linear("qkv_proj", outputs, hidden, bias=family.biases.qkv, after_norm=True),
         output(text, f"{family.self_attn}.o_proj", query, ways, "num_attention_heads", family.biases.output),
     )
 
@@ -47,7 +47,7 @@ def latent(text: Section, family: Family, ways: Ways, indexed: bool = False) -> 
         raise ValueError(f"{text.named('q_lora_rank')} is missing; it is null if queries are not compressed")
     if query_rank := text.size("q_lora_rank", 0, least=0):
         outputs = ("self_attn.q_a_proj", query_rank), compressed
-        yield Linear("fused_qkv_a_proj", outputs, hidden, bias=family.biases.qkv, always_ours=True)
+        yield Linear("fused_qkv_a_proj", outputs, hidden, family.biases.qkv, always_ours=True, after_norm=not indexed)
         yield unfused("self_attn.q_b_proj", query, query_rank)
     else:
         yield unfused("self_attn.q_proj", query, hidden)

@@ -39,7 +39,8 @@ def _mlp(
     module, prefix = (family.mlp, "") if role == "down" else (_within(family, family.shared), "shared_")
     *ups, down = (f"{module}.{name}" for name in family.matrices)
     linear = partial(Linear, bias=family.biases.mlp, in_attention=False)
-    yield linear(f"{prefix}{'gate_' * family.gated}up_proj", tuple((up, width) for up in ups), hidden)
+    outputs = tuple((up, width) for up in ups)
+    yield linear(f"{prefix}{'gate_' * family.gated}up_proj", outputs, hidden, after_norm=role == "down")
     yield linear(f"{prefix}down_proj", ((down, hidden),), width, field=field, ranks=ways.ranks, role=role)
 
 
@@ -61,6 +62,7 @@ def mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
         ranks=split.each_expert.ranks,
         activation=family.activation,
         gated=family.gated,
+        bias=family.expert_bias,
     )
 
     field, width = _shared_width(text, family.shared_width or family.expert_width, int(bool(family.shared_width)))

@@ -46,7 +46,7 @@ def _attention(text: Section, family: Family, ways: Ways, is_global: bool, reuse
     qkv, output = attention.grouped(text, family, ways)
     if reuses_cache:
         qkv = qkv._replace(name="q_proj", outputs=qkv.outputs[:1])
-    return [qkv, output]
+    return [qkv._replace(after_norm=False), output]  # The layer before has scaled its sum.
 
 
 def _per_layer_inputs(text: Section, is_first: bool) -> Iterator[Part]:

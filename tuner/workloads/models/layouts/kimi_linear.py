@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..families import Family
-from ..parts import Linear, Part, Split, Unlisted, Ways, unfused
+from ..parts import Activation, Linear, Part, Split, Unlisted, Ways, unfused
 from ..section import Section
 from . import attention
 from .decoder import layer_count, with_feed_forward
@@ -14,7 +14,7 @@ def layers(text: Section, family: Family, split: Split) -> Iterator[list[Part]]:
     if text.has("dsa_config"):
         raise text.unsupported("dsa_config", "null, since the layout of its indexer is unknown")
     if text.choice("hidden_act", ("silu", "situ"), "silu") == "situ":
-        family = replace(family, activation="SiTU")
+        family = replace(family, activation=Activation("SiTU", None))
     ways = split.attention
     attentions = (_delta(text, ways) if is_delta else _latent(text, family, ways) for is_delta in _delta_layers(text))
     return with_feed_forward(text, family, split, attentions)

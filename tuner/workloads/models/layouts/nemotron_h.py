@@ -46,5 +46,5 @@ def _mamba(text: Section, ways: Ways) -> Iterator[Part]:
     key = text.spelled("mamba_n_groups", "n_groups")
     state = text.size("ssm_state_size") * (1 if text.size(key) == 1 else ways.of(text, key))
     # The gate and the input, the state's input and output, and each head's time step.
-    yield unfused("mixer.in_proj", 2 * inner + 2 * state + heads, text.size("hidden_size"), bias=bias)
+    yield unfused("mixer.in_proj", 2 * inner + 2 * state + heads, text.size("hidden_size"), bias=bias, after_norm=True)
     yield attention.output(text, "mixer.out_proj", inner, ways, "mamba_num_heads", bias)

@@ -1,0 +1,77 @@
+"""A graph pass that moves the residual add and RMSNorm into the quantizer of the linear layer that reads them."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node, map_arg
+
+from tilefit.kernels.quantization.norm_kernel import WIDEST
+
+from .quantized_linear import blockwise_linear, normed_blockwise_linear, normed_per_token_linear, per_token_linear
+
+_NORMED = {blockwise_linear.op: normed_blockwise_linear.op, per_token_linear.op: normed_per_token_linear.op}
+
+
+class NormOps(NamedTuple):
+    """An engine's operators. Further arguments of theirs must be None."""
+
+    plain: Any
+    """`(x, gains, eps)`."""
+    adding: Any
+    """`(x, residual, gains, eps)`, which gives the normalized sum, and the sum."""
+
+
+class _Norm(NamedTuple):
+    arguments: tuple[Any, ...]
+    """As the adding operator takes them, keywords last."""
+    totals: list[Node]
+
+
+def fuse_norms(graph: Graph, ops: NormOps) -> None:
+    for linear in [node for node in graph.nodes if node.target in _NORMED]:
+        x, *_, gated = linear.args
+        # Values that nothing else reads can stay in registers.
+        if not gated and len(x.users) == 1 and (norm := _norm_behind(x, ops)) and _fits_our_kernel(norm.arguments):
+            _fuse(graph, norm, linear)
+    stable_topological_sort(graph)  # A sum may have had readers ahead of the linear layer.
+    graph.eliminate_dead_code()
+
+
+def _norm_behind(values: Any, ops: NormOps) -> _Norm | None:
+    source: Any = next(iter(values.args), None)
+    if values.target is operator.getitem and source.target is ops.adding and values.args[1] == 0:
+        totals = [user for user in source.users if user.args == (source, 1)]
+        return _Norm((*source.args, *source.kwargs.values()), totals) if len(source.users) == len(totals) + 1 else None
+    if values.target is ops.plain and source.target is torch.ops.aten.add.Tensor and not source.kwargs:
+        return _Norm((*source.args, *values.args[1:], *values.kwargs.values()), [source])
+    return None
+
+
+def _fits_our_kernel(arguments: tuple[Any, ...]) -> bool:
+    x, residual, gains, eps, *options = _examples(arguments)
+    if not all(isinstance(each, torch.Tensor) for each in (x, residual, gains)) or any(options):
+        return False
+    alike = x.dtype == residual.dtype == gains.dtype and x.shape == residual.shape and gains.shape == x.shape[-1:]
+    has_rows = x.dim() == 2 or (x.is_contiguous() and residual.is_contiguous())
+    return alike and has_rows and isinstance(eps, float) and x.shape[-1] <= WIDEST
+
+
+def _fuse(graph: Graph, norm: _Norm, linear: Node) -> None:
+    def call(function: Any, *args: Any) -> Node:
+        node = graph.call_function(function, args)
+        with linear.meta["val"].fake_mode:
+            node.meta["val"] = function(*_examples(args))
+        return node
+
+    with graph.inserting_before(linear):
+        fused = call(_NORMED[linear.target], *norm.arguments[:4], *linear.args[1:-1])
+        product, total = (call(operator.getitem, fused, index) for index in range(2))
+    linear.replace_all_uses_with(product)
+    for each in norm.totals:
+        each.replace_all_uses_with(total)
+
+
+def _examples(args: Any) -> Any:
+    return map_arg(args, lambda node: node.meta["val"])
