@@ -111,13 +111,13 @@ def search_row(search: SearchLog) -> Row:
     return {"id": search.id, "run_id": search.run_id, "kernel": search.kernel, "problem": canonical(search.problem)}
 
 
-def search_from(row: Row, trials: tuple[Trial, ...] = ()) -> SearchLog:
+def search_from(row: Row) -> SearchLog:
     return SearchLog(
         id=label(row["id"]),
         run_id=label(row["run_id"]),
         kernel=_operator(row["kernel"]),
         problem=_problem(row["problem"]),
-        trials=trials,
+        trials=(),
     )
 
 

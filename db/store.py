@@ -6,7 +6,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import sqlalchemy as sa
 
@@ -42,12 +42,6 @@ class Store:
             raise FileNotFoundError(f"there is no database at {self.location}")
         self.has_tables = migrates or self.database.has_tables()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        """No connection outlives its transaction, so there is nothing to release."""
-
     def add(self, records: Iterable[Record]) -> None:
         """Keeps all the records or none. Adding one again changes nothing."""
         with self.database.transaction(write=True) as connection:
@@ -69,22 +63,20 @@ class Store:
         """Oldest first."""
         return self._read(sa.select(models.runs).order_by(models.runs.c.created, models.runs.c.id), rows.run_from)
 
-    def races(self, *, kernel: str | None = None, run_id: str | None = None) -> list[Race]:
+    def races(self, *, kernel: str | None = None) -> list[Race]:
         """Oldest first."""
-        query = _narrowed(sa.select(models.races), models.races, kernel=kernel, run_id=run_id)
+        query = _narrowed(sa.select(models.races), models.races, kernel=kernel)
         return sorted(self._read(query, rows.race_from), key=lambda race: (race.created, race.id))
 
-    def benchmarks(self, *, kernel: str | None = None, run_id: str | None = None) -> list[Benchmark]:
+    def benchmarks(self, *, run_id: str | None = None) -> list[Benchmark]:
         table = models.benchmarks
-        query = _narrowed(sa.select(table), table, kernel=kernel, run_id=run_id)
+        query = _narrowed(sa.select(table), table, run_id=run_id)
         order = table.c.run_id, table.c.op, table.c.problem, table.c.role, table.c.name, table.c.id
         return self._read(query.order_by(*order), rows.benchmark_from)
 
-    def searches(
-        self, *, kernel: str | None = None, run_id: str | None = None, race_id: str | None = None
-    ) -> list[SearchLog]:
+    def searches(self, *, kernel: str | None = None, race_id: str | None = None) -> list[SearchLog]:
         """Trials, by the search that they belong to and in the order that they were given."""
-        wanted = {"kernel": kernel, "run_id": run_id, "id": race_id}
+        wanted = {"kernel": kernel, "id": race_id}
         # Searches are read first: one that is committed between the two reads is left out whole.
         found = self._read(_narrowed(sa.select(models.searches), models.searches, **wanted), rows.search_from)
         query = _narrowed(sa.select(models.trials).join(models.searches), models.searches, **wanted)
