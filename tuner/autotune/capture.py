@@ -1,6 +1,7 @@
 """Turns a program's call into launches that a worker can repeat on copies of its tensors."""
 
 import contextlib
+import ctypes
 import functools
 import io
 import os
@@ -25,6 +26,7 @@ from .key import kernel_name, layers
 
 # The worker holds the tensors as they were, the agreed outputs, two sets to launch on and a comparison's temporaries.
 _COPIES, _CONTEXT_BYTES = 6, 1 << 30
+_MFD_CLOEXEC = 1
 
 
 @contextlib.contextmanager
@@ -45,12 +47,20 @@ def captured(
     }
     sizes = [storage.nbytes() for storage in recorder.storages]
     _require_room(sum(sizes))
-    with open(os.memfd_create("tilefit-arguments"), "wb") as file:
+    with open(_file_in_memory(), "wb") as file:
         file.truncate(sum(sizes) + 1)  # An empty file cannot be mapped.
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         error = relative_error(recorder.views, layers(autotuner)[1])
         recording = Recording(path, sizes, recorder.views, recorder.functions, launches, error)
         yield CapturedKernel.of(kernel_name(autotuner), recording), functools.partial(_copy, recorder.storages, path)
+
+
+def _file_in_memory() -> int:
+    """Pythons that were built for an old glibc, as conda-forge's are, have no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tilefit-arguments", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _copy(storages: Sequence[torch.UntypedStorage], path: str) -> None:

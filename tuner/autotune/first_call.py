@@ -21,7 +21,7 @@ from tilefit.kernels.core.choice import current_chooser
 from tilefit.kernels.core.device import default_torch_device, identify
 
 from .key import Key, NotTuned, digest, kernel_name
-from .startup import TUNE, mode
+from .startup import TUNE, importing, mode
 from .workers import workers_of
 
 # Triton's autotuner passes over a config that raises one of these, which it does before it launches anything.
@@ -92,8 +92,8 @@ def _stored_choices(
 
 def _tune(autotuner: Autotuner, key: Key, named: Mapping[str, Any]) -> Match:
     workers = workers_of(default_torch_device().index)  # They start while the tuner is imported.
-    from .session import tune_once
-
+    with importing():
+        from .session import tune_once
     return tune_once(autotuner, key, named, workers, say)
 
 

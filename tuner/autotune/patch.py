@@ -14,7 +14,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Autotuner
 
-from .startup import mode
+from .startup import TUNE, importing, mode
 
 _FATAL = "_tilefit_fatal"
 """On an autotuner whose keys come here: the configs that crashed or hung a worker at the latest one."""
@@ -33,10 +33,23 @@ def apply() -> None:
     if not hasattr(Autotuner, "check_disk_cache"):
         print(f"tilefit: Triton {triton.__version__} has an unknown autotuner, which is left alone", file=sys.stderr)
         return
+    Autotuner.__init__ = _starting_server(Autotuner.__init__)
     Autotuner.run = _noticing_new_keys(Autotuner.run)
     Autotuner.check_disk_cache = _raising_new_key(Autotuner.check_disk_cache)
     Autotuner._bench = _guarded(Autotuner._bench)
     Autotuner.cache_results = property(lambda self: True, lambda self, value: vars(self).update(cache_results=value))
+
+
+def _starting_server(tritons: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(tritons)
+    def initialize(self: Autotuner, /, *args: Any, **kwargs: Any) -> None:
+        tritons(self, *args, **kwargs)
+        if mode() == TUNE:
+            from .workers import start_server
+
+            start_server()
+
+    return initialize
 
 
 def _noticing_new_keys(tritons: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,8 +67,8 @@ def _noticing_new_keys(tritons: Callable[..., Any]) -> Callable[..., Any]:
         vars(self)[_FATAL] = fatal
         if kwargs.get("warmup") or not mode():
             return launch()
-        from .first_call import first_call  # It imports PyTorch, which may be what is importing Triton.
-
+        with importing():
+            from .first_call import first_call  # It imports PyTorch, which may be what is importing Triton.
         named = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
         return first_call(self, key, configs, named, launch, fatal.extend)
 

@@ -1,9 +1,12 @@
 """Switching it on. `tilefit.pth` imports this as Python starts, so it waits for the program to import Triton."""
 
+import contextlib
+import gc
 import importlib.abc
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -39,6 +42,18 @@ def start() -> None:
         _patch()
     elif _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For imports that the program waits for. They would set off several collections of its whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _patch() -> None:

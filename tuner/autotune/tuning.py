@@ -85,14 +85,9 @@ class KeyTuning:
     def start_compiling(self) -> None:
         """That needs no tensors, so they can be copied meanwhile."""
         kernel, problem = self._sized.job.kernel, self._sized.job.problem
-        subject = (
-            self._machine.kernels.refer_to(kernel, problem),
-            kernel,
-            problem,
-            kernel.make_args(problem, Draw("meta")),
-        )
+        ref, layout = self._machine.kernels.refer_to(kernel, problem), kernel.make_args(problem, Draw("meta"))
         for name in map(digest, self._voters(self._key.untuned(self._match))):
-            self._machine.builds.start(*subject, CapturedLaunch(name, name))
+            self._machine.builds.start(ref, kernel, problem, layout, CapturedLaunch(name, name))
 
     def run(self) -> Outcome:
         ((_, outcome),) = run_all(self._machine, [self._sized], lambda sized: self._run())

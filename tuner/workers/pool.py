@@ -21,7 +21,7 @@ class Pool:
     """A context manager. Workers are named by their `Handler`, as `module:Class`.
 
     Each `dedicated` worker is called directly, and keeps state between calls. The remaining cores get `shared`
-    workers, any of which may answer a call from `submit`.
+    workers, any of which may answer a call from `submit`. A `spawner` that was started earlier becomes the pool's.
     """
 
     def __init__(
@@ -31,9 +31,10 @@ class Pool:
         shared: str | None = None,
         interpret_without_gpu: bool = True,
         gpu: str | None = None,
+        spawner: Spawner | None = None,
     ) -> None:
         self.started = time.monotonic()
-        self._spawner = Spawner(interpret_without_gpu=interpret_without_gpu, gpu=gpu)
+        self._spawner = spawner or Spawner(interpret_without_gpu=interpret_without_gpu, gpu=gpu)
         self.dedicated = [Worker(self._spawner, handler) for handler in dedicated]
         count = min(max(len(os.sched_getaffinity(0)) - len(dedicated), 1), _MAX_SHARED)
         self.shared = [Worker(self._spawner, shared) for _ in range(count)] if shared else []
@@ -42,11 +43,8 @@ class Pool:
             worker.start()
 
     @classmethod
-    def for_tuning(
-        cls, *, measurer: str | None = None, interpret_without_gpu: bool = True, gpu: str | None = None
-    ) -> Self:
-        dedicated = [measurer or _MEASURER]
-        return cls(dedicated=dedicated, shared=_COMPILER, interpret_without_gpu=interpret_without_gpu, gpu=gpu)
+    def for_tuning(cls, *, measurer: str | None = None, **options: Any) -> Self:
+        return cls(dedicated=[measurer or _MEASURER], shared=_COMPILER, **options)
 
     @classmethod
     def for_warmup(cls) -> Self:

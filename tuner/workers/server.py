@@ -10,6 +10,7 @@ import importlib
 import os
 import signal
 import threading
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
@@ -30,11 +31,11 @@ def serve(descriptor: int, interpret_without_gpu: bool) -> NoReturn:
     children: dict[int, int] = {}
     with contextlib.suppress(EOFError, OSError):
         while True:
-            number, handler = control.recv()
+            number, handler, changes = control.recv()
             if handler is None:
                 control.send(_stop(children.pop(number)))
             else:
-                children[number] = _start(handler, recv_handle(control), control)
+                children[number] = _start(handler, changes, recv_handle(control), control)
     for pid in children.values():
         _kill(pid)
     for pid in children.values():
@@ -75,7 +76,7 @@ def _driver_has_gpu() -> bool:
         return False
 
 
-def _start(handler: str, descriptor: int, control: Connection) -> int:
+def _start(handler: str, changes: Mapping[str, str | None], descriptor: int, control: Connection) -> int:
     pid = os.fork()
     if pid == 0:
         try:
@@ -87,6 +88,11 @@ def _start(handler: str, descriptor: int, control: Connection) -> int:
             silence = os.open(os.devnull, os.O_WRONLY)
             os.dup2(silence, 1)
             os.dup2(silence, 2)
+            for name, value in changes.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
             answer_requests(handler, Connection(descriptor))
         finally:
             os._exit(1)

@@ -1,10 +1,12 @@
 """What `tilefit run --tune` does at a new key."""
 
+import gc
 import os
 import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from triton.runtime import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilefit.db.store import Store
-from tilefit.tuner.autotune import tuning
+from tilefit.tuner.autotune import tuning, workers
 from tilefit.tuner.run import machine
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("restart")]
@@ -40,6 +42,41 @@ def test_a_new_key_is_tuned_on_copies_and_stored(database, searches, capsys):
     assert kernel.configs_timings[kernel.best_config][0] == pytest.approx(race.finalists[0].us / 1000)
     printed = capsys.readouterr()
     assert not printed.out and printed.err.count("\n") == 1 and "tuned autotuned.add_kernel n=100" in printed.err
+
+
+def test_a_python_without_memfd_create_tunes(searches, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert add(tuned_add(THREE)) == {1} and len(searches()) == 1 and gc.isenabled()
+
+
+def test_workers_outlast_the_thread_that_started_them(searches):
+    workers.close_workers()
+    with ThreadPoolExecutor(1) as backward:
+        assert backward.submit(lambda: add(tuned_add(THREE))).result() == {1}
+    assert add(tuned_add(THREE), n=50) == {1} and len(searches()) == 2
+
+
+def test_only_tuning_starts_a_server_ahead_and_only_one(restart):
+    workers.close_workers()
+    for tune in (False, True, True):
+        restart(tune=tune)
+        tuned_add(THREE)
+        assert len(workers._early) == tune
+
+
+@pytest.mark.parametrize(("variable", "is_kept"), [("SET_BY_THE_PROGRAM", True), ("TRITON_SET_BY_THE_PROGRAM", False)])
+def test_workers_get_the_environment_of_the_first_key(variable, is_kept, searches, monkeypatch):
+    def check(named):
+        assert os.environ[variable] == "1" and "REMOVED_BY_THE_PROGRAM" not in os.environ
+
+    workers.close_workers()
+    monkeypatch.setenv("REMOVED_BY_THE_PROGRAM", "1")
+    kernel = tuned_add([config(block, pre_hook=check) for block in (32, 64)])
+    (early,) = workers._early
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.delenv("REMOVED_BY_THE_PROGRAM")
+    assert add(kernel) == {1} and len(searches()) == 1
+    assert (early._server.poll() is None) == is_kept
 
 
 def test_a_later_process_times_nothing(restart, searches):
