@@ -13,7 +13,7 @@ from tilefit.db.preference import Match, holds_under, preferred
 from tilefit.db.records import WHOLE_MODEL, Benchmark, Cost, DeviceId, Race, Run, SearchLog, minor_version, recency
 from tilefit.db.store import Store, readable_stores
 
-from .subjects import Call, KernelInfo, Subject, Subjects
+from .subjects import Call, KernelInfo, Subject, Subjects, model_key
 from .timings import Timing, of_benchmarks, of_race
 
 _Record = TypeVar("_Record", Run, Race, Benchmark, SearchLog)
@@ -110,7 +110,7 @@ class Results:
         if self.selection is None:
             return True
         if benchmark.kernel == WHOLE_MODEL:
-            return str(benchmark.problem.get("model")).lower() == (self.selection.model or "").lower()
+            return model_key(benchmark.problem.get("model")) == model_key(self.selection.model or "")
         operators = self._selected_operators.get(self.subjects.of(benchmark.kernel, benchmark.problem).key)
         return operators is not None and benchmark.op in (benchmark.kernel, *operators)
 
@@ -194,7 +194,7 @@ class Results:
         return loaded or importlib.metadata.version("triton")
 
     def _staleness(self, match: Match) -> str | None:
-        if not holds_under(match.race, self.triton, shipped=match.source == "shipped"):
+        if not holds_under(match.race.triton, self.triton, shipped=match.source == "shipped"):
             return f"tuned under Triton {minor_version(match.race.triton)}, not {minor_version(self.triton)}"
         return "the kernel's source has changed" if match.stale else None
 

@@ -10,6 +10,19 @@ from typing import NamedTuple
 from tilefit.db.records import Fields, KernelFacts, canonical, words
 
 _USUAL_ORDER = ("m", "n", "k")
+# The shipped benchmarks are of checkpoints, whose shapes are shipped as those of a preset in a format.
+_PRESET_OF_CHECKPOINT = {
+    "qwen3-8b-fp8": "qwen3-8b:fp8-block",
+    "qwen3-8b-fp8-dynamic": "qwen3-8b:fp8",
+    "qwen3-8b-awq": "qwen3-8b:awq",
+    "qwen3-30b-a3b-fp8": "qwen3-30b-a3b:fp8-block",
+}
+
+
+def model_key(stored_name: object) -> str:
+    """Equal for a model's hub id, its folder and its preset."""
+    name = str(stored_name).rpartition("/")[2].lower()
+    return _PRESET_OF_CHECKPOINT.get(name, name)
 
 
 class KernelInfo(NamedTuple):

@@ -12,9 +12,9 @@ class Match(NamedTuple):
     stale: bool
 
 
-def holds_under(race: Race, triton: str, *, shipped: bool) -> bool:
-    """Whether a race speaks for this Triton: its own minor version or, if it is shipped, any tested one."""
-    releases = {minor_version(race.triton), minor_version(triton)}
+def holds_under(timed_under: str, triton: str, *, shipped: bool) -> bool:
+    """Whether a time speaks for this Triton: its own minor version or, if it is shipped, any tested one."""
+    releases = {minor_version(timed_under), minor_version(triton)}
     return len(releases) == 1 or (shipped and releases <= set(TESTED_TRITONS))
 
 
@@ -25,7 +25,7 @@ def source_changed(race: Race, kernel: KernelFacts) -> bool:
 
 
 def is_stale(race: Race, kernel: KernelFacts, *, shipped: bool = False) -> bool:
-    return not holds_under(race, kernel.triton, shipped=shipped) or source_changed(race, kernel)
+    return not holds_under(race.triton, kernel.triton, shipped=shipped) or source_changed(race, kernel)
 
 
 def preference(match: Match) -> tuple[Any, ...]:

@@ -14,6 +14,12 @@ const COLOURS = {
   grid: "#eceff3",
 };
 const TONE_COLOURS = { good: COLOURS.blue, bad: COLOURS.vermilion, "": COLOURS.grey };
+const LOOKS = {
+  circle: { colour: COLOURS.blue, symbol: "circle", sign: "●" },
+  square: { colour: COLOURS.orange, symbol: "square", sign: "■" },
+  triangle: { colour: COLOURS.green, symbol: "triangle-up", sign: "▲" },
+  diamond: { colour: COLOURS.purple, symbol: "diamond", sign: "◆" },
+};
 const ROW_HEIGHT = 23;
 
 /** Plotly reads tags and entities in every label. */
@@ -59,9 +65,8 @@ const rowAxis = (names) =>
     tickfont: { color: COLOURS.ink },
   });
 
-/** A trace of markers. `point(item)` gives `x`, `y` and `text`, and may give a `colour`, a `symbol` and a `subject`. */
-function dots(items, point, marker = {}) {
-  const points = items.map(point);
+/** A trace of markers. Each point has `x`, `y` and `text`, and may have a `colour`, a `symbol` and a `subject`. */
+function dots(points, marker) {
   return {
     mode: "markers",
     x: points.map((each) => each.x),
@@ -109,10 +114,11 @@ function chart(traces, layout, height = 340) {
 
 /**
  * Ratios by operator, as a row of points each, in panels side by side. 1× is a line, with the losses shaded.
- * A panel has a `title` and `points`, each with `op`, `ratio` and what `dots` takes. The last panel orders the rows.
+ * A panel has a `title` and `points`, each with a `subject`, `ratio`, `tone` and `text`, and perhaps a `symbol`.
+ * The last panel orders the rows. The legend says whose speed it is, and has any further `entries`.
  */
-function ratioChart(panels) {
-  const grouped = panels.map((panel) => groupBy(panel.points, (point) => point.op));
+function ratioChart(panels, whose, ...entries) {
+  const grouped = panels.map((panel) => groupBy(panel.points, (point) => point.subject.op));
   const meanOf = (points) => geometricMean(points.map((point) => point.ratio));
   const rank = (op) => (grouped.at(-1).has(op) ? meanOf(grouped.at(-1).get(op)) : Number.MAX_VALUE);
   const ops = [...new Set(grouped.flatMap((groups) => [...groups.keys()]))].sort(
@@ -143,25 +149,19 @@ function ratioChart(panels) {
     const scattered = (point, number) => ({
       ...point,
       x: point.ratio,
-      y: ops.indexOf(point.op) + 0.5 * (((number * 0.618 + 0.5) % 1) - 0.5),
+      y: ops.indexOf(point.subject.op) + 0.5 * (((number * 0.618 + 0.5) % 1) - 0.5),
+      colour: TONE_COLOURS[point.tone],
     });
     const means = [...grouped[index]].map(([op, points]) => ({
       x: meanOf(points),
       y: ops.indexOf(op),
       text: hover(op, `geometric mean of ${counted(points.length, "problem")}: ${times(meanOf(points))}`),
     }));
-    const lossesOnTop = [...panel.points].sort((a, b) => b.ratio - a.ratio);
+    const lossesOnTop = sortedBy(panel.points, (point) => -point.ratio);
+    const stroke = { symbol: "line-ns", size: 13, opacity: 1, line: { width: 2.5, color: COLOURS.ink } };
     traces.push(
-      { ...dots(lossesOnTop, scattered, { size: panel.points.length > 300 ? 6 : 8 }), xaxis },
-      {
-        ...dots(means, (mean) => mean, {
-          symbol: "line-ns",
-          size: 13,
-          opacity: 1,
-          line: { width: 2.5, color: COLOURS.ink },
-        }),
-        xaxis,
-      },
+      { ...dots(lossesOnTop.map(scattered), { size: panel.points.length > 300 ? 6 : 8 }), xaxis },
+      { ...dots(means, stroke), xaxis },
     );
     const beside = { xref: "paper", x: domain[1] + 0.005, xanchor: "left", showarrow: false };
     layout.annotations.push(
@@ -174,28 +174,24 @@ function ratioChart(panels) {
       })),
     );
   });
-  return chart(traces, layout, ops.length * ROW_HEIGHT + 80);
+  const key = legend(
+    ["●", TONE_COLOURS.good, `${whose} is faster`],
+    ["●", TONE_COLOURS[""], "within the noise"],
+    ["●", TONE_COLOURS.bad, `${whose} is slower`],
+    ...entries,
+    ["┃", COLOURS.ink, "geometric mean"],
+  );
+  return [key, chart(traces, layout, ops.length * ROW_HEIGHT + 80)];
 }
 
-/** Horizontal bars, each with a `name`, a `value`, a `label` and a hover `text`. */
-function barChart(bars, xaxis, colour) {
-  const trace = {
-    type: "bar",
-    orientation: "h",
-    x: bars.map((bar) => bar.value),
-    y: bars.map((_, row) => row),
-    text: bars.map((bar) => plain(bar.label)),
-    textposition: "outside",
-    cliponaxis: false,
-    hovertext: bars.map((bar) => bar.text),
-    hoverinfo: "text",
-    width: 0.6,
-    marker: { color: colour },
-  };
-  const layout = {
-    xaxis: { ...xaxis, rangemode: "tozero" },
-    yaxis: { ...rowAxis(bars.map((bar) => bar.name)), showgrid: false },
-    margin: { l: 8, r: 110, t: 4, b: 8 },
-  };
-  return chart([trace], layout, bars.length * 28 + 60);
-}
+/** A trace of horizontal bars, one for each row of a `rowAxis`. Each has a `value` and a hover `text`. */
+const rowBars = (bars, colour, width) => ({
+  type: "bar",
+  orientation: "h",
+  x: bars.map((bar) => bar.value),
+  y: bars.map((_, row) => row),
+  hovertext: bars.map((bar) => bar.text),
+  hoverinfo: "text",
+  width,
+  marker: { color: colour },
+});

@@ -63,10 +63,16 @@ function underName(row, test) {
   return subject ? { ...row, subject } : null;
 }
 
+/** The rows that are an operator's, under its name. Without an operator, all of them. */
+const ofOperator = (op, rows) => (op ? rows.flatMap((row) => underName(row, (name) => name === op) ?? []) : rows);
+
 /** Timings are oldest first, so the last of each problem stays. */
 const latest = (timings) => new Map(timings.map((timing) => [problemKey(timing), timing]));
 
-/** One device's latest benchmarks, and the winners that no benchmark has timed since. None is of a config passed over. */
+/**
+ * One device's latest benchmarks, and the winners that no benchmark has timed since. None is of a config passed over.
+ * A benchmark from before a problem's winner `isOutdated`: it stays only for the alternatives that it timed.
+ */
 function standing(timings) {
   const launchable = timings.filter((timing) => {
     const launched = decidingRace(timing)?.launched;
@@ -74,10 +80,15 @@ function standing(timings) {
   });
   const benchmarks = new Set(latest(launchable.filter((timing) => timing.run.kind === "bench")).values());
   const current = launchable.filter((timing) => timing.won || benchmarks.has(timing));
-  return [...groupBy(current, raceKey).values()].flatMap((alike) =>
-    alike.filter((timing, position) => !timing.won || position === alike.length - 1),
-  );
+  return [...groupBy(current, raceKey).values()].flatMap((alike) => {
+    const newest = alike.at(-1);
+    const timed = alike.filter((timing) => !timing.won);
+    if (!newest.won) return timed;
+    return [...timed.filter((timing) => timing.peer).map((timing) => ({ ...timing, isOutdated: true })), newest];
+  });
 }
+
+const upToDate = (timings) => timings.filter((timing) => !timing.isOutdated);
 
 /** Whether our time is under or over another by more than `margin` µs. */
 function toneAgainst(timing, otherUs, margin) {

@@ -24,7 +24,7 @@ from tilefit.db.records import (
 from ..configs import Positions
 from ..gaps import Need, by_shape
 from ..results import Results
-from ..subjects import Subject
+from ..subjects import Subject, model_key
 from ..timings import Timing
 from .inputs import ModelSteps, PageInputs
 from .names import card_name, peer_names
@@ -139,6 +139,7 @@ class PageData:
         return {
             "id": model.selectors,
             "name": model.title,
+            "key": self._benched_as(model),
             "device": self._devices[model.device],
             "leftOut": model.steps[0]["left_out"],
             "steps": [
@@ -146,6 +147,14 @@ class PageData:
                 for step in model.steps
             ],
         }
+
+    def _benched_as(self, model: ModelSteps) -> str | None:
+        """The key of its benchmarks inside vLLM. Those run on one GPU, so an unasked-for split model has none."""
+        if selection := self._results.selection:
+            return model_key(selection.model)
+        given = shlex.split(model.selectors)
+        flags = dict(zip(given[::2], given[1::2], strict=True))
+        return None if "--tp" in flags else model_key(":".join(filter(None, map(flags.get, ("--model", "--quant")))))
 
     def _parts(self, parts: Sequence[Mapping[str, Any]]) -> Iterator[tuple[object, ...]]:
         for part in parts:
@@ -185,6 +194,7 @@ class PageData:
             "op": subject.op,
             "kernel": subject.kernel,
             "isModel": subject.kernel == WHOLE_MODEL,
+            **({"modelKey": model_key(subject.fields.get("model"))} if subject.kernel == WHOLE_MODEL else {}),
             "isAutotuned": subject.is_autotuned,
             "uncalled": kernel is not None and subject.op in kernel.uncalled,
             "key": self._keys[subject.key],

@@ -23,15 +23,8 @@ const median = (values) => {
 const extent = (values) => [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
 const leastBy = (items, measure) =>
   items.reduce((best, item) => (measure(item) < measure(best) ? item : best), items[0]);
-
-function groupBy(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (!groups.has(key)) groups.set(key, []);
-    groups.get(key).push(item);
-  }
-  return groups;
-}
+const sortedBy = (items, measure) => items.toSorted((a, b) => measure(a) - measure(b));
+const byTime = (rows) => sortedBy(rows, (row) => row.us ?? Number.MAX_VALUE);
+const { groupBy } = Map;
 
 const shellWord = (text) => (/^[\w.-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);

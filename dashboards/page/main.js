@@ -68,11 +68,8 @@ function render() {
   offer(document.getElementById("operator"), OPERATORS, operator, ({ id }) => go({ op: id }));
   document.getElementById("interpreter").hidden = !device.interprets;
 
-  const own = (rows) =>
-    rows
-      .filter((row) => row.device === device && !row.subject.isModel)
-      .map((row) => (op ? underName(row, (name) => name === op) : row))
-      .filter(Boolean);
+  const isOwn = (row) => row.device === device && !row.subject.isModel;
+  const own = (rows) => ofOperator(op, rows.filter(isOwn));
   const scope = {
     device,
     op,

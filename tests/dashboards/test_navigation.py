@@ -101,6 +101,11 @@ def test_a_chosen_pair_outlasts_an_operator_and_a_reload(show, many):
     assert (a.input_value(), b.input_value()) == ("second", "first")
 
 
+def test_changes_count_what_they_do_not_compare(show, many):
+    page = show(many, "#changes?A=tune&B=first")
+    expect(page.locator("#view")).to_contain_text("Not compared: 39 only in A.")
+
+
 def test_changes_never_open_on_a_tune_against_a_bench(show, database):
     tune, bench = run("tune"), run("bench", "bench", day=1)
     Store(database).add([tune, bench, raced(tune, 16, 10.0), *benched(bench, 16, 11.0)])
@@ -109,6 +114,21 @@ def test_changes_never_open_on_a_tune_against_a_bench(show, database):
     page.get_by_label("From A").select_option("tune")
     page.get_by_label("to B").select_option("bench")
     expect(page.locator("#view .notice")).to_contain_text("One side is a tuning run and the other a benchmark")
+
+
+def test_a_benchmark_from_before_the_latest_race_counts_only_against_its_alternatives(show, database):
+    bench, tune = run("bench", "bench"), run("tune", day=1)
+    untuned = "heuristic", "heuristic", 24.0
+    timed = [*benched(bench, 16, 12.0, untuned, ("peer", "torch", 36.0)), *benched(bench, 32, 12.0, untuned)]
+    Store(database).add([bench, tune, *timed, *(raced(tune, m, 10.0, heuristic_us=15.0) for m in (16, 32))])
+    page = show(database, "#gains")
+    expect(page.locator(".tile")).to_contain_text(["3.00×over PyTorch", "1.50×over tilefit untuned2 problems"])
+    assert [row[3] for row in rows(page)] == ["† 12.0", "10.0", "10.0"]
+    page.click("tbody tr")
+    expect(page.locator("h2")).to_contain_text("runs in 10.0 µs")
+    expect(card(page, "The latest benchmark")).to_contain_text("before the race above")
+    ask(page, "limits")
+    assert [row[2] for row in rows(page)] == ["10.0", "10.0"]
 
 
 def test_the_final_race_marks_the_default_the_incumbent_and_the_knobs_that_differ(show, database):

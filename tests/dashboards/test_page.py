@@ -92,7 +92,7 @@ def test_the_first_view_has_the_readmes_mean_of_the_latest_model_benchmarks(show
     mean = (2**4 * 0.997 * 4) ** (1 / 6)
     expect(page.locator("h2")).to_have_text(f"Inside vLLM on NVIDIA H100, layers run {mean:.2f}× as fast with tilefit.")
     cells = page.locator("tr:has-text('a, fp8') td.number")
-    expect(cells).to_have_text([*["2.00×200 → 100"] * 4, "50.0×5,000 → 100", "0.997×997 → 1,000", "1.74×"])
+    expect(cells).to_have_text([*["2.00×25.0 → 12.5"] * 4, "50.0×625 → 12.5", "0.997×125 → 125", "1.74×"])
     expect(page.locator("#operator option")).to_have_text(["All"])
     assert ask(page, "gains") == "Nothing has been timed on this device."
     assert ask(page, "coverage") == "No problem is asked of this device."

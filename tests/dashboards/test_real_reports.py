@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 from browsing import QUESTIONS, ask, card, expect, rows
@@ -49,7 +50,10 @@ def test_it_opens_on_a_models_step_whose_layers_lead_to_their_problems(show, shi
     page = show(shipped)
     expect(page.locator("#device option")).to_have_text(["NVIDIA H100 80GB HBM3"])
     expect(page.locator(".command code").last).to_contain_text("tilefit bench --engine vllm --model")
-    page.get_by_label("Model").select_option(label="qwen3-8b, awq, in vLLM")
+    benched_names = [row[0].partition("\n")[0] for row in rows(card(page, "Stock vLLM"))]
+    assert page.get_by_label("Model").locator("option").all_inner_texts()[: len(benched_names)] == benched_names
+    page.click("tr:has-text('Qwen3-8B-AWQ')")
+    expect(card(page, "One GPU's time")).to_be_in_viewport(ratio=0.99)
     steps = Estimator().estimate("qwen3-8b", H100, quant="awq", engine="vllm")
     expect(page.locator(".annotation-text")).to_have_count(len(steps))
     totals = list(map(float, page.locator(".annotation-text").all_text_contents()))
@@ -59,6 +63,24 @@ def test_it_opens_on_a_models_step_whose_layers_lead_to_their_problems(show, shi
     expect(page.locator("h2")).to_contain_text("awq_gemm m=1 n=24576 k=4096: runs in")
     page.go_back()
     expect(page.get_by_label("Model")).to_have_value("--model qwen3-8b --quant awq --engine vllm")
+
+
+def test_the_shipped_headline_is_the_readmes(show, shipped):
+    (figure,) = re.findall(r"\*\*(\S+ as fast)\*\*", (Path(__file__).parents[2] / "README.md").read_text("utf-8"))
+    expect(show(shipped).locator("h2").first).to_contain_text(f"layers run {figure} with tilefit")
+
+
+@pytest.mark.usefixtures("without_charts")
+def test_a_preset_finds_the_shipped_benchmark_of_its_checkpoint(show, tmp_path):
+    page = show(report(tmp_path, f"--model qwen3-8b --quant fp8 --batch-sizes 1 --device {H100.name}"))
+    expect(card(page, "Stock vLLM").locator("tbody tr")).to_contain_text(["Qwen3-8B-FP8-dynamic"])
+    expect(card(page, "Stock vLLM").locator("tbody tr")).to_have_count(1)
+
+
+@pytest.mark.usefixtures("without_charts")
+def test_a_models_mean_says_how_few_of_its_problems_it_covers(show, tmp_path):
+    page = show(report(tmp_path, f"--model deepseek-v3 --tp 4 --batch-sizes 1,16 --device {H100.name}"), "#gains")
+    expect(page.locator("h2")).to_contain_text(re.compile(r"vLLM's kernel, over only \d+ of the \d+ problems timed"))
 
 
 def test_every_view_uses_plain_words(show, shipped):
@@ -91,7 +113,7 @@ def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, ship
 @pytest.mark.usefixtures("without_charts")
 def test_a_model_narrows_every_view_and_its_commands_run(show, tmp_path, capsys):
     db, bench = tmp_path / "my results.sqlite", run("bench", "bench", device=H100)
-    timed = [model_benched(bench, name, "decode", 1, 10.0, stock=20.0) for name in ("deepseek-v3", "other")]
+    timed = [model_benched(bench, name, "decode", 1, 10.0, stock=20.0) for name in ("org/DeepSeek-V3", "other")]
     Store(db).add([bench, *timed[0], *timed[1]])
     page = show(report(tmp_path, f"--model deepseek-v3 --tp 4 --batch-sizes 1,3 --device {H100.name} --db '{db}'"))
     expect(card(page, "Stock vLLM").locator("tbody tr")).to_have_count(1)

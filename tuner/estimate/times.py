@@ -136,32 +136,22 @@ def _has_whole_sizes(kernel: Kernel, problem: Fields) -> bool:
 
 def _times_in(stored: Stored, kernel: Kernel) -> Iterator[_Time]:
     record, run, shipped = stored
-    race = record if isinstance(record, Race) else _as_race(record, run, kernel)
-    holds = holds_under(race, kernel.facts.triton, shipped=shipped)
+    if isinstance(record, Race):
+        finalists, triton, created = record.finalists, record.triton, record.created
+    else:
+        # A benchmark does not say which source it timed, so it is taken to be the present one.
+        config = record.config or {}
+        present = kernel.facts.fingerprints.get(config.get("variant", ""), "")
+        finalists = (Finalist(config, record.us, record.spread, present),)
+        triton, created = run.versions.get("triton", ""), run.created
+    holds = holds_under(triton, kernel.facts.triton, shipped=shipped)
     absent = {variant.name: variant.absent_knobs for variant in kernel.variants}
-    for config, us, _, fingerprint in race.finalists:
+    for config, us, _, fingerprint in finalists:
         variant = config.get("variant", "")
         stale = not holds or fingerprint != kernel.facts.fingerprints.get(variant)
         if us:
-            preference = not stale, run.timing == SEPARATED, recency(race.created), -us
+            preference = not stale, run.timing == SEPARATED, recency(created), -us
             yield _Time({**absent.get(variant, {}), **config}, us, stale, record, preference)
-
-
-def _as_race(benchmark: Benchmark, run: Run, kernel: Kernel) -> Race:
-    """A benchmark does not say which source it timed, so it is taken to be the present one."""
-    config = benchmark.config or {}
-    fingerprint = kernel.facts.fingerprints.get(config.get("variant", ""), "")
-    return Race(
-        run_id=run.id,
-        kernel=kernel.name,
-        problem=benchmark.problem,
-        device=run.device,
-        triton=run.versions.get("triton", ""),
-        finalists=(Finalist(config, benchmark.us, benchmark.spread, fingerprint),),
-        heuristic_us=None,
-        cost=benchmark.cost,
-        created=run.created,
-    )
 
 
 def _is_for(job: Job, record: Race | Benchmark) -> bool:

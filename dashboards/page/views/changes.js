@@ -29,16 +29,13 @@ function changesView(scope) {
 
 /** Each device under each Triton release, then single runs, the newest first. */
 function comparableSides(timings) {
-  const side = (id, name, own, isRun) => {
-    const newestFirst = [...own].reverse();
-    return {
-      id,
-      name: `${own[0].device.name}, ${name}`,
-      isRun,
-      device: own[0].device,
-      timings: groupBy(newestFirst, problemKey),
-    };
-  };
+  const side = (id, name, own, isRun) => ({
+    id,
+    name: `${own[0].device.name}, ${name}`,
+    isRun,
+    device: own[0].device,
+    timings: groupBy(own.toReversed(), problemKey), // The newest first.
+  });
   const settings = [...groupBy(timings, ({ device, run }) => `${device.id} ${run.triton}`)].reverse();
   const runs = [...groupBy(timings, (timing) => timing.run)].reverse();
   return [
@@ -83,9 +80,7 @@ function changeDetails(A, B, op) {
       note("Run tilefit bench twice, or choose A and B."),
     ];
   }
-  const ofOperator = (timings) =>
-    timings.map((timing) => (op ? underName(timing, (name) => name === op) : timing)).filter(Boolean);
-  const [ofA, ofB] = [A, B].map((side) => groupBy(ofOperator([...side.timings.values()].flat()), problemKey));
+  const [ofA, ofB] = [A, B].map((side) => groupBy(ofOperator(op, [...side.timings.values()].flat()), problemKey));
   const shared = [...ofB].filter(([key]) => ofA.has(key));
   const pairs = shared.map(([key, afters]) => counterparts(ofA.get(key), afters)).filter(Boolean);
   // A winner's time is the least of several, so a benchmark of the same config tends to look slower.
@@ -98,6 +93,7 @@ function changeDetails(A, B, op) {
       after,
       ratio: before.us / after.us,
       tone: toneAgainst(after, before.us, before.noise + after.noise),
+      text: hover(titleOf(after.subject), `${micros(before.us)} → ${micros(after.us)}`),
     }))
     .sort((a, b) => a.ratio - b.ratio);
   if (!shared.length) return answer(`A and B have no problem${op ? ` of ${op}` : ""} in common.`);
@@ -105,13 +101,11 @@ function changeDetails(A, B, op) {
   const [nameOfA, nameOfB] = A.device === B.device ? ["A", "B"] : [A.device.name, B.device.name];
   const count = (tone) => changes.filter((change) => change.tone === tone).length;
   const isReconfigured = ({ before, after }) => !sameConfig(before.config, after.config);
-  const points = changes.map(({ before, after, subject, ratio, tone }) => ({
-    op: subject.op,
-    ratio,
-    colour: TONE_COLOURS[tone],
-    subject,
-    text: hover(titleOf(subject), `${micros(before.us)} → ${micros(after.us)}`),
-  }));
+  const uncompared = [
+    [ofA.size - shared.length, "only in A"],
+    [ofB.size - shared.length, "only in B"],
+    [shared.length - changes.length, "timed differently"],
+  ].flatMap(([number, reason]) => (number ? `${whole(number)} ${reason}` : []));
   const columns = [
     ...SUBJECT_COLUMNS,
     numberColumn("A, µs", (row) => row.before.us),
@@ -139,24 +133,10 @@ function changeDetails(A, B, op) {
       tile(whole(count("good")), "faster", "beyond the noise", count("good") ? "good" : ""),
       tile(whole(count("bad")), "slower", "beyond the noise", count("bad") ? "bad" : ""),
       tile(whole(count("")), "the same", "within the noise"),
-      tile(
-        whole(changes.filter(isReconfigured).length),
-        "with another config",
-        `${whole(ofA.size - shared.length)} only in A, ${whole(ofB.size - shared.length)} only in B` +
-          (shared.length > changes.length ? `, ${whole(shared.length - changes.length)} timed differently` : ""),
-      ),
+      tile(whole(changes.filter(isReconfigured).length), "with another config", "in B than in A"),
     ),
-    card(
-      "Change by operator",
-      null,
-      legend(
-        ["●", COLOURS.blue, "B is faster"],
-        ["●", COLOURS.grey, "within the noise"],
-        ["●", COLOURS.vermilion, "B is slower"],
-        ["┃", COLOURS.ink, "geometric mean"],
-      ),
-      ratioChart([{ title: "B's speed over A's", points }]),
-    ),
+    uncompared.length > 0 && note(`Not compared: ${uncompared.join(", ")}.`),
+    card("Change by operator", null, ratioChart([{ title: "B's speed over A's", points: changes }], "B")),
     card("Every shared problem, slow-downs first", null, table(columns, changes, { name: "changes", opener })),
   ];
 }

@@ -89,17 +89,11 @@ function coverageChart(needs) {
   const byOp = [...groupBy(needs, (need) => need.subject.op)].sort(([a], [b]) => naturally(a, b));
   const present = [...STATUSES].reverse().filter(([status]) => withStatus(needs, status).length);
   const traces = present.map(([status, { colour }]) => {
-    const counts = byOp.map(([, own]) => problemsIn(withStatus(own, status)));
-    return {
-      type: "bar",
-      orientation: "h",
-      x: counts,
-      y: byOp.map((_, row) => row),
-      width: 0.65,
-      marker: { color: colour },
-      hovertext: byOp.map(([op], row) => hover(op, `${whole(counts[row])} ${status}`)),
-      hoverinfo: "text",
-    };
+    const bars = byOp.map(([op, own]) => {
+      const value = problemsIn(withStatus(own, status));
+      return { value, text: hover(op, `${whole(value)} ${status}`) };
+    });
+    return rowBars(bars, colour, 0.65);
   });
   const layout = {
     barmode: "stack",

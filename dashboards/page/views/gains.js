@@ -14,6 +14,12 @@ const selectorsBut = (...omitted) =>
     .flat()
     .join(" ");
 
+const ALTERNATIVE_COLUMNS = [
+  wideColumn("Fastest alternative", (row) => row.peer?.title, { key: "alternative" }),
+  numberColumn("Its time, µs", (row) => row.peer?.us),
+  numberColumn("Over it", (row) => row.lead, times, leadTone),
+];
+
 const TUNING_IN_PLACE = "To tune a kernel under triton.autotune, run its program under tilefit run --tune.";
 
 function nothingTimed({ op }) {
@@ -33,7 +39,7 @@ function nothingTimed({ op }) {
 
 function gainsView(scope) {
   if (!scope.timings.length) return nothingTimed(scope);
-  const gained = scope.timings.filter((timing) => timing.gain);
+  const gained = upToDate(scope.timings).filter((timing) => timing.gain);
   const rivalled = scope.timings.filter((timing) => timing.peer);
   const behind = rivalled.filter((timing) => leadTone(timing) === "bad");
   const means = [
@@ -58,17 +64,18 @@ function gainsView(scope) {
     means.length > 0 && gainChart(gained, rivalled),
     card(
       "Every problem, losses first",
-      "Times are µs a call. Click a row to see why its config won.",
+      "Times are µs a call. Click a row to see why its config won." +
+        (scope.timings.some((timing) => timing.isOutdated)
+          ? " † marks a benchmark from before the problem's latest tuning, whose time is in another row."
+          : ""),
       table(
         [
           ...SUBJECT_COLUMNS,
           textColumn("Variant", (row) => row.config.variant),
-          numberColumn("tilefit, µs", (row) => row.us),
+          { ...numberColumn("tilefit, µs", (row) => row.us), node: (row) => [row.isOutdated && "† ", figure(row.us)] },
           numberColumn("Untuned, µs", (row) => row.heuristic),
           numberColumn("Over untuned", (row) => row.gain, times, gainTone),
-          wideColumn("Fastest alternative", (row) => row.peer?.title, { key: "alternative" }),
-          numberColumn("Its time, µs", (row) => row.peer?.us),
-          numberColumn("Over it", (row) => row.lead, times, leadTone),
+          ...(rivalled.length ? ALTERNATIVE_COLUMNS : []),
         ],
         worstFirst,
         { name: "gains", opener },
@@ -88,7 +95,13 @@ function gainSummary(timings, means) {
     }
     if (!means.length) return "Nothing has been timed against these configs.";
     const [{ rival, ratios }] = means;
-    return `A call runs ${times(geometricMean(ratios))} as fast as with ${rival}, over ${counted(ratios.length, "problem")}.`;
+    // A model's few problems with an alternative may be its cheapest, and their mean is not the model's.
+    const total = upToDate(timings).length;
+    const among =
+      selectorsBut() && ratios.length < total
+        ? `only ${whole(ratios.length)} of the ${whole(total)} problems timed here`
+        : counted(ratios.length, "problem");
+    return `A call runs ${times(geometricMean(ratios))} as fast as with ${rival}, over ${among}.`;
   }
   const remarks = [
     "A problem is an operator at one set of sizes. Untuned, tilefit runs a default config. Means are geometric.",
@@ -125,9 +138,8 @@ function meanTile({ rival, ratios }) {
 
 function gainChart(gained, rivalled) {
   const point = (timing, ratio, tone, rival, us) => ({
-    op: timing.subject.op,
     ratio,
-    colour: TONE_COLOURS[tone],
+    tone,
     subject: timing.subject,
     text: hover(titleOf(timing.subject), `${times(ratio)}: tilefit ${micros(timing.us)}, ${rival} ${micros(us)}`),
   });
@@ -144,20 +156,8 @@ function gainChart(gained, rivalled) {
       })),
     },
   ];
-  return card(
-    "Speed-up by operator",
-    null,
-    legend(
-      ["●", COLOURS.blue, "tilefit is faster"],
-      ["●", COLOURS.grey, "within the noise"],
-      ["●", COLOURS.vermilion, "tilefit is slower"],
-      rivalled.some((timing) => timing.peer.recorded) && [
-        "◆",
-        COLOURS.ink,
-        "the alternative was timed earlier, on the same kind of card",
-      ],
-      ["┃", COLOURS.ink, "geometric mean"],
-    ),
-    ratioChart(panels.filter((panel) => panel.points.length)),
-  );
+  const isAnyRecorded = rivalled.some((timing) => timing.peer.recorded);
+  const recorded = isAnyRecorded && ["◆", COLOURS.ink, "the alternative was timed earlier, on the same kind of card"];
+  const drawn = panels.filter((panel) => panel.points.length);
+  return card("Speed-up by operator", null, ratioChart(drawn, "tilefit", recorded));
 }

@@ -2,11 +2,11 @@
 // How near the timings come to the measured limits of memory and arithmetic.
 
 const UNIT_LOOKS = new Map([
-  ["bf16", { colour: COLOURS.orange, symbol: "square", sign: "■" }],
-  ["fp8", { colour: COLOURS.blue, symbol: "circle", sign: "●" }],
-  ["int8", { colour: COLOURS.green, symbol: "triangle-up", sign: "▲" }],
+  ["bf16", LOOKS.square],
+  ["fp8", LOOKS.circle],
+  ["int8", LOOKS.triangle],
 ]);
-const unitLook = (unit) => UNIT_LOOKS.get(unit) ?? { colour: COLOURS.grey, symbol: "diamond", sign: "◆" };
+const unitLook = (unit) => UNIT_LOOKS.get(unit) ?? { ...LOOKS.diamond, colour: COLOURS.grey };
 const LAUNCHES_IN_A_LONG_CALL = 5;
 
 const teraflops = (timing) => timing.flops / timing.us / 1e6;
@@ -15,7 +15,8 @@ const terabytes = (timing) => timing.bytes / timing.us / 1e6;
 function limitsView(scope) {
   if (!scope.timings.length) return nothingTimed(scope);
   const { ceilings } = scope.device;
-  const limited = scope.timings.filter((timing) => timing.share && timing.bytes);
+  const timings = upToDate(scope.timings);
+  const limited = timings.filter((timing) => timing.share && timing.bytes);
   const products = limited.filter((timing) => timing.flops);
   return [
     limited.length
@@ -37,7 +38,7 @@ function limitsView(scope) {
           numberColumn("TB/s", terabytes),
           numberColumn("TFLOP/s", (row) => teraflops(row) || null),
         ],
-        [...scope.timings].sort((a, b) => b.us - b.limit - (a.us - a.limit)),
+        sortedBy(timings, (row) => row.limit - row.us),
         { name: "limits", opener },
       ),
     ),
@@ -87,12 +88,17 @@ function limitSummary(timings, ceilings) {
   ];
 }
 
-const limitPoint = (timing, x, y) => ({
-  x,
-  y,
-  subject: timing.subject,
-  text: hover(titleOf(timing.subject), `${micros(timing.us)}, ${percent(timing.share)} of the limit`),
-});
+/** `xOf`, `yOf` and `lookOf` each take a timing. */
+function limitDots(timings, xOf, yOf, lookOf) {
+  const points = timings.map((timing) => ({
+    x: xOf(timing),
+    y: yOf(timing),
+    subject: timing.subject,
+    text: hover(titleOf(timing.subject), `${micros(timing.us)}, ${percent(timing.share)} of the limit`),
+    ...lookOf(timing),
+  }));
+  return dots(points, { size: 6, opacity: 0.6 });
+}
 
 function roofline(timings, ceilings) {
   const intensity = (timing) => timing.flops / timing.bytes;
@@ -107,11 +113,7 @@ function roofline(timings, ceilings) {
       { color: COLOURS.ink },
     ),
   );
-  const points = dots(
-    timings,
-    (timing) => ({ ...limitPoint(timing, intensity(timing), teraflops(timing)), ...unitLook(timing.unit) }),
-    { size: 6, opacity: 0.6 },
-  );
+  const points = limitDots(timings, intensity, teraflops, (timing) => unitLook(timing.unit));
   const layout = {
     xaxis: logAxis("Arithmetic intensity, FLOP/byte", xs),
     yaxis: logAxis("TFLOP/s", [...timings.map(teraflops), ...peaks.map((peak) => peak / 1e12)]),
@@ -132,26 +134,11 @@ function bandwidthChart(all, ceilings) {
   const [low, high] = xaxis.range;
   const sizes = Array.from({ length: 61 }, (_, step) => 10 ** (low + ((high - low) * step) / 60));
   const peak = ceilings.memory / 1e12;
+  const limit = (rateAt, dash) => curve(sizes, sizes.map(rateAt), { color: COLOURS.ink, dash });
   const traces = [
-    curve(
-      sizes,
-      sizes.map(() => peak),
-      { color: COLOURS.ink },
-    ),
-    ceilings.launch &&
-      curve(
-        sizes,
-        sizes.map((size) => size / (size / peak + ceilings.launch)),
-        { color: COLOURS.ink, dash: "dot" },
-      ),
-    dots(
-      timings,
-      (timing) => ({
-        ...limitPoint(timing, megabytes(timing), terabytes(timing)),
-        ...(timing.flops ? {} : { colour: COLOURS.purple, symbol: "diamond" }),
-      }),
-      { size: 6, opacity: 0.6 },
-    ),
+    limit(() => peak, "solid"),
+    ceilings.launch && limit((size) => size / (size / peak + ceilings.launch), "dot"),
+    limitDots(timings, megabytes, terabytes, (timing) => (timing.flops ? LOOKS.circle : LOOKS.diamond)),
   ];
   return card(
     "Bandwidth, where arithmetic is not the limit",
@@ -171,28 +158,19 @@ function batchCharts(timings) {
   const shapes = [...groupBy(batched, ({ subject }) => `${subject.op} ${subject.shape}`).values()];
   if (!shapes.length) return null;
   const richness = (shape) => sum(shape.map((timing) => 1 + 2 * timing.peers.length));
+  const fullestFirst = sortedBy(shapes, (shape) => -richness(shape));
+  const byOp = groupBy(fullestFirst, (shape) => shape[0].subject.op);
   // Each operator's fullest shape comes before any operator's second.
-  const turns = [
-    ...groupBy(
-      shapes.sort((a, b) => richness(b) - richness(a)),
-      (shape) => shape[0].subject.op,
-    ).values(),
-  ]
-    .flatMap((own) => own.map((shape, turn) => ({ shape, turn })))
-    .sort((a, b) => a.turn - b.turn);
+  const inTurns = sortedBy([...byOp.values()].flat(), (shape) => byOp.get(shape[0].subject.op).indexOf(shape));
   const grid = block("multiples");
   const described = (shape) => ({
     text: `${shape[0].subject.op} ${shape[0].subject.shape}`,
     facts: shape.flatMap(factsOf),
   });
+  const named = (query) => inTurns.map((shape) => underNamesIn(query, shape));
   const { controls } = pager({
     name: "shapes",
-    find: (query) =>
-      matching(
-        turns.map(({ shape }) => underNamesIn(query, shape)),
-        query,
-        described,
-      ),
+    find: (query) => matching(named(query), query, described),
     size: 6,
     show: (shown) => fill(grid, shown.map(batchChart)),
   });
@@ -212,33 +190,21 @@ function batchCharts(timings) {
 
 function batchChart(shape) {
   const batchOf = (timing) => timing.subject.batch[1];
-  const timings = [...shape].sort((a, b) => batchOf(a) - batchOf(b));
+  const timings = sortedBy(shape, batchOf);
   function series(contender, colour, symbol, mode = "lines+markers") {
-    const point = (timing) => {
-      const { title, us } = contender(timing);
-      return {
-        x: batchOf(timing),
-        y: us,
-        colour,
-        symbol,
-        subject: timing.subject,
-        text: hover(timing.subject.label, `${title}: ${micros(us)}`),
-      };
-    };
-    return {
-      ...dots(
-        timings.filter((timing) => contender(timing)?.us),
-        point,
-        { opacity: 1 },
-      ),
-      mode,
-      line: { color: colour, width: 1.5 },
-    };
+    const points = timings.flatMap((timing) => {
+      const { title, us } = contender(timing) ?? {};
+      if (!us) return [];
+      const text = hover(timing.subject.label, `${title}: ${micros(us)}`);
+      return { x: batchOf(timing), y: us, colour, symbol, subject: timing.subject, text };
+    });
+    return { ...dots(points, { opacity: 1 }), mode, line: { color: colour, width: 1.5 } };
   }
+  const ours = (title, key) => (timing) => (timing.isOutdated ? null : { title, us: timing[key] });
   const measured = [
-    series((timing) => ({ title: "tilefit untuned", us: timing.heuristic }), COLOURS.grey, "x"),
+    series(ours("tilefit untuned", "heuristic"), COLOURS.grey, "x"),
     series((timing) => timing.peers.find((peer) => !peer.recorded), COLOURS.orange, "square", "markers"),
-    series((timing) => ({ title: "tilefit", us: timing.us }), COLOURS.blue, "circle"),
+    series(ours("tilefit", "us"), COLOURS.blue, "circle"),
     series((timing) => timing.peers.find((peer) => peer.recorded), COLOURS.vermilion, "diamond-open", "markers"),
   ];
   const limits = timings.map((timing) => timing.limit);

@@ -20,10 +20,12 @@ const hasModels = (device) =>
 
 function modelsView({ device, op }) {
   const benchmarks = modelBenchmarks(device);
-  const steps = stepsSection(device, op);
+  const benched = benchedModels(benchmarks);
+  const charted = chartedModels(device, op, benched);
+  const steps = stepsSection(charted, op);
   const others = DATA.devices.filter((each) => each !== device && modelBenchmarks(each).length).map(({ name }) => name);
   return [
-    benchmarks.length > 0 && engineSection(benchmarks, device),
+    benchmarks.length > 0 && engineSection(benched, charted, device),
     steps,
     !benchmarks.length && !steps && answer(`No model has been timed on ${device.name}.`),
     DATA.benchCommand &&
@@ -36,56 +38,18 @@ function modelsView({ device, op }) {
   ];
 }
 
-function engineSection(benchmarks, device) {
-  const stepOf = ({ subject }) => `${subject.fields.phase} ${subject.fields.m}`;
-  const counting = (timings) => timings.filter((timing) => HEADLINE_STEPS.includes(stepOf(timing)));
-  const meanOf = (timings) =>
-    counting(timings).length ? geometricMean(counting(timings).map(({ lead }) => lead)) : null;
-  const models = [...groupBy(benchmarks, ({ subject }) => `${subject.fields.model} ${subject.fields.layers}`).values()];
-  const steps = [...new Set(benchmarks.map(stepOf))].sort(naturally);
+const benchedName = ([{ subject }]) => String(subject.fields.model).replace(":", ", ");
+const chartOf = ([{ subject }], charted) => charted.find(({ key }) => key === subject.modelKey);
 
-  function stepColumn(step) {
-    const timingIn = (model) => model.find((timing) => stepOf(timing) === step);
-    const node = (model) => {
-      const timing = timingIn(model);
-      if (!timing) return null;
-      // A small loss is not rounded to a tie.
-      const text = timing.lead < 1 && timing.lead >= 0.995 ? `${timing.lead.toFixed(3)}×` : times(timing.lead);
-      const ratio = element("b", { className: leadTone(timing) }, text);
-      return element(
-        "div",
-        { title: `vLLM's fastest: ${timing.peer.title}` },
-        ratio,
-        note(`${figure(timing.peer.us)} → ${figure(timing.us)}`),
-      );
-    };
-    const title = `${step[0].toUpperCase()}${step.slice(1)}${HEADLINE_STEPS.includes(step) ? "" : " *"}`;
-    return { ...numberColumn(title, (model) => timingIn(model)?.lead), node };
-  }
-  const nameOf = ([{ subject }]) => String(subject.fields.model).replace(":", ", ");
-  const origin = (model) => {
-    const { run, subject } = model.at(-1);
-    return `${subject.fields.layers} layers, ${run.source === "user" ? "your" : "shipped"} run, vLLM ${run.vllm}, Triton ${run.triton}`;
-  };
-  const columns = [
-    wideColumn("Model", nameOf, { node: (model) => [nameOf(model), note(origin(model))] }),
-    ...steps.map(stepColumn),
-    numberColumn("Mean", meanOf, times),
-  ];
-  const mean = meanOf(benchmarks);
-  return [
-    mean && answer(`Inside vLLM on ${device.name}, layers run ${times(mean)} as fast with tilefit.`),
-    card(
-      "Stock vLLM → with tilefit, in µs of GPU time a step",
-      "Whole layers, attention included, against vLLM's fastest backend. A step's number is its tokens. " +
-        `The headline is the geometric mean of ${counted(counting(benchmarks).length, "step")}` +
-        (counting(benchmarks).length < benchmarks.length ? ", without those marked *." : "."),
-      table(columns, models),
-    ),
-  ];
+/** Each model's timings inside vLLM, the user's own first. */
+function benchedModels(benchmarks) {
+  const models = [...groupBy(benchmarks, ({ subject }) => `${subject.fields.model} ${subject.fields.layers}`).values()];
+  const isShipped = (model) => model.at(-1).run.source !== "user";
+  return models.sort((a, b) => isShipped(a) - isShipped(b) || naturally(benchedName(a), benchedName(b)));
 }
 
-function stepsSection(device, op) {
+/** The models that have a chart. Those of the table above it come first, in its order and under its names. */
+function chartedModels(device, op, benched) {
   const narrowed = (model) => {
     const steps = model.steps.map((step) => ({
       ...step,
@@ -97,9 +61,77 @@ function stepsSection(device, op) {
     .filter((model) => model.device === device)
     .map(narrowed)
     .filter((model) => model.steps.length);
+  if (DATA.selectors["--model"]) return models; // Its own name says how it is split.
+  const rowOf = (model) => benched.find((row) => chartOf(row, models) === model);
+  return sortedBy(models, (model) => (rowOf(model) ? benched.indexOf(rowOf(model)) : benched.length)).map((model) =>
+    rowOf(model) ? { ...model, name: benchedName(rowOf(model)) } : model,
+  );
+}
+
+function engineSection(models, charted, device) {
+  const benchmarks = models.flat();
+  const stepOf = ({ subject }) => `${subject.fields.phase} ${subject.fields.m}`;
+  const counting = (timings) => timings.filter((timing) => HEADLINE_STEPS.includes(stepOf(timing)));
+  const meanOf = (timings) =>
+    counting(timings).length ? geometricMean(counting(timings).map(({ lead }) => lead)) : null;
+  const steps = [...new Set(benchmarks.map(stepOf))].sort(naturally);
+
+  function stepColumn(step) {
+    const timingIn = (model) => model.find((timing) => stepOf(timing) === step);
+    const node = (model) => {
+      const timing = timingIn(model);
+      if (!timing) return null;
+      // A small loss is not rounded to a tie.
+      const text = timing.lead < 1 && timing.lead >= 0.995 ? `${timing.lead.toFixed(3)}×` : times(timing.lead);
+      const ratio = element("b", { className: leadTone(timing) }, text);
+      const perLayer = (us) => figure(us / timing.subject.fields.layers);
+      return element(
+        "div",
+        { title: `vLLM's fastest: ${timing.peer.title}` },
+        ratio,
+        note(`${perLayer(timing.peer.us)} → ${perLayer(timing.us)}`),
+      );
+    };
+    const title = `${step[0].toUpperCase()}${step.slice(1)}${HEADLINE_STEPS.includes(step) ? "" : " *"}`;
+    return { ...numberColumn(title, (model) => timingIn(model)?.lead), node };
+  }
+  const origin = (model) => {
+    const { run, subject } = model.at(-1);
+    return `${subject.fields.layers} layers, ${run.source === "user" ? "your" : "shipped"} run, vLLM ${run.vllm}, Triton ${run.triton}`;
+  };
+  const columns = [
+    wideColumn("Model", benchedName, { node: (model) => [benchedName(model), note(origin(model))] }),
+    ...steps.map(stepColumn),
+    numberColumn("Mean", meanOf, times),
+  ];
+  const mean = meanOf(benchmarks);
+  function chartOpener(model) {
+    const { id } = chartOf(model, charted) ?? {};
+    if (!id) return null;
+    return () => {
+      go({ model: id });
+      document.querySelector("section:has(.chart)").scrollIntoView({ block: "nearest" });
+    };
+  }
+  const remarks = [
+    "Whole layers, attention included, against vLLM's fastest backend. A step is one forward pass, and its number is " +
+      "its tokens. Blue is a gain and orange a loss beyond the noise.",
+    `The headline is the geometric mean of ${counted(counting(benchmarks).length, "step")}` +
+      (counting(benchmarks).length < benchmarks.length ? ", without those marked *." : "."),
+    charted.length > 1 && models.some(chartOpener) && "Click a model to see where its time goes.",
+  ];
+  return [
+    mean && answer(`Inside vLLM on ${device.name}, layers run ${times(mean)} as fast with tilefit.`),
+    card(
+      "Stock vLLM → with tilefit, in µs of GPU time for one layer",
+      remarks.filter(Boolean).join(" "),
+      table(columns, models, { opener: chartOpener }),
+    ),
+  ];
+}
+
+function stepsSection(models, op) {
   if (!models.length) return null;
-  const chosen = remembered("model");
-  const first = models.find(({ id }) => id === chosen.value) ?? models[0];
   const [heading, details] = [answer(""), block("stack")];
   function show(model) {
     const { tokens, phase, parts } = model.steps[0];
@@ -109,27 +141,23 @@ function stepsSection(device, op) {
       `in ${op || DATA.op || "tilefit's operators"}, ${percent(totalUs(own) / totalUs(parts))} of it in ${layer}.`;
     fill(details, stepCharts(model), layerTable(model));
   }
-  show(first);
-  const onChoice = (model) => {
-    chosen.value = model.id;
-    show(model);
-  };
-  return [block("controls", picker("Model", models, first, onChoice), heading), details];
+  return [block("controls", rememberedPicker("Model", "model", models, show), heading), details];
 }
 
 function stepCharts({ steps, leftOut, id }) {
   const parts = steps.flatMap((step) => step.parts);
   const byLayer = groupBy(parts, (part) => part.layer);
-  const layers = [...byLayer.keys()].sort((a, b) => totalUs(byLayer.get(b)) - totalUs(byLayer.get(a)));
+  const layers = sortedBy([...byLayer.keys()], (layer) => -totalUs(byLayer.get(layer)));
   const colourOf = (layer) => LAYER_COLOURS[layers.indexOf(layer) % LAYER_COLOURS.length];
   const isGuessed = !parts.every(isMeasured);
   return card(
     "One GPU's time for a step, by layer",
-    `It adds up single calls, and leaves out ${leftOut.join("; ")}. Click a layer to open its slowest problem.`,
+    `It adds up single calls over the whole model, and leaves out ${leftOut.join("; ")}. ` +
+      "Click a layer to open its slowest problem.",
     legend(
       ...layers.map((layer) => ["■", colourOf(layer), layer]),
       parts.every((part) => part.limit) && ["—", COLOURS.ink, "the least that the hardware allows"],
-      isGuessed && ["▨", COLOURS.ink, "borrowed or estimated from other problems, not measured"],
+      isGuessed && ["▨", COLOURS.ink, "borrowed or estimated, not measured"],
     ),
     block(
       "columns",
@@ -187,8 +215,6 @@ function stackedChart(phase, steps, layers, colourOf) {
 
 function layerTable({ steps }) {
   const sizes = steps.map((step) => ({ id: String(step.tokens), name: `${whole(step.tokens)} (${step.phase})`, step }));
-  const chosen = remembered("tokens");
-  const first = sizes.find(({ id }) => id === chosen.value) ?? sizes[0];
   const holder = block("");
   function show({ step: { parts } }) {
     const columns = [
@@ -202,13 +228,19 @@ function layerTable({ steps }) {
         wideColumn("Alternative", (row) => row.peer && `${row.peer}: ${micros(row.peerUs)}`),
       textColumn("Source", (row) => row.source, { tone: (row) => !isMeasured(row) && "bad" }),
     ];
-    const slowestFirst = [...parts].sort((a, b) => b.us - a.us);
+    const slowestFirst = sortedBy(parts, (part) => -part.us);
     fill(holder, table(columns.filter(Boolean), slowestFirst, { name: "layers", opener }));
   }
+  return card("A step's calls, slowest first", null, rememberedPicker("Tokens", "tokens", sizes, show), holder);
+}
+
+/** Keeps its choice in the address under `key`. It calls `show` with the chosen item now, and at each change. */
+function rememberedPicker(label, key, items, show) {
+  const chosen = remembered(key);
+  const first = items.find(({ id }) => id === chosen.value) ?? items[0];
   show(first);
-  const onChoice = (size) => {
-    chosen.value = size.id;
-    show(size);
-  };
-  return card("A step's calls, slowest first", null, picker("Tokens", sizes, first, onChoice), holder);
+  return picker(label, items, first, (item) => {
+    chosen.value = item.id;
+    show(item);
+  });
 }

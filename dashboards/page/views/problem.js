@@ -3,10 +3,10 @@
 
 function problemView(scope) {
   const interest = (search) => (search.trials > 0) * 2e6 + (search.state !== "superseded") * 1e6 + (search.gain ?? 0);
-  const searches = [...scope.searches].sort((a, b) => interest(b) - interest(a));
+  const searches = sortedBy(scope.searches, (search) => -interest(search));
   const { problem, run } = readAddress();
   const asked = DATA.subjects.find((subject) => titleOf(subject) === problem);
-  const named = asked && underName({ subject: asked }, (op) => !scope.op || op === scope.op);
+  const named = asked && ofOperator(scope.op, [{ subject: asked }])[0];
   const subject = (named ?? searches[0] ?? scope.timings[0])?.subject;
   if (!subject) return nothingTimed(scope);
 
@@ -145,17 +145,17 @@ function finalRace(search, incumbent) {
     ),
     configColumn(winner.config),
   ];
-  rows.sort((a, b) => (a.us ?? Number.MAX_VALUE) - (b.us ?? Number.MAX_VALUE));
+  const fastestFirst = byTime(rows);
   const explanations = [
     "The search's leaders were timed again, in turns. The default is what tilefit runs untuned.",
     incumbent && "The incumbent is what it ran before this race.",
-    rows[0].us < winner.us && "It kept the win, since the faster config's lead was within the noise.",
+    fastestFirst[0].us < winner.us && "It kept the win, since the faster config's lead was within the noise.",
     !isDefaultStored &&
       untuned?.config &&
       "The race stored only the default's time, so its knobs are those of the installed version.",
     "Knobs that differ from the winner's are highlighted.",
   ];
-  return card("The final race, fastest first", explanations.filter(Boolean).join(" "), table(columns, rows));
+  return card("The final race, fastest first", explanations.filter(Boolean).join(" "), table(columns, fastestFirst));
 }
 
 function contenders(timing) {
@@ -169,6 +169,7 @@ function contenders(timing) {
     numberColumn("Time, µs", (row) => row.us),
     numberColumn("tilefit's speed over it", (row) => (row === rows[0] ? null : row.us / timing.us), times),
   ];
-  const fastestFirst = rows.filter((row) => row.us).sort((a, b) => a.us - b.us);
-  return card("The latest benchmark", `From ${occasion(timing.run)}.`, table(columns, fastestFirst));
+  const fastestFirst = byTime(rows.filter((row) => row.us));
+  const origin = `From ${occasion(timing.run)}${timing.isOutdated ? ", before the race above" : ""}.`;
+  return card("The latest benchmark", origin, table(columns, fastestFirst));
 }

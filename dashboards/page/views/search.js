@@ -8,12 +8,7 @@ const CAUSES = new Map([
   ["crash", "crashed"],
   ["timeout", "timed out"],
 ]);
-const VARIANT_LOOKS = [
-  { colour: COLOURS.blue, symbol: "circle", sign: "●" },
-  { colour: COLOURS.orange, symbol: "square", sign: "■" },
-  { colour: COLOURS.green, symbol: "triangle-up", sign: "▲" },
-  { colour: COLOURS.purple, symbol: "diamond", sign: "◆" },
-];
+const VARIANT_LOOKS = Object.values(LOOKS);
 
 const causeOf = (trial) => CAUSES.get(trial.status) ?? "passed";
 
@@ -43,7 +38,7 @@ function progressChart(search, trials, passed) {
   const traces = [
     search.heuristic && curve([1, last], [search.heuristic, search.heuristic], { color: COLOURS.muted, dash: "dot" }),
     curve([...passed.map((trial) => trial.number + 1), last], [...bests, best], { color: COLOURS.ink, shape: "hv" }),
-    { ...dots(trials, point, { size: 8 }), cliponaxis: false },
+    { ...dots(trials.map(point), { size: 8 }), cliponaxis: false },
   ];
   const failures = trials.length - passed.length;
   return card(
@@ -79,14 +74,17 @@ function knobChart(search, passed) {
     };
   });
   if (!bars.length) return null;
+  bars.sort((a, b) => b.value - a.value);
+  const labels = { text: bars.map((bar) => plain(bar.label)), textposition: "outside", cliponaxis: false };
+  const layout = {
+    xaxis: axis("Added time", { ticksuffix: "%", rangemode: "tozero" }),
+    yaxis: { ...rowAxis(bars.map((bar) => bar.name)), showgrid: false },
+    margin: { l: 8, r: 110, t: 4, b: 8 },
+  };
   return card(
     "Which knobs mattered",
     "How much slower the best trial with another value was, whatever its other knobs.",
-    barChart(
-      bars.sort((a, b) => b.value - a.value),
-      axis("Added time", { ticksuffix: "%" }),
-      COLOURS.blue,
-    ),
+    chart([{ ...rowBars(bars, COLOURS.blue, 0.6), ...labels }], layout, bars.length * 28 + 60),
   );
 }
 
@@ -110,6 +108,6 @@ function trialTable(search, trials, passed) {
     configColumn(search.config),
     passed.length < trials.length && wideColumn("Reason", (row) => row.reason),
   ];
-  const fastestFirst = [...trials].sort((a, b) => (a.us ?? Number.MAX_VALUE) - (b.us ?? Number.MAX_VALUE));
+  const fastestFirst = byTime(trials);
   return card("Trials, fastest first", null, table(columns.filter(Boolean), fastestFirst, { name: "trials", size: 8 }));
 }
