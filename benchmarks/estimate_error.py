@@ -7,9 +7,12 @@ Without arguments, it leaves shipped problems out and estimates them from the re
 import argparse
 import json
 import statistics
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+from triton import JITFunction
 
 from tilefit.db.location import SHIPPED
 from tilefit.db.lookup import Catalog
@@ -108,21 +111,28 @@ def leave_out() -> None:
             print(f"  {name:16}{summary(list(errors))}")
 
 
+def our_time(profile: Mapping[str, float]) -> float:
+    """Products are named `tilefit_*`. Other names must match whole, since some of vLLM's start like our helpers'."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("tilefit.kernels.")]
+    jitted = {each.__name__ for module in modules for each in vars(module).values() if isinstance(each, JITFunction)}
+    return sum(us for name, us in profile.items() if name.startswith("tilefit_") or name in jitted)
+
+
 def against_engine(model: str, quant: str | None, benched: Path) -> None:
-    ours = {source.__name__ for kernel in KERNELS.values() for variant in kernel.variants for source in variant.sources}
     config = load_config(model, with_format=False)
     layers = len(parts_of(config, Split.of(1, 1, 1)))
     estimator = Estimator()
-    print("µs a layer, for a model whose layers are all alike")
+    print("µs a layer, for a model whose layers are all alike. The last column is what profiling adds to a whole step.")
+    print(f"{'step':14}{'estimate':>10}{'in vLLM':>10}{'error':>8}{'of layer':>10}{'profiling':>11}")
     for result in json.loads(benched.read_text()):
-        phase, tokens = result["phase"], result["tokens"]
+        phase, tokens, arm = result["phase"], result["tokens"], result["arms"]["tilefit"]
         options = {"batch_sizes": [tokens], "phase": phase, "quant": quant, "engine": "vllm"}
         estimated = estimator.estimate(model, result["device"], **options)[0]["us"] / layers
-        measured = (
-            sum(us for name, us in result["arms"]["tilefit"]["kernels"].items() if name in ours) / result["layers"]
-        )
+        ours, profiled = our_time(arm["kernels"]), sum(arm["parts"].values())
+        measured = ours / result["layers"]
         print(
-            f"{phase:8}{tokens:6}  estimate {estimated:8.1f}  in vLLM {measured:8.1f}  {estimated / measured - 1:+.1%}"
+            f"{phase:8}{tokens:6}{estimated:10.1f}{measured:10.1f}{estimated / measured - 1:+8.1%}"
+            f"{ours / profiled:10.0%}{profiled / arm['us'] - 1:+11.1%}"
         )
 
 
