@@ -38,12 +38,14 @@ def model_steps(results: Results, selectors: Mapping[str, Any], shipped: bool) -
     estimator, found = Estimator(results.location, shipped=shipped), []
     for model in [selectors] if selectors else SHIPPED_MODELS:
         words = shlex.join(word for flag in flags_of(model).items() for word in flag)
+        # Benchmarks run on one GPU, so a split model gets them only if it was asked for.
+        benched_as = stored_name(model["model"], model.get("quant")) if selectors or "tp" not in model else None
         for device in devices:
             # The device may have no times to go by, or may not run the model's format.
             with contextlib.suppress(ValueError, NotImplementedError), _unremarked():
                 steps = estimator.estimate(device=Device(*device), **model)
                 if selectors or all(part["source"] != "estimated" for step in steps for part in step["parts"]):
-                    found.append(ModelSteps(_title(model), words, device, steps))
+                    found.append(ModelSteps(_title(model), words, device, steps, benched_as))
     return found
 
 

@@ -139,7 +139,7 @@ class PageData:
         return {
             "id": model.selectors,
             "name": model.title,
-            "key": self._benched_as(model),
+            "key": model.benched_as and model_key(model.benched_as),
             "device": self._devices[model.device],
             "leftOut": model.steps[0]["left_out"],
             "steps": [
@@ -147,14 +147,6 @@ class PageData:
                 for step in model.steps
             ],
         }
-
-    def _benched_as(self, model: ModelSteps) -> str | None:
-        """The key of its benchmarks inside vLLM. Those run on one GPU, so an unasked-for split model has none."""
-        if selection := self._results.selection:
-            return model_key(selection.model)
-        given = shlex.split(model.selectors)
-        flags = dict(zip(given[::2], given[1::2], strict=True))
-        return None if "--tp" in flags else model_key(":".join(filter(None, map(flags.get, ("--model", "--quant")))))
 
     def _parts(self, parts: Sequence[Mapping[str, Any]]) -> Iterator[tuple[object, ...]]:
         for part in parts:

@@ -14,6 +14,8 @@ class ModelSteps(NamedTuple):
     device: DeviceId
     steps: Sequence[Mapping[str, Any]]
     """As `tilefit estimate --json` prints them."""
+    benched_as: str | None
+    """The name under which its benchmarks inside vLLM are stored, if any belong beside it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,10 +62,11 @@ function chartedModels(device, op, benched) {
     .map(narrowed)
     .filter((model) => model.steps.length);
   if (DATA.selectors["--model"]) return models; // Its own name says how it is split.
-  const rowOf = (model) => benched.find((row) => chartOf(row, models) === model);
-  return sortedBy(models, (model) => (rowOf(model) ? benched.indexOf(rowOf(model)) : benched.length)).map((model) =>
-    rowOf(model) ? { ...model, name: benchedName(rowOf(model)) } : model,
-  );
+  const placed = models.map((model) => {
+    const place = benched.findIndex((row) => chartOf(row, models) === model);
+    return place < 0 ? { ...model, place: benched.length } : { ...model, place, name: benchedName(benched[place]) };
+  });
+  return sortedBy(placed, (model) => model.place);
 }
 
 function engineSection(models, charted, device) {
