@@ -7,7 +7,7 @@ import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 
-from tilefit.kernels.quantization.norm_kernel import WIDEST
+from tilefit.kernels.quantization.row_kernels import WIDEST_WHOLE
 
 from .quantized_linear import blockwise_linear, normed_blockwise_linear, normed_per_token_linear, per_token_linear
 
@@ -55,7 +55,7 @@ def _fits_our_kernel(arguments: tuple[Any, ...]) -> bool:
         return False
     alike = x.dtype == residual.dtype == gains.dtype and x.shape == residual.shape and gains.shape == x.shape[-1:]
     has_rows = x.dim() == 2 or (x.is_contiguous() and residual.is_contiguous())
-    return alike and has_rows and isinstance(eps, float) and x.shape[-1] <= WIDEST
+    return alike and has_rows and isinstance(eps, float) and x.shape[-1] <= WIDEST_WHOLE
 
 
 def _fuse(graph: Graph, norm: _Norm, linear: Node) -> None:

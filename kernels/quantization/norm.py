@@ -18,7 +18,8 @@ from ..core.tolerance import Close, Codes, exact
 from ..formats.fp8 import BLOCK
 from ..formats.scaling import quantize_rows_reference
 from .group_spec import empty_scales
-from .norm_kernel import WHOLE, WIDEST, NormArgs, NormQuant
+from .norm_kernel import WHOLE, NormArgs, NormQuant
+from .row_kernels import WIDEST_WHOLE
 
 
 def _reference(problem: NormQuant, args: NormArgs) -> None:
@@ -39,8 +40,8 @@ def _make_args(problem: NormQuant, draw: Draw) -> NormArgs:
 
 
 def _check(problem: NormQuant) -> None:
-    if problem.k > WIDEST:
-        raise ValueError(f"k must be at most {WIDEST}, got {problem.k}")
+    if problem.k > WIDEST_WHOLE:
+        raise ValueError(f"k must be at most {WIDEST_WHOLE}, got {problem.k}")
     if problem.group and problem.k % problem.group:
         raise ValueError(f"group must divide k={problem.k}, got {problem.group}")
 
@@ -97,8 +98,8 @@ def _bind(
 ) -> None:
     """A compiled model gives a new tensor as `total`, and keeps its residual."""
     m, k = checks.tensor("input", input, HALF, ("T", "H"))
-    if not 0 < k <= WIDEST:
-        raise ValueError(f"input must have 1 to {WIDEST} columns, got shape {list(input.shape)}")
+    if not 0 < k <= WIDEST_WHOLE:
+        raise ValueError(f"input must have 1 to {WIDEST_WHOLE} columns, got shape {list(input.shape)}")
     checks.tensor("residual", residual, input.dtype, (m, k))
     checks.tensor("weight", weight, input.dtype, (k,))
     checks.tensor("output_q", output_q, (FP8, torch.int8), (m, k))

@@ -15,8 +15,6 @@ from ..core.streaming import Stream, streaming_variant
 from ..formats.fp8 import FP8_MAX
 from ..formats.scaling import encode
 
-WIDEST = 32768  # As fp32, half of an SM's registers.
-
 
 class NormQuant(NamedTuple):
     m: int

@@ -18,7 +18,7 @@ from ..formats.fp8 import FP8_MAX
 from ..formats.scaling import encode
 from ..gemm.activations import silu
 
-_WIDEST_WHOLE = 32768  # As fp32, half of an SM's registers.
+WIDEST_WHOLE = 32768  # As fp32, half of an SM's registers.
 _CHUNK = 8192
 
 
@@ -130,15 +130,15 @@ def _plan(stream_of: Callable[[Problem], Stream], plan: Plan, problem: Problem, 
 
 def row_variants(is_gated: Callable[[Problem], bool], *, has_dead_rows: bool) -> tuple[Variant, Variant]:
     """`whole` holds a row in registers and reads it once. `chunked` reads a wide row again, from the cache."""
-    whole, chunked = (partial(_stream, is_gated, has_dead_rows, widest) for widest in (_WIDEST_WHOLE, _CHUNK))
+    whole, chunked = (partial(_stream, is_gated, has_dead_rows, widest) for widest in (WIDEST_WHOLE, _CHUNK))
     return (
         streaming_variant(
             "whole",
             partial(_plan, whole),
             whole,
-            takes=lambda problem: problem.k <= _WIDEST_WHOLE,
+            takes=lambda problem: problem.k <= WIDEST_WHOLE,
             # The widest rows leave an SM one program, whose loads and stores cannot overlap.
-            suits=lambda problem, device: problem.k <= _WIDEST_WHOLE // 2 or problem.m <= 2 * device.sm_count,
+            suits=lambda problem, device: problem.k <= WIDEST_WHOLE // 2 or problem.m <= 2 * device.sm_count,
         ),
         streaming_variant("chunked", partial(_plan, chunked), chunked, searches=lambda problem: problem.k > _CHUNK),
     )

@@ -57,7 +57,7 @@ class Tuning:
                 return self._win("rechecked", ranked)
         if not (yield from self._search()):
             return self._result(status="unfinished")
-        if ranked := (yield from final_race(self._trials, self._always_raced, self._incumbent)):
+        if ranked := (yield from self._final_race()):
             return self._win("tuned", ranked)
         first = self._trials.ended[0]
         raise ProblemFailed(f"none of {len(self._trials.ended)} configs passed; first, {first.status}: {first.reason}")
@@ -68,7 +68,7 @@ class Tuning:
         finalists = [kernel.validated(problem, each.config, self._trials.device) for each in old.finalists]
         self._always_raced += filter(None, finalists)
         yield from self._trials.finish(self._always_raced)
-        ranked = yield from final_race(self._trials, self._always_raced, self._incumbent)
+        ranked = yield from self._final_race()
         return [] if finals.lost_ground(old, finalists[0], ranked) else ranked
 
     def _search(self) -> Task[bool]:
@@ -83,6 +83,9 @@ class Tuning:
             return True
         passed = any(trial.us for trial in trials.ended)
         return passed and len(trials.ended) >= search.trials * _LEAST_SHARE_OF_TRIALS
+
+    def _final_race(self) -> Task[list[TimedConfig]]:
+        return final_race(self._trials, self._always_raced, self._incumbent)
 
     def _win(self, status: str, ranked: Sequence[TimedConfig]) -> Tuned:
         def us_of(config: Config) -> float | None:

@@ -7,7 +7,7 @@ from tilefit.engines.layers import takes_4bit
 from tilefit.kernels.core.dtypes import DTYPES
 
 from .engine_rules import Rules
-from .expert_lowering import cuts_a_block
+from .expert_lowering import cuts_a_block, layer_fields
 from .formats import NONE, Format
 from .layouts import parts_of
 from .linear_lowering import require_whole_groups
@@ -113,10 +113,8 @@ def _experts(part: Experts, weights: Format, rules: Rules) -> Lowered:
     elif "grouped" not in rules.families:
         yield _not_enabled("grouped")
     else:
-        ep = part.total // part.local
-        routing = {"experts": part.local, "topk": part.topk, "ep": ep, "mapped": ep > 1 and rules.maps_experts}
-        dtype = rules.quantization.dtype
-        yield step("fused_experts", n=part.width, k=part.hidden, **routing, quant=weights.kind, dtype=dtype)
+        layer = layer_fields(part, weights, rules.quantization.dtype)
+        yield step("fused_experts", **layer, quant=weights.kind, mapped=layer["ep"] > 1 and rules.maps_experts)
         return
     if "quantization" in rules.families:
         yield from rules.inside_own_experts(part, weights)
