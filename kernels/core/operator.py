@@ -137,7 +137,8 @@ class Operator:
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"tilefit::{name}", self._fake, lib=_LIBRARY)
         self.op = getattr(torch.ops.tilefit, name).default
-        self.op.undispatched = implementation  # For generated code, which can name nothing but `torch`.
+        # For generated code, which can name nothing but `torch`.
+        self.op.undispatched, self.op.with_known_layout = implementation, self._with_known_layout
         self._aliasing = Aliasing(self.op._schema, in_place)
         _operators.append(self)
 
@@ -155,6 +156,13 @@ class Operator:
     def _fake(self, *args: Any) -> Any:
         return self._bind(_Direct(self.name, self._device(args), computes=False), *args)
 
+    def _with_known_layout(self, layout: str, *args: Any) -> Any:
+        """The caller vouches that `layout` and the first argument's shape settle all but the tensors' addresses."""
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        key = overrides.get(), layout, args[0].shape, *[address % ALIGNMENT for address in addresses]
+        return self._run_keyed(key, args, tensors, addresses)
+
     def _run(self, args: tuple[Any, ...]) -> Any:
         layout: list[Any] = [overrides.get()]
         tensors = []
@@ -167,7 +175,9 @@ class Operator:
                 layout += arg.shape, arg.stride(), arg.dtype, arg.device, address % ALIGNMENT, arg.is_neg()
             else:
                 layout += arg, type(arg)
-        key = tuple(layout)
+        return self._run_keyed(tuple(layout), args, tensors, addresses)
+
+    def _run_keyed(self, key: Key, args: tuple[Any, ...], tensors: list[torch.Tensor], addresses: list[int]) -> Any:
         try:
             prepared = self._prepared.get(key)
         except TypeError:  # An unhashable argument, which `bind` will name.

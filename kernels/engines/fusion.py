@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import norm_fusion, quantized_linear, silu_fusion
+from . import direct_calls, norm_fusion, quantized_linear, silu_fusion
 
 _LINEAR = quantized_linear.blockwise_linear.op, quantized_linear.per_token_linear.op
 _VIEWS = torch.ops.aten.view.default, torch.ops.aten.reshape.default
@@ -34,5 +34,5 @@ def _merges_leading_axes(node: Any) -> bool:
 
 def source() -> str:
     """Of all that shapes a compiled graph, for the key of a cache."""
-    modules = sys.modules[__name__], norm_fusion, quantized_linear, silu_fusion
+    modules = sys.modules[__name__], direct_calls, norm_fusion, quantized_linear, silu_fusion
     return "".join(map(inspect.getsource, modules))

@@ -151,15 +151,38 @@ def test_a_norm_that_our_kernel_cannot_replace_stays(device, difference):
     assert "add_norm" in str(graph) and "normed_" not in str(graph)
 
 
-@pytest.mark.filterwarnings("ignore:dynamo_pgo")
-def test_compiled_code_skips_the_dispatcher(device):
-    (layer, _), x = layer_of("bias", device), tokens(5).to(device)
+@pytest.fixture
+def direct():
+    """Spies on the two ways in which generated code calls `per_token_linear`."""
     operator = per_token_linear.op
     with (
         mock.patch.dict(direct_calls.CUSTOM_EXTERN_KERNEL_CODEGEN),
-        mock.patch.object(operator, "undispatched", wraps=operator.undispatched) as direct,
+        mock.patch.object(operator, "with_known_layout", wraps=operator.with_known_layout),
+        mock.patch.object(operator, "undispatched", wraps=operator.undispatched),
     ):
         direct_calls.call_directly("per_token_linear")
-        (result,), _ = compiled_with_fusion(lambda x: layer(x, False), x)
-    assert direct.call_count == 1
-    assert torch.equal(result, layer(x, False))
+        yield operator
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
+def test_compiled_code_skips_the_dispatcher_and_tells_its_calls_apart(device, direct):
+    (biased, _), (plain, _) = layer_of("bias", device), layer_of("channel", device)
+
+    def block(x):
+        halves = x[:, :K], x[:, K:].contiguous()  # The same shape, with other strides.
+        return biased(halves[0], False), biased(halves[1], False), plain(halves[1], False), plain(x, True)
+
+    inputs = [torch.randn(rows, 2 * K, device=device).bfloat16() for rows in (5, 3, 5)]
+    results, _ = compiled_with_fusion(block, *inputs)
+    assert direct.with_known_layout.call_count == 12
+    assert all(map(torch.equal, sum(results, ()), sum(map(block, inputs), ())))
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
+def test_strides_that_vary_by_themselves_are_read_at_each_call(device, direct):
+    layer, _ = layer_of("bias", device)
+    inputs = [torch.randn(5, width, device=device).bfloat16() for width in (K + 16, K + 48)]
+    torch._dynamo.mark_dynamic(inputs[0], 1)
+    results, _ = compiled_with_fusion(lambda x: layer(x[:, :K], False), *inputs)
+    assert direct.undispatched.call_count == 2
+    assert all(torch.equal(result, layer(x[:, :K], False)) for x, result in zip(inputs, results, strict=True))
