@@ -7,7 +7,7 @@ import torch
 
 from tilefit import kernels
 from tilefit.kernels.core.choice import current_chooser
-from tilefit.kernels.core.device import INTERPRETING, Device, identify
+from tilefit.kernels.core.device import INTERPRETING, Device
 from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.core.proof import is_locked, warn_of_lock
 from tilefit.kernels.core.registry import KERNELS
@@ -30,14 +30,6 @@ def least_arch(dtype: torch.dtype) -> int:
     return 89 if dtype == FP8 else 80
 
 
-@torch.compiler.assume_constant_result
-def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether our kernels take operands of `dtype` there. The references are too slow to stand in for an engine's."""
-    if device.type == "cuda":
-        return identify(device).arch >= least_arch(dtype)
-    return device.type == "cpu" and INTERPRETING
-
-
 @functools.cache
 def unproven_kernels() -> tuple[str, ...]:
     """Those that would lose to an engine's own on Hopper, because their Gluon variants are locked. It needs no GPU."""
@@ -55,11 +47,6 @@ def awaits_proof(kernel: str, arch: int) -> bool:
     if waits:
         warn_of_lock(KERNELS[kernel].facts.triton)
     return waits
-
-
-@torch.compiler.assume_constant_result
-def is_fast_on(device: torch.device, kernel: str) -> bool:
-    return not awaits_proof(kernel, identify(device).arch)
 
 
 def become_batch_invariant() -> None:

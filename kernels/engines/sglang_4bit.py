@@ -11,6 +11,7 @@ from torch import Tensor
 from tilefit import kernels
 
 from . import layers
+from .sglang_support import is_fast_on, runs_on
 
 
 def repack_awq(self: Any, layer: Any) -> Any:
@@ -59,8 +60,8 @@ def _takes(k: int, scales: Tensor) -> bool:
     groups, n = scales.shape
     return (
         layers.takes_4bit(k, n, k // groups, scales.dtype)
-        and layers.runs_on(scales.device, scales.dtype)
-        and layers.is_fast_on(scales.device, layers.FOUR_BIT_KERNEL)
+        and runs_on(scales.device, scales.dtype)
+        and is_fast_on(scales.device, layers.FOUR_BIT_KERNEL)
     )
 
 

@@ -18,7 +18,7 @@ from tilefit.kernels.formats.fp8 import BLOCK
 from tilefit.kernels.quantization.per_token import per_token_quant_int8
 
 from . import layers
-from .layers import runs_on
+from .sglang_support import is_fast_on, runs_on
 
 
 def quantize_blocks(
@@ -50,7 +50,7 @@ def block_product(
     plain = list(block_size) == [BLOCK, BLOCK] and As.dtype == Bs.dtype == torch.float32
     if not (plain and A.dim() == 2 and A.dtype == B.dtype == FP8 and output_dtype in HALF and runs_on(A.device, FP8)):
         return NotImplemented
-    if not layers.is_fast_on(A.device, layers.BLOCKWISE_KERNEL):
+    if not is_fast_on(A.device, layers.BLOCKWISE_KERNEL):
         return NotImplemented
     return kernels.fp8_blockwise_scaled_mm(A, B.T, As, Bs.T, output_dtype)
 
