@@ -6,6 +6,7 @@ from engine_layers import checkpoints
 from engine_layers.checkpoints import FP8, TOLERANCE, K, N, error, tokens
 
 from tilefit.engines import layers
+from tilefit.engines.sglang_support import runs_on
 from tilefit.kernels.core.choice import deterministic
 
 pytestmark = pytest.mark.kernel
@@ -31,15 +32,13 @@ def test_4bit_weights_are_repacked_without_touching_the_original(device, symmetr
 
 
 def test_only_devices_that_run_our_kernels_are_taken(device):
-    assert layers.runs_on(device, torch.int8)
-    assert layers.runs_on(torch.device("cpu"), FP8) == (device.type == "cpu")
-    assert not layers.runs_on(torch.device("meta"), FP8)
+    assert runs_on(device, torch.int8)
+    assert runs_on(torch.device("cpu"), FP8) == (device.type == "cpu")
+    assert not runs_on(torch.device("meta"), FP8)
 
 
 def test_the_device_check_traces_to_a_constant(device):
-    negated = torch.compile(
-        lambda x: -x if layers.runs_on(x.device, torch.int8) else x, fullgraph=True, backend="eager"
-    )
+    negated = torch.compile(lambda x: -x if runs_on(x.device, torch.int8) else x, fullgraph=True, backend="eager")
     assert negated(torch.ones(1, device=device)).item() == -1
 
 
