@@ -15,7 +15,12 @@ FAMILIES = {
     "quantization": "activation quantization",
     "grouped": "fp8 MoE layers",
     "packed": "4-bit linear layers",
+    "fp4": "MXFP4 and NVFP4 linear layers",
+    "packed_experts": "4-bit MoE layers",
+    "tensor_experts": "fp8 MoE layers with per-tensor scales",
 }
+DEFAULT_FAMILIES = "products", "quantization", "grouped", "packed"
+"""What `1` stands for. The others have not been timed against an engine's own kernels, so a user must name them."""
 _ALL = {"1", "true", "yes", "on", "all"}
 _NONE = {"0", "false", "no", "off", "none"}
 
@@ -37,7 +42,9 @@ def requested_families() -> tuple[str, ...]:
         raise ValueError(
             f"TILEFIT_ENABLE must be 1 or a list of {', '.join(FAMILIES)}, but has {', '.join(sorted(unknown))}"
         )
-    return tuple(family for family in FAMILIES if family in words or words & _ALL)
+    if words & _ALL:
+        words.update(DEFAULT_FAMILIES)
+    return tuple(family for family in FAMILIES if family in words)
 
 
 def _patch(engine: str, adapter_name: str) -> None:

@@ -2,8 +2,10 @@
 
 import functools
 import os
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from tilefit import kernels
 from tilefit.kernels.core.choice import current_chooser
@@ -17,6 +19,10 @@ from tilefit.kernels.formats.fp8 import BLOCK
 EPS = 1e-10
 FP8_MAX = torch.finfo(FP8).max
 BLOCKWISE_KERNEL, FOUR_BIT_KERNEL = "blockwise_mm", "gptq_gemm"
+FP4_STEP = 32
+"""FP4 products take their inputs in multiples of this."""
+FP4_ARCH = 100
+"""From here on the tensor cores multiply FP4 themselves, and the engines quantize activations to suit them."""
 _SYMMETRIC_ZERO = 8
 _HOPPER = Device("hopper", 90, 132)  # Proof holds for a whole architecture.
 
@@ -82,6 +88,12 @@ def scaled_linear(
     return out.view(*codes.shape[:-1], weight.shape[1])
 
 
+def for_each_channel(scales: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """`[E, N]`, the layout that warm-up compiles for, from a scale for each expert or for each half of its rows."""
+    scales = scales.reshape(len(weights), -1)
+    return scales.repeat_interleave(weights.shape[1] // scales.shape[1], 1)
+
+
 def takes_4bit(k: int, n: int, group: int, dtype: torch.dtype) -> bool:
     return dtype in HALF and n % 8 == 0 and group % 32 == 0 and k % group == 0
 
@@ -107,3 +119,26 @@ def linear_4bit(
     if bias is not None:
         out.add_(bias)
     return out.view(*x.shape[:-1], qweight.shape[1])
+
+
+def prepared_nvfp4(layer: Any) -> dict[str, torch.Tensor]:
+    """A linear layer's new parameters, by both engines' names. Warm-up compiles for a global scale for each channel."""
+    weight, scales = layer.weight.data, layer.weight_scale.data
+    prepared = {"weight_global_scale": layer.weight_global_scale.data.float().expand(len(weight)).contiguous()}
+    if scales.shape[1] % 2:  # One more group, of zeros, makes a whole step.
+        prepared["weight"] = F.pad(weight, (0, FP4_STEP // 4))
+        prepared["weight_scale"] = F.pad(scales.view(torch.uint8), (0, 1)).view(FP8)
+    return prepared
+
+
+def linear_fp4(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    global_scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    if padding := 2 * weight.shape[1] - x.shape[-1]:
+        rows = F.pad(rows, (0, padding))
+    return kernels.fp4_w4a16_gemm(rows, weight, scales, global_scale, bias).view(*x.shape[:-1], weight.shape[0])

@@ -108,6 +108,7 @@ def _takes_linear(codes: torch.dtype, weight: Tensor, scale: Tensor, dtype: torc
 
 def experts(
     inplace: bool,
+    per_tensor: bool,
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
@@ -118,24 +119,35 @@ def experts(
     per_channel_quant: bool,
     w1_scale: Tensor,
     w2_scale: Tensor,
+    a1_scale: Tensor | None,
+    a2_scale: Tensor | None,
     block_shape: list[int] | None,
     routed_scaling_factor: float | None,
     filter_expert: bool,
     gate_up_interleaved: bool,
 ) -> Any:
-    """`gate_up_interleaved` matters only beside `gemm1_alpha`. The ids are local, with -1 for other ranks' experts."""
+    """`gate_up_interleaved` matters only beside `gemm1_alpha`. The ids are local, with -1 for other ranks' experts.
+
+    `per_tensor` takes those layers instead of the others. Their tokens get scales of their own, not the stored ones.
+    """
     if not (use_fp8_w8a8 and activation == "silu" and hidden_states.dtype in HALF and runs_on(w1.device, FP8)):
         return NotImplemented
     if not inplace and _needs_symmetric_output():
         return NotImplemented
     count, hidden, intermediate = w2.shape
-    if block_shape is None:
+    if per_tensor:
+        scaled_as_ours = block_shape is None and not per_channel_quant and w1_scale.numel() == w2_scale.numel() == count
+    elif a1_scale is not None or a2_scale is not None:
+        return NotImplemented
+    elif block_shape is None:
         scaled_as_ours = per_channel_quant and w1_scale.numel() == count * 2 * intermediate
     else:
         scaled_as_ours = list(block_shape) == [BLOCK, BLOCK] and intermediate % BLOCK == 0
     plain = w1.dtype == w2.dtype == FP8 and w1_scale.dtype == w2_scale.dtype == torch.float32
     if not (scaled_as_ours and plain and w1.shape == (count, 2 * intermediate, hidden)):
         return NotImplemented
+    if per_tensor:
+        w1_scale, w2_scale = layers.for_each_channel(w1_scale, w1), layers.for_each_channel(w2_scale, w2)
     return kernels.fused_experts(
         hidden_states,
         w1,
@@ -148,7 +160,7 @@ def experts(
         w2_scale=w2_scale,
         block_shape=block_shape,
         routed_scaling_factor=routed_scaling_factor,
-        global_num_experts=count * _expert_ranks() if filter_expert else count,
+        global_num_experts=count * expert_ranks() if filter_expert else count,
         out=hidden_states if inplace else None,
     )
 
@@ -160,7 +172,7 @@ def _needs_symmetric_output() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _expert_ranks() -> int:
+def expert_ranks() -> int:
     """Only a hint for speed, which SGLang cannot give outside a server."""
     try:
         return get_parallel().moe_ep_size

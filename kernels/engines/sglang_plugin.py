@@ -9,20 +9,21 @@ import sglang
 from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from . import layers, sglang_4bit, sglang_8bit
+from . import layers, sglang_4bit, sglang_8bit, sglang_marlin
 from .signatures import around
 
 RELEASE = sglang.__version__
 TESTED_RELEASE = "0.5.23"
 LEFT = (
-    "packed UE8M0 and MX scales, act-order weights, and MoE layers that have another runner than triton, "
-    "per-tensor scales, a bias or more than plain SiLU"
+    "packed UE8M0 scales, MXFP8, act-order weights, 4-bit MoE layers that have another runner than marlin, and fp8 "
+    "ones that have another than triton, a bias or more than plain SiLU"
 )
 
 _KERNELS = "sglang.kernels.ops"
 _METHODS = "sglang.srt.layers.quantization"
 _SCHEMES = f"{_METHODS}.compressed_tensors.schemes"
 _MOE = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
+_MARLIN_FP4 = f"{_METHODS}.marlin_utils_fp4"
 _PACKED = "sglang.srt.hardware_backend.gpu.quantization"
 _AWQ = f"{_PACKED}.awq_kernels.AWQLinearKernel"
 _AWQ_MARLIN = f"{_PACKED}.awq_kernels.AWQMarlinLinearKernel"
@@ -43,8 +44,8 @@ _HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
         f"{_KERNELS}.quantization.int8_kernel.per_token_quant_int8": sglang_8bit.quantize_int8_rows,
     },
     "grouped": {
-        f"{_MOE}.inplace_fused_experts": partial(sglang_8bit.experts, True),
-        f"{_MOE}.outplace_fused_experts": partial(sglang_8bit.experts, False),
+        f"{_MOE}.inplace_fused_experts": partial(sglang_8bit.experts, True, False),
+        f"{_MOE}.outplace_fused_experts": partial(sglang_8bit.experts, False, False),
     },
     "packed": {
         f"{_AWQ}.process_weights_after_loading": sglang_4bit.repack_awq,
@@ -56,6 +57,22 @@ _HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
         f"{_SCHEMES}.CompressedTensorsWNA16.process_weights_after_loading": sglang_4bit.repack_compressed,
         f"{_SCHEMES}.CompressedTensorsWNA16.apply_weights": sglang_4bit.linear,
     },
+    "fp4": {
+        f"{_MARLIN_FP4}.prepare_nvfp4_layer_for_marlin": sglang_marlin.prepare_linear,
+        f"{_MARLIN_FP4}.apply_fp4_marlin_linear": sglang_marlin.linear,
+    },
+    "packed_experts": {
+        f"{_PACKED}.awq_kernels.AWQMoEKernel.process_weights_after_loading": sglang_marlin.repack_awq,
+        f"{_PACKED}.gptq_kernels.GPTQMarlinMoEKernel.process_weights_after_loading": sglang_marlin.repack_gptq,
+        f"{_SCHEMES}.CompressedTensorsWNA16MoE.process_weights_after_loading": sglang_marlin.repack_compressed,
+        f"{_MARLIN_FP4}.prepare_moe_nvfp4_layer_for_marlin": sglang_marlin.prepare_nvfp4_experts,
+        f"{_MARLIN_FP4}.prepare_moe_mxfp4_layer_for_marlin": sglang_marlin.prepare_mxfp4_experts,
+        "sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe.fused_marlin_moe": sglang_marlin.experts,
+    },
+    "tensor_experts": {
+        f"{_MOE}.inplace_fused_experts": partial(sglang_8bit.experts, True, True),
+        f"{_MOE}.outplace_fused_experts": partial(sglang_8bit.experts, False, True),
+    },
 }
 
 
@@ -63,13 +80,24 @@ def _hooks(family: str) -> dict[str, Callable[..., Any]]:
     return {target: around(pkgutil.resolve_name(target), ours) for target, ours in _HOOKS[family].items()}
 
 
+def _in_turn(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
+    """SGLang warns of a target that has two hooks."""
+    return lambda original, /, *args, **kwargs: first(partial(second, original), *args, **kwargs)
+
+
 def check(family: str) -> None:
     _hooks(family)
+    if family == "packed_experts":
+        for name in "get_lora", "get_exec":
+            pkgutil.resolve_name(f"sglang.srt.runtime_context.{name}")
 
 
 def install(families: tuple[str, ...]) -> tuple[str, ...]:
     layers.require_nvidia()
-    hooks = {target: hook for family in families for target, hook in _hooks(family).items()}
+    hooks: dict[str, Callable[..., Any]] = {}
+    for family in families:
+        for target, hook in _hooks(family).items():
+            hooks[target] = _in_turn(hooks[target], hook) if target in hooks else hook
     # The launcher turns --enable-deterministic-inference into this variable before it starts the ranks.
     if envs.SGLANG_ENABLE_DETERMINISTIC_INFERENCE.get():
         layers.become_batch_invariant()

@@ -35,13 +35,18 @@ def around(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
     return hook
 
 
-def check_overrides(ours: type) -> None:
-    """Each method of `ours` must override one with the same parameters, and no abstract method may remain."""
+def check_overrides(ours: type, optional: str = "") -> None:
+    """Each method of `ours` must override one with the same parameters, and no abstract method may remain.
+
+    `optional` names one that the engine looks for without declaring it.
+    """
     (theirs,) = ours.__bases__
     if abstract := getattr(ours, "__abstractmethods__", None):
         raise HookMoved(f"{theirs.__name__} now needs {', '.join(sorted(abstract))}")
     for name, member in vars(ours).items():
-        if inspect.isfunction(member) or isinstance(member, (classmethod, staticmethod, property)):
+        if name != optional and (
+            inspect.isfunction(member) or isinstance(member, (classmethod, staticmethod, property))
+        ):
             if not hasattr(theirs, name):
                 raise HookMoved(f"{theirs.__name__} no longer has {name}")
             if not isinstance(member, property) and _names(ours, name) != _names(theirs, name):

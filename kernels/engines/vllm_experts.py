@@ -1,5 +1,6 @@
 """Our fp8 MoE backend for vLLM. The router has already folded the routed scaling factor in, or the layer applies it."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,15 +21,24 @@ from tilefit import kernels
 from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.formats.fp8 import BLOCK
 
+from .signatures import check_overrides
 from .vllm_support import Verdict, supports
 
 _SCHEMES = (kFp8Static128BlockSym, kFp8Dynamic128Sym), (kFp8StaticChannelSym, kFp8DynamicTokenSym)
 _DEEP_GEMM_SWITCHES = "VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM"
-_platform_backends = Fp8MoEKernelOracle.get_oot_backends
+
+
+def check() -> None:
+    check_overrides(TilefitExperts)
 
 
 def register() -> None:
-    Fp8MoEKernelOracle.get_oot_backends = staticmethod(lambda: {"tilefit": TilefitExperts, **_platform_backends()})
+    offer("tilefit", TilefitExperts)
+
+
+def offer(name: str, experts: type) -> None:
+    others = Fp8MoEKernelOracle.get_oot_backends
+    Fp8MoEKernelOracle.get_oot_backends = staticmethod(lambda: {name: experts, **others()})
 
 
 def _deep_gemm_was_asked_for() -> bool:
@@ -103,6 +113,12 @@ class TilefitExperts(FusedMoEExpertsModular):
     ) -> tuple[tuple[int, ...], ...]:
         return (0,), (0,), (M, K)
 
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """What `fused_experts` must know of the layer besides its codes."""
+        scales = {"w1_scale": self.w1_scale, "w2_scale": self.w2_scale, "block_shape": self.block_shape}
+        return {"use_fp8_w8a8": True, "per_channel_quant": self.block_shape is None, **scales}
+
     def apply(
         self,
         output: Tensor,
@@ -127,11 +143,7 @@ class TilefitExperts(FusedMoEExpertsModular):
             w2,
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
             topk_ids,
-            use_fp8_w8a8=True,
-            per_channel_quant=self.block_shape is None,
-            w1_scale=self.w1_scale,
-            w2_scale=self.w2_scale,
-            block_shape=self.block_shape,
             expert_map=expert_map,
             out=output,
+            **self.arguments,
         )

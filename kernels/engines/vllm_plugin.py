@@ -1,5 +1,7 @@
 """Puts our kernel classes first in the lists from which vLLM chooses one for each layer."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,8 +20,8 @@ from .signatures import check_overrides
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"
 LEFT = (
-    "static and per-tensor activation quantization, int8 zero points, MX scales, and MoE layers that have "
-    "all-to-all dispatch, LoRA, per-tensor scales, a bias or more than plain SiLU"
+    "static and per-tensor activation quantization, int8 zero points, MXFP8, MoE layers that have all-to-all "
+    "dispatch or LoRA, and fp8 ones that have a bias or more than plain SiLU"
 )
 
 # vLLM's own `register_linear_kernel` appends to these lists, where a class is never reached.
@@ -30,6 +32,13 @@ _LINEAR_KERNELS: dict[str, dict[str, type]] = {
         "_POSSIBLE_INT8_KERNELS": vllm_linear.TilefitInt8Kernel,
     },
     "packed": {"_POSSIBLE_KERNELS": vllm_linear.Tilefit4BitKernel},
+}
+# Each has `check` and `register`. They are imported on demand, so that a change to vLLM costs no other family.
+_MODULES = {
+    "grouped": "vllm_experts",
+    "fp4": "vllm_fp4",
+    "packed_experts": "vllm_packed_experts",
+    "tensor_experts": "vllm_tensor_experts",
 }
 
 
@@ -47,16 +56,18 @@ def _norm_ops() -> NormOps:
     return NormOps(ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op)
 
 
+def _module(family: str) -> ModuleType:
+    return importlib.import_module(f".{_MODULES[family]}", __package__)
+
+
 def check(family: str) -> None:
     for name, kernel in _LINEAR_KERNELS.get(family, {}).items():
         getattr(linear, name)
         check_overrides(kernel)
     if family == "quantization":
         _norm_ops()
-    if family == "grouped":
-        from . import vllm_experts  # Only here, so that a change to vLLM's MoE classes costs no other family.
-
-        check_overrides(vllm_experts.TilefitExperts)
+    if family in _MODULES:
+        _module(family).check()
 
 
 def install(families: tuple[str, ...]) -> tuple[str, ...]:
@@ -84,8 +95,7 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     )
     if "quantization" in routed:
         PostGradPassManager.configure = configure_with_ours
-    if "grouped" in routed:
-        from .vllm_experts import register
-
-        register()
+    for family in routed:
+        if family in _MODULES:
+            _module(family).register()
     return routed

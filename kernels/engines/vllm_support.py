@@ -30,6 +30,12 @@ def supports(dtype: torch.dtype, arch: int | None = None, kernel: str = "") -> V
     return verdict(arch >= least or INTERPRETING, f"needs an NVIDIA GPU of sm_{least} or later")
 
 
+def supports_fp4(arch: int | None = None) -> Verdict:
+    if current_platform.is_cuda() and (arch or _installed_arch()) >= layers.FP4_ARCH:
+        return False, "would not use this GPU's FP4 tensor cores"
+    return supports(torch.float16, arch)
+
+
 def _installed_arch() -> int:
     capability = current_platform.get_device_capability()
     return capability.to_int() if capability else 0

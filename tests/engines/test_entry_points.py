@@ -1,13 +1,12 @@
 """The plugins where no engine is installed, which to them looks like one whose hooks have all moved."""
 
-import importlib.util
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
 
-from tilefit.engines import FAMILIES, requested_families
+from tilefit.engines import DEFAULT_FAMILIES, FAMILIES, requested_families
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 GROUPS = {"sglang": "sglang.srt.plugins", "vllm": "vllm.general_plugins"}
@@ -20,8 +19,10 @@ TARGETS = {engine: PROJECT["entry-points"][group]["tilefit"] for engine, group i
         ("", ()),
         ("0", ()),
         (" Off ", ()),
-        ("1", tuple(FAMILIES)),
-        ("TRUE", tuple(FAMILIES)),
+        ("1", DEFAULT_FAMILIES),
+        ("TRUE", DEFAULT_FAMILIES),
+        ("packed_experts,1", tuple(each for each in FAMILIES if each in (*DEFAULT_FAMILIES, "packed_experts"))),
+        ("fp4", ("fp4",)),
         ("grouped", ("grouped",)),
         ("Packed, products,", ("products", "packed")),
         ("packed products", ("products", "packed")),
@@ -32,8 +33,9 @@ def test_the_variable_selects_families(monkeypatch, value, families):
     assert requested_families() == families
 
 
-def test_every_family_is_one_of_the_operators():
-    assert all(importlib.util.find_spec(f"tilefit.kernels.{family}") for family in FAMILIES)
+def test_the_manual_has_a_row_for_every_family():
+    manual = (Path(__file__).parents[2] / "docs" / "engines.md").read_text()
+    assert [family for family in FAMILIES if f"\n| `{family}` |" not in manual] == []
 
 
 def run_plugins(python, *engines, enable):
@@ -56,7 +58,7 @@ def test_plugins_are_silent_and_light_unless_enabled(python, enable):
 def test_a_misspelt_family_costs_a_warning_that_lists_them(python):
     warning, modules = run_plugins(python, "vllm", enable="products,gruoped")
     assert warning.startswith("WARNING") and "vLLM runs on its own kernels" in warning
-    assert "products, quantization, grouped, packed, but has gruoped" in warning
+    assert f"{', '.join(FAMILIES)}, but has gruoped" in warning
     assert modules == "['tilefit.engines']"
 
 

@@ -37,17 +37,25 @@ def test_linear_layers_reach_our_kernels(make):
         assert error(result, checkpoint(x) + bias) < TOLERANCE
 
 
-@pytest.mark.parametrize("make", [checkpoints.fp8_block, checkpoints.fp8_channel])
+def test_an_nvfp4_layer_may_end_in_half_a_step():
+    checkpoint, x = checkpoints.nvfp4(N, 48), tokens(3)[:, :48]
+    assert error(engine.linear(checkpoint)(x)[0], checkpoint(x)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "make", [checkpoints.fp8_block, checkpoints.fp8_channel, *checkpoints.PER_TENSOR, *engine.PACKED_EXPERTS]
+)
 def test_moe_layers_reach_our_kernels(make):
     experts, x, logits = checkpoints.experts(make), tokens(7), checkpoints.router_logits(7)
     with kernels_run() as kernels:
         result = engine.moe(experts)(x, logits)
-    assert kernels == {"fused_experts"}
+    assert kernels == {"fused_experts_4bit" if make in engine.PACKED_EXPERTS else "fused_experts"}
     assert error(result, checkpoints.moe(experts, x, *checkpoints.routed(logits))) < TOLERANCE
 
 
 @pytest.mark.parametrize(
-    "make", [checkpoints.fp8_block, checkpoints.fp8_channel, checkpoints.int8_channel, checkpoints.w4a16]
+    "make",
+    [checkpoints.fp8_block, checkpoints.fp8_channel, checkpoints.int8_channel, checkpoints.w4a16, checkpoints.nvfp4],
 )
 def test_linear_layers_compile_to_one_graph(make):
     checkpoint = make()
@@ -73,7 +81,7 @@ def test_nothing_is_patched_or_imported_without_the_variable(python):
 
 def test_a_moved_moe_hook_costs_one_warning_and_only_that_family(python):
     script = PRELUDE + "engine.move_a_hook(); engine.load_plugins(); print(engine.patches())"
-    output = python("-c", script)
+    output = python("-c", script, TILEFIT_ENABLE="1")
     warning, info = [line for line in output.splitlines() if "tilefit (pid" in line]
     assert warning.startswith("WARNING") and "keeps its fp8 MoE layers" in warning
     assert "4-bit linear layers; left: fp8 MoE layers" in info

@@ -1,9 +1,11 @@
 """The paths that SGLang takes on a GPU, entered by hand, and the calls that must stay with it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from engine_layers import checkpoints
-from engine_layers.checkpoints import EXPERTS, FP8, TOLERANCE, K, N, error, kernels_run, tokens
+from engine_layers.checkpoints import EXPERTS, FP8, INTERMEDIATE, TOLERANCE, K, N, error, kernels_run, tokens
 from engine_layers.session import chosen_engine
 
 engine = chosen_engine("sglang")
@@ -132,6 +134,18 @@ def test_a_moe_output_that_belongs_in_symmetric_memory_stays_with_sglang(monkeyp
     assert moe_stays_with_sglang()
 
 
+@pytest.mark.parametrize(("family", "is_ours"), [("grouped", False), ("tensor_experts", True)])
+def test_per_tensor_experts_are_taken_only_by_their_own_family(family, is_ours):
+    from tilefit.engines.sglang_plugin import _hooks
+
+    (hook,) = [hook for target, hook in _hooks(family).items() if "outplace" in target]
+    weights = checkpoints.stacked(checkpoints.experts(checkpoints.fp8_tensor), "weight")
+    scales = {"w1_scale": torch.ones(EXPERTS), "w2_scale": torch.ones(EXPERTS), "a1_scale": torch.ones(1)}
+    theirs = mock.Mock()
+    hook(theirs, tokens(1), *weights, *checkpoints.routed(checkpoints.router_logits(1)), use_fp8_w8a8=True, **scales)
+    assert theirs.called != is_ours
+
+
 def moe_stays_with_sglang(**option):
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import outplace_fused_experts
 
@@ -147,3 +161,62 @@ def moe_stays_with_sglang(**option):
 @pytest.mark.parametrize("make", [checkpoints.w4a16, checkpoints.w4a16_with_zeros])
 def test_a_repacked_layer_is_marked_so_that_mla_does_not_dequantize_it(make):
     assert engine.linear(make(), None).wna16_repacked is True
+
+
+def test_gptq_experts_are_taken_in_fp16_which_is_what_sglang_holds_their_scales_in():
+    experts, x, logits = checkpoints.experts(checkpoints.gptq), tokens(3).half(), checkpoints.router_logits(3)
+    result = engine.moe(experts, dtype=torch.float16)(x, logits)
+    assert error(result, checkpoints.moe(experts, x, *checkpoints.routed(logits))) < TOLERANCE
+
+
+@pytest.mark.parametrize("make", [checkpoints.w4a16, checkpoints.modelopt_nvfp4])
+def test_4bit_experts_are_scaled_and_clamped_and_prepared_only_once(make):
+    experts, x, logits = checkpoints.experts(make), tokens(3), checkpoints.router_logits(3)
+    (layer,) = engine.moe(experts, routed_scaling_factor=2.5, swiglu_limit=1.5).args
+    layer.quant_method.process_weights_after_loading(layer)
+    expected = 2.5 * checkpoints.moe(experts, x, *checkpoints.routed(logits), checkpoints.clamped)
+    assert error(engine.run_moe(layer, x, logits), expected) < TOLERANCE
+
+
+def test_ungated_4bit_experts_get_squared_relu():
+    experts = [{"w1": each["w1"], "w2": each["w2"]} for each in checkpoints.experts(checkpoints.modelopt_nvfp4)]
+    x, logits = tokens(3), checkpoints.router_logits(3)
+    expected = checkpoints.moe(experts, x, *checkpoints.routed(logits), lambda x: x.relu().square())
+    assert error(engine.moe(experts, activation="relu2", is_gated=False)(x, logits), expected) < TOLERANCE
+
+
+def test_gpt_oss_experts_are_taken_from_the_marlin_runner(monkeypatch):
+    from sglang.srt.layers.moe.utils import MoeRunnerBackend
+    from sglang.srt.layers.quantization import mxfp4
+    from sglang.srt.runtime_context import get_flags
+
+    monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend.MARLIN)
+    monkeypatch.setattr(mxfp4, "get_platform", lambda: mock.Mock(is_sm90=True))
+    experts, tensors = checkpoints.gpt_oss_experts(INTERMEDIATE)
+    layer = engine.empty_moe_layer({"quant_method": "mxfp4"}, gemm1_alpha=1.702, gemm1_clamp_limit=7.0, with_bias=True)
+    for name, tensor in tensors.items():
+        name = name.replace("bias", "weight_bias")
+        layer.weight_loader(getattr(layer, name), tensor, name, None, None)
+    layer.quant_method.process_weights_after_loading(layer)
+    x, logits = 2 * tokens(3), checkpoints.router_logits(3)
+    expected = checkpoints.moe(experts, x, *checkpoints.routed(logits), checkpoints.swiglu_oai)
+    assert error(engine.run_moe(layer, x, logits), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("make", "option"),
+    [
+        (checkpoints.w4a16_with_zeros, {}),
+        (checkpoints.w4a16, {"activation": "gelu"}),
+        (checkpoints.w4a16, {"apply_router_weight_on_input": True}),
+    ],
+    ids=["zero points", "gelu", "weighed input"],
+)
+def test_4bit_experts_that_we_lack_are_left_to_marlin(monkeypatch, make, option):
+    from sglang.srt.layers.quantization.compressed_tensors.schemes import compressed_tensors_wNa16_moe
+
+    marlin = mock.Mock(side_effect=InterruptedError)
+    monkeypatch.setattr(compressed_tensors_wNa16_moe, "gptq_marlin_moe_repack", marlin, raising=False)
+    layer = engine.empty_moe_layer(make().config, **option)
+    with pytest.raises(InterruptedError):
+        layer.quant_method.process_weights_after_loading(layer)

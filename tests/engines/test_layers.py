@@ -22,7 +22,7 @@ def test_rows_are_quantized_and_multiplied_with_their_leading_axes(device):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_4bit_weights_are_repacked_without_touching_the_original(device, symmetric):
-    checkpoint, x, bias = checkpoints.w4a16(symmetric), tokens(2, 3), torch.randn(N).bfloat16()
+    checkpoint, x, bias = checkpoints.w4a16(symmetric=symmetric), tokens(2, 3), torch.randn(N).bfloat16()
     stored = {name: tensor.T.contiguous().to(device) for name, tensor in checkpoint.tensors.items()}
     qweight, scales = layers.shuffled_4bit(stored["weight_packed"]), stored["weight_scale"]
     zeros = layers.zeros_4bit(scales, stored.get("weight_zero_point"))

@@ -1,6 +1,7 @@
 """SGLang's own layers, on one rank without a GPU."""
 
 import contextlib
+import functools
 import tempfile
 from unittest import mock
 
@@ -9,14 +10,15 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from engine_layers import checkpoints, models
-from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K, N
+from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K
 
 __all__ = ["load_plugins"]
 
 NAME = "sglang"
 BATCH_INVARIANT = "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"
 # Without a GPU SGLang builds no Marlin layer, so test_in_sglang.py enters those by their kernel classes.
-LINEAR = [make for make in checkpoints.LINEAR if make is not checkpoints.gptq]
+LINEAR = [make for make in checkpoints.LINEAR if make is not checkpoints.gptq] + [*checkpoints.NVFP4]
+PACKED_EXPERTS = checkpoints.awq, checkpoints.w4a16, *checkpoints.NVFP4
 MODELS = {name: config for name, config in models.MODELS.items() if "gptq" not in name}
 
 
@@ -35,6 +37,7 @@ def move_a_hook():
 @contextlib.contextmanager
 def started():
     from sglang.srt import distributed
+    from sglang.srt.layers.quantization import fp4_utils
     from sglang.srt.runtime_context import SpawnRanks, publish
     from sglang.srt.server_args import ServerArgs
 
@@ -42,29 +45,46 @@ def started():
         publish(ServerArgs(model_path="dummy"), role="test", ranks=SpawnRanks(world_rank=0))
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel(backend="gloo")
+        fp4_utils.FP4_GEMM_RUNNER_BACKEND = fp4_utils.Fp4GemmRunnerBackend.MARLIN  # Its choice on Hopper.
         yield
 
 
 def quantization(config):
     from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+    from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 
-    return QUANTIZATION_METHODS[config["quant_method"]].from_config(config)
+    methods = QUANTIZATION_METHODS | {"mxfp4": Mxfp4Config}  # It lists that one only on a GPU.
+    return methods[config["quant_method"]].from_config(config | {"packed_modules_mapping": {}})
 
 
+@contextlib.contextmanager
 def _on_hopper():
-    """While it builds a layer, SGLang asks torch for the card and refuses most formats without one."""
-    return mock.patch("torch.cuda.get_device_capability", return_value=(9, 0))
+    """SGLang asks for the card, and refuses most formats without one. It requantizes experts with a CUDA kernel."""
+    replacements = {
+        "modelopt_quant.is_cuda": lambda: True,
+        "modelopt_quant.get_device_capability": lambda: (9, 0),
+        "marlin_utils.get_device_capability": lambda: (9, 0),
+        "marlin_utils.marlin_make_workspace": lambda device, max_blocks_per_sm: torch.zeros(1),
+    }
+    for module in "fp8", "utils", "modelopt_quant", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8_moe":
+        replacements[f"{module}.scaled_fp8_quant"] = checkpoints.quantized_fp8
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
+        for name, value in replacements.items():
+            stack.enter_context(mock.patch(f"sglang.srt.layers.quantization.{name}", value))
+        yield
 
 
 def linear(checkpoint, bias=None):
     from sglang.srt.layers.linear import ColumnParallelLinear
 
+    n, k = checkpoint.weight.shape
     with _on_hopper():
         config = quantization(checkpoint.config)
         layer = ColumnParallelLinear(
-            K, N, bias is not None, params_dtype=torch.bfloat16, quant_config=config, prefix="up"
+            k, n, bias is not None, params_dtype=torch.bfloat16, quant_config=config, prefix="up"
         )
-    checkpoints.load_linear(layer, checkpoint.tensors | ({} if bias is None else {"bias": bias}))
+        checkpoints.load_linear(layer, checkpoint.tensors | ({} if bias is None else {"bias": bias}))
     return layer.requires_grad_(False)
 
 
@@ -75,22 +95,29 @@ def bare_layer(checkpoint):
     return layer
 
 
-def moe(experts):
+def empty_moe_layer(config, dtype=torch.bfloat16, **options):
     from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+
+    method = config["quant_method"]
+    with _on_hopper():
+        config = quantization(config | {"quant_method": f"{method}_marlin" if method in ("awq", "gptq") else method})
+        options |= {"params_dtype": dtype, "quant_config": config, "prefix": "moe"}
+        return FusedMoE(EXPERTS, K, INTERMEDIATE, 0, TOPK, **options)
+
+
+def run_moe(layer, x, logits):
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
+    weights, ids = checkpoints.routed(logits)
     with _on_hopper():
-        config = quantization(experts[0]["w1"].config)
-        layer = FusedMoE(
-            EXPERTS, K, INTERMEDIATE, 0, TOPK, params_dtype=torch.bfloat16, quant_config=config, prefix="moe"
-        )
-    checkpoints.load_experts(layer, experts)
-
-    def run(x, logits):
-        weights, ids = checkpoints.routed(logits)
         return layer(x.clone(), StandardTopKOutput(weights, ids.int(), logits))
 
-    return run
+
+def moe(experts, **options):
+    layer = empty_moe_layer(experts[0]["w1"].config, **options)
+    with _on_hopper():
+        checkpoints.load_experts(layer, experts)
+    return functools.partial(run_moe, layer)
 
 
 @contextlib.contextmanager

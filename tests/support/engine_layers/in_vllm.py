@@ -1,6 +1,7 @@
 """vLLM's own layers, on one rank without a GPU."""
 
 import contextlib
+import functools
 import itertools
 import json
 import tempfile
@@ -11,13 +12,17 @@ import torch
 from vllm.plugins import load_general_plugins as load_plugins
 
 from engine_layers import checkpoints, models
-from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K, N
+from engine_layers.checkpoints import EXPERTS, INTERMEDIATE, TOPK, K
 
 __all__ = ["load_plugins"]
 
 NAME = "vllm"
 BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
-LINEAR = checkpoints.LINEAR
+LINEAR = *checkpoints.LINEAR, checkpoints.mxfp4, checkpoints.mxfp4_with_fp8_activations, *checkpoints.NVFP4
+PACKED_EXPERTS = (
+    *(checkpoints.awq, checkpoints.gptq, checkpoints.w4a16, checkpoints.w4a16_with_zeros),
+    *(checkpoints.mxfp4, checkpoints.mxfp4_with_fp8_activations, checkpoints.native_mxfp4, *checkpoints.NVFP4),
+)
 MODELS = models.MODELS | models.ONLY_VLLM
 _layer_numbers = itertools.count()
 
@@ -77,40 +82,68 @@ def _building():
     return set_default_torch_dtype(torch.bfloat16)
 
 
-def linear(checkpoint, bias=None):
+def empty_linear(config, n, k, bias=False):
     from vllm.model_executor.layers.linear import ColumnParallelLinear
 
     with _building():
-        layer = ColumnParallelLinear(K, N, bias is not None, quant_config=_config(checkpoint.config), prefix="up")
+        return ColumnParallelLinear(k, n, bias, quant_config=_config(config), prefix="up")
+
+
+def linear(checkpoint, bias=None):
+    layer = empty_linear(checkpoint.config, *checkpoint.weight.shape, bias is not None)
     checkpoints.load_linear(layer, checkpoint.tensors | ({} if bias is None else {"bias": bias}))
     return layer.requires_grad_(False)
 
 
-def empty_moe_layer(config, **options):
+@contextlib.contextmanager
+def _experts_as_on_a_gpu():
+    """There they may be ungated, are one operator that the compiler does not look into, and have Marlin for 4 bits."""
+    from vllm.model_executor.layers.fused_moe import config
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.layers.fused_moe.oracle import int_wna16, mxfp4
+    from vllm.model_executor.layers.fused_moe.runner import moe_runner
+
+    platform = mock.Mock(wraps=config.current_platform, is_cuda_alike=lambda: True, is_cpu=lambda: False)
+    with (
+        mock.patch.object(config, "current_platform", platform),
+        mock.patch.object(moe_runner, "current_platform", platform),
+        mock.patch.object(MarlinExperts, "_supports_current_device", lambda: True),
+        mock.patch.object(int_wna16, "_get_priority_backends", lambda: [int_wna16.WNA16MoEBackend.MARLIN]),
+        mock.patch.object(mxfp4, "_get_priority_backends", lambda: [mxfp4.Mxfp4MoeBackend.MARLIN]),
+    ):
+        yield
+
+
+def _requantizing():
+    """vLLM gives a gate and an up projection one fp8 scale with a CUDA kernel."""
+    return mock.patch("vllm._custom_ops.scaled_fp8_quant", checkpoints.quantized_fp8)
+
+
+def empty_moe_layer(config, hidden=K, intermediate=INTERMEDIATE, **options):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
-    prefix = f"layers.{next(_layer_numbers)}.moe"
-    with _building():
-        return FusedMoEFactory(EXPERTS, TOPK, K, INTERMEDIATE, quant_config=_config(config), prefix=prefix, **options)
+    options |= {"quant_config": _config(config), "prefix": f"layers.{next(_layer_numbers)}.moe"}
+    with _building(), _experts_as_on_a_gpu():
+        return FusedMoEFactory(EXPERTS, TOPK, hidden, intermediate, **options)
 
 
 def moe_layer(experts, **options):
     layer = empty_moe_layer(experts[0]["w1"].config, **options)
-    checkpoints.load_experts(layer.routed_experts, experts)
+    with _requantizing():
+        checkpoints.load_experts(layer.routed_experts, experts)
     return layer
 
 
-def moe(experts, **options):
+def run_moe(layer, x, logits):
     from vllm.config import get_current_vllm_config
     from vllm.forward_context import set_forward_context
 
-    layer = moe_layer(experts, **options)
+    with set_forward_context(None, get_current_vllm_config(), num_tokens=len(x)):
+        return layer(x.clone(), logits)
 
-    def run(x, logits):
-        with set_forward_context(None, get_current_vllm_config(), num_tokens=len(x)):
-            return layer(x.clone(), logits)
 
-    return run
+def moe(experts, **options):
+    return functools.partial(run_moe, moe_layer(experts, **options))
 
 
 def _fused_activation_as_on_a_gpu():
@@ -126,20 +159,6 @@ def _fused_activation_as_on_a_gpu():
         return QuantizedActivation(codes, scales, x.dtype, (*x.shape[:-1], k), kFp8Dynamic128Sym)
 
     return mock.patch.dict(fused_act_quant._FUSED_ACT_QUANT, {(SiluAndMul, kFp8Dynamic128Sym): fused})
-
-
-@contextlib.contextmanager
-def _experts_as_on_a_gpu():
-    """There they may be ungated, and are one operator that the compiler does not look into."""
-    from vllm.model_executor.layers.fused_moe import config
-    from vllm.model_executor.layers.fused_moe.runner import moe_runner
-
-    platform = mock.Mock(wraps=config.current_platform, is_cuda_alike=lambda: True, is_cpu=lambda: False)
-    with (
-        mock.patch.object(config, "current_platform", platform),
-        mock.patch.object(moe_runner, "current_platform", platform),
-    ):
-        yield
 
 
 def _pass_over_its_own_experts(model):
@@ -205,7 +224,7 @@ def run_model(folder, batch_sizes):
 
     config = _engine_config(folder)
     with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), _without_attention(), torch.no_grad():
-        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu():
+        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu(), _requantizing():
             model = initialize_model(config)
             _pass_over_its_own_experts(model)
             # On such CPUs, vLLM would repack small weights with an extension that its CUDA build lacks.

@@ -78,7 +78,9 @@ def _model(model_type, architecture, checkpoint, **fields):
 
 
 _BLOCK = checkpoints.fp8_block().config
-_CHANNEL = checkpoints.fp8_channel().config | {"ignore": ["lm_head", "re:.*gate$"]}
+_ROUTERS = {"ignore": ["lm_head", "re:.*gate$"]}
+_CHANNEL = checkpoints.fp8_channel().config | _ROUTERS
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head", "*.gate"]}
 _MIXED = {
     "quant_method": "modelopt",
     "quant_algo": "MIXED_PRECISION",
@@ -100,6 +102,9 @@ MODELS = {
     "llama-w4a16": _model("llama", "Llama", checkpoints.w4a16_with_zeros().config),
     "qwen3-moe-block": _model("qwen3_moe", "Qwen3Moe", _BLOCK, **_QWEN_EXPERTS),
     "qwen3-moe-channel": _model("qwen3_moe", "Qwen3Moe", _CHANNEL, **_QWEN_EXPERTS),
+    "qwen3-moe-tensor": _model("qwen3_moe", "Qwen3Moe", checkpoints.fp8_tensor_static().config, **_QWEN_EXPERTS),
+    "qwen3-moe-w4a16": _model("qwen3_moe", "Qwen3Moe", checkpoints.w4a16(group=32).config | _ROUTERS, **_QWEN_EXPERTS),
+    "qwen3-moe-nvfp4": _model("qwen3_moe", "Qwen3Moe", checkpoints.nvfp4().config | _ROUTERS, **_QWEN_EXPERTS),
     "deepseek-v3": _model("deepseek_v3", "DeepseekV3", _BLOCK, **_LATENT, **_DEEPSEEK_EXPERTS),
     "glm4-moe": _model("glm4_moe", "Glm4Moe", _CHANNEL, **_DEEPSEEK_EXPERTS | {"n_routed_experts": 64}),
 }
@@ -113,6 +118,11 @@ ONLY_VLLM = {
     "phi3-channel": _model("phi3", "Phi3", _CHANNEL, head_dim=64, pad_token_id=0),
     "olmo2-channel": _model("olmo2", "Olmo2", _CHANNEL),
     "gpt-oss": _model("gpt_oss", "GptOss", _CHANNEL | {"ignore": ["lm_head", "re:.*mlp.*"]}, **_GPT_OSS),
+    "gpt-oss-mxfp4": _model("gpt_oss", "GptOss", {"quant_method": "mxfp4"}, **_GPT_OSS, hidden_size=352),
+    "nemotron-nvfp4": _model("nemotron_h", "NemotronH", _NVFP4, **_NEMOTRON),
+    "gemma4-nvfp4": _model("gemma4_text", "Gemma4", _NVFP4, **_GEMMA, **_GEMMA_EXPERTS),
+    "qwen3-moe-awq": _model("qwen3_moe", "Qwen3Moe", checkpoints.awq().config, **_QWEN_EXPERTS),
+    "qwen3-moe-mxfp4": _model("qwen3_moe", "Qwen3Moe", checkpoints.mxfp4().config | _ROUTERS, **_QWEN_EXPERTS),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tilefit.engines import FAMILIES, requested_families
+from tilefit.engines import DEFAULT_FAMILIES, requested_families
 
 from ...parsing.values import located
 from ..jobs import Job, merged, require_few
@@ -40,7 +40,7 @@ class ForwardPass:
                 found = steps_of(parts_of(config, split), quantization_of(config, quant))
             else:
                 quantization = quantization_of(config, quant, engine_rules.name.lower())
-                rules = engine_rules(config, quantization, split, requested_families() or tuple(FAMILIES))
+                rules = engine_rules(config, quantization, split, requested_families() or DEFAULT_FAMILIES)
                 found, split = plugin_steps(rules, config), rules.split()
         self._engine = engine_rules and engine_rules.name
         self._attention_groups = split.dense.ranks // split.attention.ranks

@@ -7,12 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
+from tilefit.engines.layers import FP4_STEP
 from tilefit.kernels.formats.fp8 import BLOCK
 
 from ...parsing.values import shown
 from .checkpoints import Quantization
 from .families import family_of, model_type_of
-from .formats import Format
+from .formats import MXFP4, NVFP4, STATIC_FP8, Format
 from .parts import SILU, Experts, Linear, Split, Ways
 from .source import ModelConfig
 from .steps import Step, step
@@ -51,8 +52,12 @@ class Rules(ABC):
         """Our launch that quantizes an 8-bit layer's input, or None if the engine does that itself."""
 
     @abstractmethod
-    def offers_experts(self) -> bool:
-        """Whether fp8 MoE layers reach the plugin."""
+    def offers_experts(self, part: Experts, weights: Format) -> bool:
+        """Whether a MoE layer that `fused_experts` could run is taken by the plugin."""
+
+    def experts_format(self, weights: Format) -> Format:
+        """The format in which the engine builds experts that the checkpoint has in this one."""
+        return weights
 
     @property
     def quantizes_routers(self) -> bool:
@@ -128,9 +133,19 @@ class Vllm(Rules):
     def _compiles_norm(self) -> bool:
         return self.asked.attention.ranks == 1 and self.model_type not in self._NOT_COMPILED + self._KEEP_NORM
 
-    def offers_experts(self) -> bool:
-        """It runs all of ModelOpt's fp8 experts with per-tensor scales."""
-        return not self._is_data_parallel and self.quantization.method != "modelopt"
+    def offers_experts(self, part: Experts, weights: Format) -> bool:
+        if self._is_data_parallel:
+            return False
+        if weights.is_fp4:
+            is_padded = self.model_type == "gpt_oss" and self.quantization.method == "mxfp4"
+            return part.hidden % FP4_STEP == 0 and (is_padded or part.width % FP4_STEP == 0)
+        if self.quantization.method in ("awq", "gptq"):  # What Marlin cannot run goes to a method that we leave.
+            return weights.symmetric and part.hidden % 128 == 0
+        return True
+
+    def experts_format(self, weights: Format) -> Format:
+        is_fp8 = weights.kind in ("fp8", "fp8-block")
+        return STATIC_FP8 if is_fp8 and self.quantization.method == "modelopt" else weights
 
     def width(self, n: int, weights: Format) -> int:
         pads = self.quantization.method in ("modelopt", "modelopt_mixed") and weights.kind == "fp8-block"
@@ -170,7 +185,7 @@ class Sglang(Rules):
         return self.model_type in ("glm4_moe", "glm4v_moe")
 
     def offers_linear(self, part: Linear, weights: Format) -> bool:
-        if part.role == "indexer_key" and self.text.flag("indexer_rope_interleave"):
+        if weights == MXFP4 or (part.role == "indexer_key" and self.text.flag("indexer_rope_interleave")):
             return False
         return self.quantization.method != "gptq" or weights.group in _MARLIN_GROUPS
 
@@ -185,9 +200,18 @@ class Sglang(Rules):
         bypassed = quantization.method == "compressed-tensors" and "products" not in self.families
         return None if weights.static or bypassed else self._rows(part.k, weights)
 
-    def offers_experts(self) -> bool:
-        """Llama 4 weighs its experts' input instead of their output."""
-        return self.model_type != "llama4"
+    def offers_experts(self, part: Experts, weights: Format) -> bool:
+        """Llama 4 weighs its experts' input instead of their output. 4-bit ones are taken from Marlin."""
+        method = self.quantization.method
+        if self.model_type == "llama4" or weights == MXFP4:
+            return False
+        if weights == NVFP4:
+            return part.hidden % FP4_STEP == part.width % FP4_STEP == 0
+        if method == "gptq":  # It holds the scales in fp16, and the down projection's for all ranks.
+            return weights.symmetric and self.quantization.dtype == "fp16" and part.ranks == 1
+        if method == "awq":
+            return part.hidden % 128 == part.width % 64 == 0
+        return weights.kind == "awq" or not weights.zeros
 
     def inside_own_experts(self, part: Experts, weights: Format) -> Iterator[Step]:
         if weights.kind == "fp8-block" and part.width % BLOCK == 0:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tilefit.kernels.formats import int4
+from tilefit.engines.packed_experts import takes_experts
 from tilefit.kernels.formats.fp8 import BLOCK
 
 from .checkpoints import Quantization
@@ -26,7 +26,7 @@ def expert_steps(part: Experts, weights: Format, quantization: Quantization) -> 
         return
     if weights == NVFP4:  # Engines deal MXFP4's experts out in whole groups, however many ranks there are.
         require_whole_groups(part.width, weights, part.field)
-    if fused := _fused_step(part, weights, quantization.dtype):
+    if fused := fused_step(part, weights, quantization.dtype):
         yield fused
     else:
         yield "moving tokens to their experts and back"
@@ -36,15 +36,15 @@ def expert_steps(part: Experts, weights: Format, quantization: Quantization) -> 
         yield from (each._replace(alternative=bool(fused)) for each in _expert_products(part, weights, quantization))
 
 
-def layer_fields(part: Experts, weights: Format, dtype: str) -> dict[str, Any]:
+def _layer_fields(part: Experts, weights: Format, dtype: str) -> dict[str, Any]:
     """What the problems of `fused_experts` have in every format."""
     n, k = padded_for(weights, part.width), padded_for(weights, part.hidden)
     return {"n": n, "k": k, "experts": part.local, "topk": part.topk, "ep": part.total // part.local, "dtype": dtype}
 
 
-def _fused_step(part: Experts, weights: Format, dtype: str) -> Step | None:
+def fused_step(part: Experts, weights: Format, dtype: str) -> Step | None:
     """The call of `fused_experts`, if that takes these experts."""
-    layer = layer_fields(part, weights, dtype)
+    layer = _layer_fields(part, weights, dtype)
     if weights.kind in _FUSED_KINDS:
         fits = part.activation == SILU and not cuts_a_block(part, weights)
         return step("fused_experts", **layer, quant=weights.kind) if fits else None
@@ -54,7 +54,7 @@ def _fused_step(part: Experts, weights: Format, dtype: str) -> Step | None:
     if weights.is_fp4:
         return step("fused_experts_4bit", **layer, quant=weights.kind)
     is_int4 = weights.kind in ("awq", "gptq") and weights.bits == 4 and not weights.act_order
-    if is_int4 and weights.group in int4.GROUPS and part.width % weights.group == part.hidden % weights.group == 0:
+    if is_int4 and takes_experts(weights.group, part.width, part.hidden):
         return step("fused_experts_4bit", **layer, quant="int4", group=weights.group, zeros=weights.zeros)
     return None
 

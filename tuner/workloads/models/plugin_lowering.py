@@ -7,10 +7,10 @@ from tilefit.engines.layers import takes_4bit
 from tilefit.kernels.core.dtypes import DTYPES
 
 from .engine_rules import Rules
-from .expert_lowering import cuts_a_block, layer_fields
+from .expert_lowering import cuts_a_block, fused_step
 from .formats import NONE, Format
 from .layouts import parts_of
-from .linear_lowering import require_whole_groups
+from .linear_lowering import linear_steps, require_whole_groups
 from .lowering import widths_by_format
 from .parts import SILU, Absorption, Experts, LatentCache, Linear, Part, Router, Unlisted
 from .source import ModelConfig
@@ -47,7 +47,7 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
                 raise ValueError(f"layer {layer} has {modules} in different formats, but {rules.name} fuses them")
             yield from _linear(part, rules.width(n, weights), weights, rules)
         case Experts():
-            yield from _experts(part, rules.quantization.of(layer, part.module), rules)
+            yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
         case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
             yield from _lowered(Linear(part.name, (("mlp.gate", part.experts),), part.hidden), layer, rules)
         case Router():
@@ -59,7 +59,7 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
 
 
 def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
-    if weights == NONE or weights.is_fp4 or not weights.has_operators:
+    if weights == NONE or not weights.has_operators:
         yield f"{_described(weights)} linear layers"
         return
     require_whole_groups(part.k, weights, part.field)
@@ -67,6 +67,10 @@ def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
         yield "the indexer's key projection" if part.role == "indexer_key" else f"{_described(weights)} linear layers"
     elif weights.kind in ("awq", "gptq"):
         yield from _packed(n, part.k, weights, rules)
+    elif weights.is_fp4:
+        yield from (
+            linear_steps(part, n, weights, rules.quantization) if "fp4" in rules.families else [_not_enabled("fp4")]
+        )
     else:
         yield from _eight_bit(part, n, weights, rules)
 
@@ -102,19 +106,21 @@ def _packed(n: int, k: int, weights: Format, rules: Rules) -> Lowered:
 
 
 def _experts(part: Experts, weights: Format, rules: Rules) -> Lowered:
-    if weights.kind not in ("fp8", "fp8-block") or weights.static or weights.per_tensor:
-        yield f"{_described(weights)} MoE layers"
-    elif part.activation != SILU:
+    call = fused_step(part, weights, rules.quantization.dtype)
+    is_fp8 = weights.kind in ("fp8", "fp8-block")
+    family = "packed_experts" if weights.bits == 4 else "tensor_experts" if weights.per_tensor else "grouped"
+    if is_fp8 and part.activation != SILU:
         yield f"MoE layers with {part.activation}"
     elif cuts_a_block(part, weights):
         yield f"MoE layers of {part.width} columns a rank, which cuts through a block (--ep keeps experts whole)"
-    elif not rules.offers_experts():
-        yield "MoE layers"
-    elif "grouped" not in rules.families:
-        yield _not_enabled("grouped")
+    elif call is None or weights == NONE or (weights.static and not weights.per_tensor):
+        yield f"{_described(weights)} MoE layers"
+    elif not rules.offers_experts(part, weights):
+        yield "MoE layers" if is_fp8 else f"{_described(weights)} MoE layers"
+    elif family not in rules.families:
+        yield _not_enabled(family)
     else:
-        layer = layer_fields(part, weights, rules.quantization.dtype)
-        yield step("fused_experts", **layer, quant=weights.kind, mapped=layer["ep"] > 1 and rules.maps_experts)
+        yield step(call.op, **dict(call.fields), mapped=part.local < part.total and rules.maps_experts)
         return
     if "quantization" in rules.families:
         yield from rules.inside_own_experts(part, weights)
