@@ -29,8 +29,9 @@ def test_a_wrapped_model_is_cut_where_its_language_model_is(tmp_path):
     assert model.cache_bytes_per_token == 3 * 2 * 8 * 128 * 2
 
 
-@pytest.mark.parametrize("quant", ["fp8-block", "fp8", "int8", "awq", "gptq"])
-def test_a_format_by_name_becomes_a_checkpoint_of_that_format(tmp_path, quant):
+@pytest.mark.parametrize("quant", ["fp8-block", "fp8", "int8", "awq", "gptq", "mxfp4", "nvfp4"])
+def test_a_format_by_name_becomes_a_checkpoint_of_that_format(tmp_path, monkeypatch, quant):
+    monkeypatch.setenv("TILEFIT_ENABLE", "1,fp4")
     model = prepare_model("qwen3-8b", None, quant)
     assert model.config["architectures"] == ["Qwen3ForCausalLM"]
     (tmp_path / "config.json").write_text(json.dumps(model.config))

@@ -4,6 +4,8 @@ import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilefit.kernels.formats import fp4
+
 from ...parsing.values import located
 from ...workloads.models.formats import named_format
 from ...workloads.models.presets import blockwise_fp8
@@ -17,15 +19,23 @@ _LEAST_POSITIONS = 4096
 
 def _per_channel(kind: str) -> dict[str, Any]:
     tensors = {"num_bits": 8, "type": kind, "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": tensors | {"strategy": "channel", "dynamic": False},
-        "input_activations": tensors | {"strategy": "token", "dynamic": True},
-    }
+    return _compressed(
+        f"{kind}-quantized",
+        weights=tensors | {"strategy": "channel", "dynamic": False},
+        input_activations=tensors | {"strategy": "token", "dynamic": True},
+    )
+
+
+def _fp4(kind: str, strategy: str) -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": strategy, "group_size": fp4.GROUP[kind]}
+    return _compressed(f"{kind}-pack-quantized", weights=weights)
+
+
+def _compressed(storage: str, **tensors: dict[str, Any]) -> dict[str, Any]:
     return {
         "quant_method": "compressed-tensors",
-        "format": f"{kind}-quantized",
-        "config_groups": {"group_0": group},
+        "format": storage,
+        "config_groups": {"group_0": {"targets": ["Linear"], **tensors}},
         "ignore": ["lm_head", "re:.*gate$"],
     }
 
@@ -38,6 +48,8 @@ def _checkpoint_formats(layers: int) -> dict[str, dict[str, Any]]:
         "int8": _per_channel("int"),
         "awq": {"quant_method": "awq", **four_bit, "zero_point": True, "version": "gemm"},
         "gptq": {"quant_method": "gptq", **four_bit, "sym": True, "desc_act": False},
+        "mxfp4": _fp4("mxfp4", "group"),
+        "nvfp4": _fp4("nvfp4", "tensor_group"),
     }
 
 

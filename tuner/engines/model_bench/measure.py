@@ -70,7 +70,10 @@ class Measurement(NamedTuple):
                 for warning in engines.plugin_warnings():
                     self.note(f"warning: {warning}")
                 if not started[PLUGIN].launches:
-                    raise RuntimeError(f"the plugin left every layer to vLLM. Its log is {engines.log(PLUGIN)}")
+                    raise RuntimeError(
+                        "the plugin left every layer to vLLM; `tilefit shapes --engine vllm` says whether "
+                        f"TILEFIT_ENABLE lacks a family. Its log is {engines.log(PLUGIN)}"
+                    )
             readings = {
                 (batch, arm): Readings(logprobs)
                 for batch in self.batches
