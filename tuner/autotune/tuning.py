@@ -63,11 +63,15 @@ class _Group(Trials):
         if self.members:
             yield from self.finish(configs[1:])
 
-    def exclude(self, trial: Trial) -> None:
-        """For a config that failed before this group was formed, or that belongs to another."""
+    def exclude(self, trial: Trial, groups: Sequence["_Group"]) -> None:
+        """For a config that failed before this group was formed, or that belongs to another of `groups`."""
+        if self.outcome(dict(trial.config)):
+            return
         if trial.status == "ok":
-            trial = trial._replace(status="wrong", us=None, reason="its outputs differ from those of most configs")
-        self._ended.setdefault(canonical(trial.config), trial._replace(number=len(self._ended)))
+            # Its group came first, and so has tried our reference, and seen where the two differ.
+            ours = next(group for group in groups if trial in group.members).outcome(dict(self.members[0].config))
+            trial = trial._replace(status="wrong", us=None, reason=ours.reason if ours else None)
+        self._ended[canonical(trial.config)] = trial._replace(number=len(self._ended))
 
 
 class KeyTuning:
@@ -149,7 +153,7 @@ class KeyTuning:
             example = _first_failure([trial for trial in groups[0].ended if trial.status == "wrong"])
             raise NotTuned(f"its configs disagree, and no result has a majority; {example}", fatal)
         for trial in decided:
-            winner.exclude(trial)
+            winner.exclude(trial, groups)
         return winner
 
     def _outcome(self, trials: Sequence[Trial], ranked: Sequence[TimedConfig]) -> Outcome:

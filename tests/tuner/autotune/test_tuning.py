@@ -99,6 +99,7 @@ def test_configs_that_disagree_never_win_wherever_they_are_listed(seed, searches
         (each.kwargs["BLOCK"], each.kwargs["SKEW"]): "wrong" if each.kwargs["SKEW"] else "ok" for each in configs
     }
     assert "disagree with the others" in (said := capsys.readouterr().err) and "BLOCK=512 SKEW=2" in said
+    assert all(trial.reason.startswith("total_ptr: ") for trial in searches()[0] if trial.status == "wrong")
 
 
 def test_without_a_majority_nothing_is_stored_and_triton_is_spared_the_crash(database, capsys):
@@ -221,6 +222,10 @@ def copy_kernel(source, outs, SIGN: tl.constexpr, unused, ROWS: tl.constexpr, HA
     tl.store(outs[1], 7)
 
 
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and torch.cuda.is_available(),
+    reason="Triton 3.6's own launcher takes no descriptor inside a tuple",
+)
 def test_descriptors_tuples_functions_and_heuristics_on_both_sides(searches):
     def set_blocks(named):
         named["source"].block_shape = named["outs"][0].block_shape = [named["ROWS"], 16]
