@@ -46,7 +46,7 @@ def measure(working: Path, trials: int, engine: str | None, recheck: bool) -> li
         searched, raced = jobs, wanted()
         if recheck:
             priors = Priors(store.catalog(), session.device)
-            raced = [job for job in raced if not (own := priors.own(job)) or own.stale]
+            raced = [job for job in raced if not (own := priors.own(job)) or own.stale or is_outdated(own.race)]
             searched = [job for job in shown_with_trials() if job in raced]
         results: list[Result] = list(session.tune(searched, store, Settings(trials=2 * trials)))
         for done, result in enumerate(session.tune(raced, store, Settings(trials=trials, recheck=recheck)), 1):
@@ -56,6 +56,12 @@ def measure(working: Path, trials: int, engine: str | None, recheck: bool) -> li
         if engine or not recheck:
             results += session.bench(jobs, store, suite.recorded_times(entries, session.device), engine=engine)
     return troubles(results, store.advice)
+
+
+def is_outdated(race: Race) -> bool:
+    """Whether any finalist's source has changed. A launch may fall back on one that did not win."""
+    fingerprints = KERNELS[race.kernel].facts.fingerprints
+    return any(each.fingerprint != fingerprints.get(str(each.config["variant"])) for each in race.finalists)
 
 
 def is_current(record: Race | Benchmark) -> bool:

@@ -30,7 +30,7 @@ def fingerprint(jitted: Iterable[Any], *, decorators: bool = True) -> str:
 def plan_fingerprint(plan: Callable[..., None]) -> str:
     """Covers a built-in plan and all that it names, however deep: host code, its constants and jitted functions.
 
-    Annotations of functions and the wording of errors are left out.
+    Annotations of functions, their caches and the wording of errors are left out.
     """
     return hashlib.sha256("\n".join(sorted(set(_pieces(plan, set())))).encode()).hexdigest()[:16]
 
@@ -40,6 +40,7 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[str]:
     value = value.fget if isinstance(value, property) else value
     value = _unjitted(value) or getattr(value, "__wrapped__", value)
     if isinstance(value, functools.partial):
+        yield _constant(value.args)
         yield from _pieces((value.func, *value.args), seen)
     elif isinstance(value, tuple):
         for each in (type(value), *value):
@@ -77,6 +78,8 @@ def _without_wording(function: FunctionType) -> ast.AST:
         for field in {"annotation", "returns", "exc"}.intersection(node._fields):
             if "constexpr" not in _spell(getattr(node, field)):
                 setattr(node, field, None)
+        if isinstance(node, ast.FunctionDef):
+            node.decorator_list = [each for each in node.decorator_list if "cache" not in ast.unparse(each)]
     return tree
 
 

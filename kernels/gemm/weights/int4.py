@@ -13,6 +13,7 @@ from ..product import Product
 from ..tile import Tile
 from .gptq import scale_pairs
 from .nibbles import SPAN, as_items, as_operand, read_spans, read_words, tile_channels
+from .plain import transposed
 
 _DEFAULT_ZERO = tl.constexpr(DEFAULT_ZERO)
 
@@ -33,11 +34,6 @@ def _read(product: Product, tile: Tile, channels: tl.tensor, k0: tl.tensor, k_en
     return as_operand(product, pairs)
 
 
-@triton.jit
-def _arrange(product: Product, acc: tl.tensor) -> tl.tensor:
-    return acc.T
-
-
 class Int4(NamedTuple):
     """The format for the portable pipeline, in steps of whole runs. `K` and `REORDERED` are as in `Fp4`."""
 
@@ -51,7 +47,7 @@ class Int4(NamedTuple):
     UNPACKS: Constant = True
     prepare: Constant = tile_channels
     read: Constant = _read
-    arrange: Constant = _arrange
+    arrange: Constant = transposed
 
     @classmethod
     def of(cls, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None) -> "Int4":

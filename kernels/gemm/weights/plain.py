@@ -49,7 +49,7 @@ def _scale(product: Product, tile: Tile, channels: Axis, k: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _arrange(product: Product, acc: tl.tensor) -> tl.tensor:
+def transposed(product: Product, acc: tl.tensor) -> tl.tensor:
     return acc.T
 
 
@@ -65,7 +65,13 @@ def corner(descriptor: tl.tensor, row: tl.tensor, step: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _corners(product: Product, tile: Tile, step: tl.tensor) -> tl.tuple:
-    return (corner(product.weights.descriptors[0], tile.expert * product.N + tile.n0, step),)
+    """Gated weights have a second descriptor, for their second half."""
+    HALVES: tl.constexpr = len(product.weights.descriptors)
+    corners: tl.tuple = ()
+    for half in tl.static_range(HALVES):
+        row = (tile.expert * HALVES + half) * product.N + tile.n0
+        corners += (corner(product.weights.descriptors[half], row, step),)
+    return corners
 
 
 class Plain(NamedTuple):
@@ -79,7 +85,7 @@ class Plain(NamedTuple):
     prepare: Constant = _prepare
     read: Constant = _read
     scale: Constant = _scale
-    arrange: Constant = _arrange
+    arrange: Constant = transposed
     corners: Constant = _corners
 
 

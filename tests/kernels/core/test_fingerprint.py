@@ -28,7 +28,7 @@ def fingerprints():
         (ring_plans, "SHARED_BYTES", 1000, {(kernel, "gluon") for kernel in DENSE}),
         (ring, "_registers", row_kernels._stream, {("gptq_gemm", "ring"), ("qserve_gemm", "ring")}),
         (gptq_ring, "_STEP", tl.constexpr(32), {("gptq_gemm", "ring")}),
-        (zero_point, "_apply", plain._arrange, {name for name in VARIANTS if name[0] == "qserve_gemm"}),
+        (zero_point, "_apply", plain.transposed, {name for name in VARIANTS if name[0] == "qserve_gemm"}),
     ],
     ids=["stages", "staging", "registers", "format", "epilogue"],
 )
@@ -38,7 +38,7 @@ def test_a_change_makes_exactly_its_variants_stale(module, name, value, stale, m
     assert {name for name, after in fingerprints().items() if after != before[name]} == stale
 
 
-def test_wording_does_not_count_but_a_partial_argument_does():
+def test_wording_and_caches_do_not_count_but_a_partial_argument_does():
     def spelled(function):
         function.__module__ = "tilefit.kernels.example"
         return function
@@ -51,11 +51,12 @@ def test_wording_does_not_count_but_a_partial_argument_does():
 
     first = plan
 
+    @functools.lru_cache(16)
     @spelled
     def plan(size: float):
         if size > 4:
             raise ValueError(f"{size} is too large")
 
     assert fingerprint.plan_fingerprint(first) == fingerprint.plan_fingerprint(plan)
-    bound = (functools.partial(plan, each) for each in (ring._registers, row_kernels._stream))
-    assert len({fingerprint.plan_fingerprint(each) for each in bound}) == 2
+    bound = (functools.partial(plan, each) for each in (ring._registers, row_kernels._stream, 3, 4))
+    assert len({fingerprint.plan_fingerprint(each) for each in bound}) == 4
