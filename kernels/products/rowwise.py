@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..core.device import Device
-from ..core.matrix import at
+from ..core.matrix import at, matrix
 from ..core.numerics import widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
@@ -13,7 +13,7 @@ from ..gemm.dense import prefetch_share, product_of
 from ..gemm.epilogue import evaluate, fetch, store
 from ..gemm.grid import grid_tile, on_grid
 from ..gemm.operands import Operands, Shape
-from ..gemm.product import Product, named_by_parts
+from ..gemm.product import Output, Product, Tokens, named_by_parts
 from ..gemm.tile import channels_of, moved, rows_of
 from ..gemm.weights.plain import prefetch_rows, read_rows
 
@@ -44,9 +44,12 @@ def plan_rowwise(plan: Plan, problem: object, args: Operands, config: Config) ->
     product = product_of(args, 1, config["BLOCK_N"], config["BLOCK_K"])
     product = on_grid(plan, product, triton.cdiv(product.K, product.BLOCK_K), band=None)
     product = product._replace(prefetch_bytes=prefetch_share(args, config, product.N))
-    plan.launch(
-        _rowwise_kernel, (product.tiles.units,), product, 32 * config["num_warps"], num_warps=config["num_warps"]
-    )
+    # A launch takes under 4 µs, so each parameter that is read and each division before the first load counts.
+    programs, tiles = product.tiles.units, product.tiles._replace(units=None, steps=tl.constexpr(product.tiles.steps))
+    if product.M == 1:
+        product = product._replace(M=tl.constexpr(1), tokens=Tokens(matrix(args.a[0])), out=Output(matrix(args.out[0])))
+    warps = config["num_warps"]
+    plan.launch(_rowwise_kernel, (programs,), product._replace(tiles=tiles), 32 * warps, num_warps=warps)
 
 
 def _valid(shape: Shape, config: Config, device: Device) -> bool:
