@@ -3,7 +3,12 @@
 It sorts and quantizes, multiplies by the gate and up weights with SiLU, multiplies by the down weights, and sums. An
 fp8 intermediate is quantized by the first product if a tile holds a whole scale group, else by a launch of its own.
 That launch also adds the partial sums when a few tokens would leave SMs idle, and the first product splits K.
+
+The `gluon` variant runs both products in the ring, whose tiles follow each expert's real load.
 """
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import triton.language as tl
@@ -17,6 +22,7 @@ from . import layer, routing
 from .layer import Layer, Problem
 from .operands import Grouped, plan_rows
 from .tiling import KNOBS, Tiling, Work, guess, invariant
+from .variants import HOPPER, plan_ring
 
 _SPLITS = 4
 _MOST_SPLIT_ROWS = 256
@@ -88,38 +94,53 @@ def _shortlist(problem: Problem, device: Device) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
+def _plan_layer(
+    plan: Plan, problem: Problem, args: Layer, multiply: Callable[[Grouped], None], splits: int, up_width: int
+) -> None:
+    """`multiply` plans each of the two products. `up_width` is that of the first one's tiles."""
     if not args.out.numel():
         return
     m, n, k, experts, topk, quant = problem[:6]
-    (up_tiling, work), (down_tiling, _) = _tilings(problem, config, plan.device)
+    blockwise = quant == "fp8-block"
     dtype, rounding = args.x.dtype, tl.bfloat16 if problem.dtype == "bf16" else tl.float16
     tokens = None if quant == "none" else routing.Rows(plan, m, k, quant, dtype)
     ends, sources, places = routing.plan_route(plan, args.x, args.topk_ids, args.expert_map, experts, tokens)
 
     hidden = routing.Rows(plan, m * topk, n, quant, dtype)
-    up = Grouped(args.x, args.w1, hidden.values, ends, blockwise=work.blockwise, sources=sources)
+    up = Grouped(args.x, args.w1, hidden.values, ends, blockwise=blockwise, sources=sources)
     if tokens:
         up = up._replace(a=tokens.values, scale_a=tokens.scales, scale_w=args.w1_scale)
-    if config["split_k"] > 1:
-        up = up._replace(out=plan.empty((config["split_k"], m * topk, 2 * n), torch.float32), splits=config["split_k"])
+    if splits > 1:
+        up = up._replace(out=plan.empty((splits, m * topk, 2 * n), torch.float32), splits=splits)
     else:
         up = up._replace(activation="silu", gated=True)
-        if work.blockwise and up_tiling.BLOCK_N == BLOCK:
+        if blockwise and up_width == BLOCK:
             up = up._replace(scale_out=hidden.scales, rounding=rounding)
         elif tokens:
             up = up._replace(out=plan.empty((m * topk, n), dtype))
-    plan_rows(plan, up, up_tiling, work.rows)
+    multiply(up)
     if up.out is not hidden.values:
         routing.plan_hidden(plan, up.out, ends, hidden, rounding)
 
     results = plan.empty((m * topk, k), layer.result_dtype(dtype))
-    # Before Hopper, a whole tile of results passes through shared memory.
-    if down_tiling.BLOCK_M * down_tiling.BLOCK_N * results.element_size() > plan.device.shared_memory:
-        down_tiling = down_tiling._replace(BLOCK_N=down_tiling.BLOCK_N // 2)
-    down = Grouped(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, work.blockwise)
-    plan_rows(plan, down, down_tiling, work.rows)
+    multiply(Grouped(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, blockwise))
     routing.plan_combine(plan, results, places, args.topk_weights, args.factor, args.out)
+
+
+def _plan_portable(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
+    (up, work), (down, _) = _tilings(problem, config, plan.device)
+    # Before Hopper, a whole tile of results passes through shared memory.
+    if down.BLOCK_M * down.BLOCK_N * layer.result_dtype(args.x.dtype).itemsize > plan.device.shared_memory:
+        down = down._replace(BLOCK_N=down.BLOCK_N // 2)
+
+    def multiply(product: Grouped) -> None:
+        plan_rows(plan, product, down if product.sources is None else up, work.rows)
+
+    _plan_layer(plan, problem, args, multiply, config["split_k"], up.BLOCK_N)
+
+
+def _plan_ring(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
+    _plan_layer(plan, problem, args, lambda product: plan_ring(plan, problem, product, config), 1, BLOCK)
 
 
 def _valid(problem: Problem, config: Config, device: Device) -> bool:
@@ -145,10 +166,11 @@ FUSED_EXPERTS = declare(
         check_problem=layer.check,
         min_arch=lambda problem: 80 if problem.quant == "none" else 89,
         variants=(
+            replace(HOPPER, plan=_plan_ring).by_shape(lambda problem: _works(problem)[0]),
             Variant(
                 name="triton",
                 knobs=_KNOBS,
-                plan=_plan,
+                plan=_plan_portable,
                 heuristic=_heuristic,
                 valid=_valid,
                 promising=_promising,

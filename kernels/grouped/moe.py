@@ -128,7 +128,7 @@ def fused_experts(
     With experts shared among ranks, `expert_map` gives the local index of each id, or -1. If the ids are already
     local, `global_num_experts` says how many will be skipped, which affects only speed. A given `out`, which may be
     `hidden_states`, is filled and returned. The workspace is at most
-    `M · topk · (2K + 3.1N + 8) + 1.1 · M · K` bytes, with `4K` for `2K` in fp16, and for a few tokens up to
+    `M · topk · (2K + 3.1N + 9 + E / 64) + 1.1 · M · K` bytes, with `4K` for `2K` in fp16, and for a few tokens up to
     `8192 · N` more.
 
     **4-bit weights** are uint8 `w1 [E, 2N, K / 2]` and `w2 [E, K, N / 2]`, with the even column in each byte's low
@@ -156,7 +156,7 @@ def fused_experts(
     `gemm1_clamp_limit` first clamps `gate` from above and `up` from both sides. `silu` may have one, and for the two
     `swigluoai` it is 7 unless given. The product with `w1` is rounded like an expert's result before its bias is added,
     and `w2_bias` is part of that result. With `N` and `K` rounded up to multiples of 128, the workspace is at most
-    `M · topk · (2K + 6N + 8) + 2 · M · K + 4E` bytes, with `4K + 10N` in fp16, and for a few tokens up to
+    `M · topk · (2K + 6N + 9 + E / 64) + 2 · M · K + 4E` bytes, with `4K + 10N` in fp16, and for a few tokens up to
     `8192 · N` more. These layers are tuned and overridden as `fused_experts_4bit`.
     """
     factor = 1.0 if routed_scaling_factor is None else float(routed_scaling_factor)

@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ..core.arguments import Constant, Varying
 from ..core.matrix import Matrix, at, load_floats, matrix
 from ..core.numerics import cast, widen
 from ..core.overlap import await_inputs
@@ -15,12 +14,12 @@ from ..formats.fp8 import SCALE_BLOCK
 from ..formats.scaling import quantize
 from ..gemm.activations import silu
 from ..gemm.split_k import sum_partials
+from .sorting import Sort, begin_sort, plan_end_of_sort
 
 _WARPS = 8
 _QUANTIZED_PER_PROGRAM = 4096
 _ADDED_PER_PROGRAM = 1024
 _SUMMED_PER_PROGRAM = 1024
-_SORTED_PER_STEP = tl.constexpr(2048)
 
 
 class _Groups(NamedTuple):
@@ -49,33 +48,9 @@ def _store_quantized(x: tl.tensor, groups: _Groups, codes_ptr: tl.tensor, scales
     tl.store(scales_ptr + groups.numbers, scales, groups.are_live)
 
 
-class _Choices(NamedTuple):
-    ids: Varying
-    """`[tokens, TOPK]`"""
-    expert_map: Varying
-    """`[mapped]`, or None."""
-    tokens: Varying
-    experts: Varying
-    mapped: Varying
-    TOPK: Constant
-
-
-@triton.jit
-def _local_experts(choices: _Choices, pairs: tl.tensor) -> tl.tensor:
-    """The expert of each pair of a token and a choice, or `experts` if it has none here."""
-    pointers = at(choices.ids, 0, pairs // choices.TOPK, pairs % choices.TOPK)
-    ids = tl.load(pointers, pairs < choices.tokens * choices.TOPK, other=-1)
-    if choices.expert_map is not None:
-        ids = tl.load(at(choices.expert_map, 0, 0, ids), (ids >= 0) & (ids < choices.mapped), other=-1)
-    return tl.where((ids >= 0) & (ids < choices.experts), ids, choices.experts).to(tl.int32)
-
-
 @triton.jit
 def route_kernel(
-    choices: _Choices,
-    ends_ptr: tl.tensor,  # [experts]
-    sources_ptr: tl.tensor,  # [tokens · TOPK]: the token of each sorted row
-    places_ptr: tl.tensor,  # [tokens · TOPK]: the sorted row of each pair, or -1
+    sort: Sort,
     x: Matrix,  # [tokens, K]
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -84,28 +59,12 @@ def route_kernel(
     COUNT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program for each expert finds that expert's rows, without waiting on any other. The rest quantize tokens."""
+    """The first programs sort, and the rest quantize tokens."""
     await_inputs(PDL)
-    TOPK: tl.constexpr = choices.TOPK
-    program, tokens, experts = tl.program_id(0), choices.tokens, choices.experts
-    if program < experts:
-        lanes = tl.arange(0, _SORTED_PER_STEP)
-        earlier = tl.zeros_like(lanes)
-        for first in range(0, tokens * TOPK, _SORTED_PER_STEP):
-            earlier += (_local_experts(choices, first + lanes) < program).to(tl.int32)
-        end = tl.sum(earlier, 0)
-        for first in range(0, tokens * TOPK, _SORTED_PER_STEP):
-            pairs = first + lanes
-            ids = _local_experts(choices, pairs)
-            mine = ids == program
-            places = end + tl.cumsum(mine.to(tl.int32), 0) - 1
-            tl.store(sources_ptr + places, pairs // TOPK, mine)
-            skipped = (ids == tl.where(program == 0, experts, -1)) & (pairs < tokens * TOPK)
-            tl.store(places_ptr + pairs, tl.where(mine, places, -1), mine | skipped)
-            end += tl.sum(mine.to(tl.int32), 0)
-        tl.store(ends_ptr + program, end)
+    if tl.program_id(0) < sort.programs:
+        begin_sort(sort, tl.program_id(0))
     elif codes_ptr is not None:
-        groups = _groups(program - experts, tokens, K, WIDTH, COUNT)
+        groups = _groups(tl.program_id(0) - sort.programs, sort.tokens, K, WIDTH, COUNT)
         _store_quantized(
             load_floats(x, 0, groups.row, groups.columns, groups.live, ""), groups, codes_ptr, scales_ptr, K
         )
@@ -189,15 +148,13 @@ def plan_route(
     into: Rows | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Sorts the pairs by expert and quantizes `x`. Returns the experts' ends, rows' tokens and pairs' rows."""
-    ends = plan.empty((experts,), torch.int32)
-    sources, places = (plan.empty((ids.numel(),), torch.int32) for _ in range(2))
+    sort = Sort.of(plan, ids, expert_map, experts)
     programs, sizes = into.shared_out(_QUANTIZED_PER_PROGRAM) if into else (0, {"WIDTH": 0, "COUNT": 0})
-    mapped = 0 if expert_map is None else len(expert_map)
-    choices = _Choices(matrix(ids), matrix(expert_map), len(x), experts, mapped, ids.shape[1])
     quantized = (into.values, into.scales) if into else (None, None)
-    arguments = choices, ends, sources, places, matrix(x), *quantized, x.shape[1]
-    plan.launch(route_kernel, (experts + programs,), *arguments, **sizes, num_warps=_WARPS)
-    return ends, sources, places
+    arguments = sort, matrix(x), *quantized, x.shape[1]
+    plan.launch(route_kernel, (sort.programs + programs,), *arguments, **sizes, num_warps=_WARPS)
+    plan_end_of_sort(plan, sort)
+    return sort.ends, sort.sources, sort.places
 
 
 def plan_hidden(plan: Plan, x: torch.Tensor, ends: torch.Tensor, into: Rows, rounding: tl.dtype) -> None:

@@ -12,7 +12,7 @@ from ..core.plan import Descriptor, Plan, Unsupported, fits_tma
 from ..core.spec import Config, Problem, Variant
 from ..gemm.ring.kernel import Roles, launch_ring
 from ..gemm.ring.stages import STEP_BYTES
-from .hopper import PIECE, consume_groups, produce_groups
+from .hopper import PIECE, consume_gated, consume_groups, produce_groups
 from .operands import Grouped, plan_depths, plan_rows, product_of
 from .schedule import Groups
 from .tiling import KNOBS, Tiling, Work, guess, invariant
@@ -50,8 +50,8 @@ def _fits_hopper(work: Work) -> bool:
 
 
 def _hopper_heuristic(work: Work, device: Device) -> Config | None:
-    # With a step or two, it is the portable kernel's search for each tile that bounds the product.
-    least_rows = 56 if work.k * work.itemsize <= 2 * STEP_BYTES.value else _BUSY_ROWS
+    # The portable kernel falls behind sooner where it must gate, or has only a step or two for each tile it finds.
+    least_rows = 56 if work.gated or work.k * work.itemsize <= 2 * STEP_BYTES.value else _BUSY_ROWS
     return {"num_stages": 4, "band": 4} if _fits_hopper(work) and work.rows_per_group >= least_rows else None
 
 
@@ -68,24 +68,28 @@ def _all_rows(tensor: torch.Tensor, rows: int) -> tuple[Descriptor]:
     return (descriptor(tensor.flatten(0, -2), rows, STEP_BYTES.value // tensor.element_size()),)
 
 
-def _plan_hopper(plan: Plan, problem: Problem, args: Grouped, config: Config) -> None:
-    experts, n, k = args.w.shape
-    if args.out.element_size() != 2 or n % 8 or not fits_tma(args.out):
+def plan_ring(plan: Plan, problem: Problem, args: Grouped, config: Config) -> None:
+    experts, k, is_quantized = len(args.w), args.w.shape[2], args.scale_out is not None
+    if not (args.out.element_size() == 2 or is_quantized) or args.out.shape[-1] % 8 or not fits_tma(args.out):
         raise Unsupported("the result must have aligned, contiguous rows of 16-bit values, in multiples of 8")
     if args.sizes is not None and (args.sizes_are == "counts" or len(args.sizes) != experts):
         raise Unsupported("each weight must have an end or a mask")
-    product = product_of(args, _PIECES * PIECE.value, 128, STEP_BYTES.value // args.w.element_size())
+    if args.sources is not None and args.a.stride(0) >= 2**31:
+        raise Unsupported("gathered rows must lie within 2³¹ elements of each other")
+    halves = 1 + args.gated
+    product = product_of(args, _PIECES // halves * PIECE.value, 128, STEP_BYTES.value // args.w.element_size())
     groups = Groups.of(args.sizes, args.sizes_are, experts, triton.cdiv(k, product.BLOCK_K))
     groups = groups._replace(skipped=tl.constexpr(0), PADDED=0, band=config["band"], tickets=plan.counters(1))
-    product = product.by_tma(_all_rows(args.a, PIECE.value), _all_rows(args.w, product.BLOCK_N))._replace(tiles=groups)
-    roles = Roles(consume_groups, config["num_stages"], 168, 2, STAGING=1, PIECES=_PIECES, produce=produce_groups)
-    launch_ring(plan, product, plan.device.sm_count, roles)
+    product = product.by_tma(_all_rows(args.a, PIECE.value), _all_rows(args.w, product.BLOCK_N) * halves)
+    consume, staging = consume_gated if args.gated else consume_groups, int(not is_quantized)
+    roles = Roles(consume, config["num_stages"], 168, 2, staging, PIECES=_PIECES // halves, produce=produce_groups)
+    launch_ring(plan, product._replace(tiles=groups), plan.device.sm_count, roles)
 
 
 HOPPER = Variant(
     name="gluon",
     knobs={"num_stages": (2, 3, 4), "band": (2, 4, 8)},
-    plan=_plan_hopper,
+    plan=plan_ring,
     heuristic=_hopper_heuristic,
     valid=lambda work, config, device: _fits_hopper(work),
     promising=_hopper_promising,

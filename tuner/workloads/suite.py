@@ -125,7 +125,7 @@ def _experts() -> Iterator[Entry]:
         yield _entry("Grouped bf16", "grouped_mm", "torch", bf16, **sizes)
         yield _entry("Grouped blockwise fp8", "grouped_fp8_blockwise_mm", "DeepGEMM", fp8, masked=True, **sizes)
     for n, k, experts in ((256, 7168, 256), (768, 2048, 128)):  # DeepSeek-V3 at TP 8, and Qwen3-30B-A3B
-        for m in (16, 64, 256):
+        for m in (16, 64, 256, 2048, 8192):
             yield _entry("MoE layer", "fused_experts", m=m, n=n, k=k, experts=experts, topk=8)
 
 

@@ -75,4 +75,5 @@ def launch_ring(plan: Plan, product: Product, programs: int, roles: Roles, warps
     for scales in (product.tokens.scales, product.weights.scales) if product.SEGMENT else ():
         if span(scales.matrix.ptr) >= 2**31:
             raise Unsupported("the scales must lie within 2³¹ elements")
+    product = product._replace(THREADS_COPY=bool(product.SEGMENT) or product.tokens.sources is not None)
     plan.launch(_ring_kernel, (programs,), product, roles, num_warps=warps, maxnreg=roles.REGISTERS, **options)

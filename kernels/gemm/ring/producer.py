@@ -12,7 +12,8 @@ from ..grid import grid_tile
 from ..product import Product
 from ..tile import Tile
 from ..weights.plain import corner
-from .stages import Cursor, Ring, advance, await_empty, first_stage
+from .gather import gather_tokens, source_rows
+from .stages import WARP, Cursor, Ring, advance, await_empty, first_stage
 
 
 @gluon.jit
@@ -22,9 +23,8 @@ def _near(scales: Matrix, slab: gl.tensor, rows: gl.tensor, blocks: gl.tensor) -
 
 
 @gluon.jit
-def _copy_scales(product: Product, ring: Ring, slot: gl.tensor, tile: Tile, step: gl.tensor) -> None:
+def _copy_scales(product: Product, ring: Ring, slot: gl.tensor, tile: Tile, runs: gl.tuple, step: gl.tensor) -> None:
     """Unlike TMA, these copies take scales of any stride and any number of rows."""
-    WARP: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     FOLDS: gl.constexpr = product.BLOCK_K // product.SEGMENT
     entries = gl.arange(0, ring.token_scales.shape[1], WARP)
     rows = gl.minimum(tile.m0 + entries % product.BLOCK_M, tile.m_end - 1)
@@ -33,10 +33,15 @@ def _copy_scales(product: Product, ring: Ring, slot: gl.tensor, tile: Tile, step
     else:
         blocks, lanes = gl.minimum(step * FOLDS + entries // product.BLOCK_M, product.K // product.SEGMENT - 1), 0
     columns = scale_column(product.tokens.scales.matrix.ptr, blocks)
-    async_load(ring.token_scales.index(slot), _near(product.tokens.scales.matrix, tile.slab, rows, columns))
+    if product.tokens.sources is None:
+        async_load(ring.token_scales.index(slot), _near(product.tokens.scales.matrix, tile.slab, rows, columns))
+    for run in gl.static_range(len(runs)):
+        scales = _near(product.tokens.scales.matrix, tile.slab, runs[run], columns)
+        async_load(ring.token_scales.index(slot).slice(32 * run, 32), scales)
+    if product.epilogue.GATED:
+        lanes = gl.arange(0, 32, WARP) % 2 * (product.N // product.weights.scales.rows_each)
     row = tile.n0 // product.weights.scales.rows_each + lanes
     async_load(ring.weight_scales.index(slot), _near(product.weights.scales.matrix, tile.expert, row, blocks))
-    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
 
 
 @gluon.constexpr_function
@@ -51,16 +56,23 @@ def load_tile(
     """Loads all of a tile's steps, and lets the next launch start at step `admitting`."""
     PIECES: gl.constexpr = ring.tokens.shape[0] // ring.full.shape[0]
     PIECE: gl.constexpr = product.BLOCK_M // PIECES
-    LEAST: gl.constexpr = min(PIECES, 2)  # Both consumers always multiply a piece.
-    pieces = LEAST if PIECES == LEAST else max(gl.cdiv(tile.m_end - tile.m0, PIECE), LEAST)
+    GATHERS: gl.constexpr = product.tokens.sources is not None
+    MOST: gl.constexpr = 0 if GATHERS else PIECES  # By TMA.
+    LEAST: gl.constexpr = min(MOST, 2)  # Both consumers always multiply a piece.
+    pieces = LEAST if MOST == LEAST else max(gl.cdiv(tile.m_end - tile.m0, PIECE), LEAST)
+    runs: gl.tuple = source_rows(product, tile) if GATHERS else ()
     for step in range(tile.first, tile.end):
         await_empty(ring, cursor)
         if step == admitting:
             admit_kernel_behind(PDL)
         if product.SEGMENT:
-            _copy_scales(product, ring, cursor.slot, tile, step)
+            _copy_scales(product, ring, cursor.slot, tile, runs, step)
+        if GATHERS:
+            gather_tokens(product, ring, cursor.slot, tile, runs, step)
+        if product.THREADS_COPY:
+            async_copy.mbarrier_arrive(ring.full.index(cursor.slot), increment_count=False)
         arrived = ring.full.index(cursor.slot)
-        for count in gl.static_range(LEAST, PIECES + 1):
+        for count in gl.static_range(LEAST, MOST + 1):
             mbarrier.expect(
                 arrived,
                 _bytes_of(product.weights.descriptors.type) + count * _bytes_of(product.tokens.descriptors.type),
@@ -70,7 +82,7 @@ def load_tile(
         for i in gl.static_range(len(ring.weights)):
             tma_load(product.weights.descriptors[i], corners[i], arrived, ring.weights[i].index(cursor.slot))
         tokens = product.tokens.descriptors[0]
-        for i in gl.static_range(PIECES):
+        for i in gl.static_range(MOST):
             place = corner(tokens, tile.slab * product.M + tile.m0 + i * PIECE, step)
             tma_load(tokens, place, arrived, ring.tokens.index(cursor.slot * PIECES + i), pred=i < pieces)
         cursor = advance(ring, cursor)

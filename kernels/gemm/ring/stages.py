@@ -12,6 +12,8 @@ from ..product import Product
 STEP_BYTES = gl.constexpr(128)
 """Of each row of tokens, in one stage."""
 NOTE_WORDS = gl.constexpr(4)
+WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+"""A value for each of the producer's threads."""
 
 
 class Ring(NamedTuple):
@@ -60,8 +62,7 @@ def allocate(product: Product, STAGES: gl.constexpr, PIECES: gl.constexpr, CONSU
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for slot in gl.static_range(STAGES):
-        # Each of the producer's threads arrives when its copies of the scales have landed.
-        mbarrier.init(ring.full.index(slot), count=33 if product.SEGMENT else 1)
+        mbarrier.init(ring.full.index(slot), count=33 if product.THREADS_COPY else 1)
         mbarrier.init(ring.empty.index(slot), count=CONSUMERS)
     fence_async_shared()
     return ring

@@ -1,6 +1,6 @@
 """How a consumer multiplies stages of plain weights: in one long sum, or promoted to fp32 at every step.
 
-`ROW` is the first of the 64 rows that it takes of the left operand.
+`ROW` is the first of the 64 rows that it takes of the left operand, and `HALF` the half of gated weights.
 """
 
 from triton.experimental import gluon
@@ -24,10 +24,10 @@ def zero_sum(ring: Ring, WIDTH: gl.constexpr, ROWS: gl.constexpr = 64) -> gl.ten
 
 
 @gluon.jit
-def operands(ring: Ring, slot: gl.tensor, ROW: gl.constexpr) -> gl.tuple:
+def operands(ring: Ring, slot: gl.tensor, ROW: gl.constexpr, HALF: gl.constexpr = 0) -> gl.tuple:
     PIECE: gl.constexpr = ring.tokens.shape[1]
     PIECES: gl.constexpr = ring.tokens.shape[0] // ring.full.shape[0]
-    weights = ring.weights[0].index(slot)
+    weights = ring.weights[HALF].index(slot)
     if PIECE < SWAP_BELOW:
         left, right = weights.slice(ROW, 64), ring.tokens.index(slot)
     else:
@@ -88,13 +88,19 @@ def _promote(acc: gl.tensor, part: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _scale(
-    product: Product, acc: gl.tensor, ring: Ring, slot: gl.tensor, step: gl.tensor, ROW: gl.constexpr
+    product: Product,
+    acc: gl.tensor,
+    ring: Ring,
+    slot: gl.tensor,
+    step: gl.tensor,
+    ROW: gl.constexpr,
+    HALF: gl.constexpr = 0,
 ) -> gl.tensor:
     if product.SEGMENT:
         SWAP: gl.constexpr = product.BLOCK_M < SWAP_BELOW
         TOKENS: gl.constexpr = gl.SliceLayout(0 if SWAP else 1, acc.type.layout)
         scales = ring.token_scales.index(slot).slice(0 if SWAP else ROW, acc.shape[1] if SWAP else 64).load(TOKENS)
-        scales = unpack_scales(scales, step) * ring.weight_scales.index(slot).slice(0, 1).load(TOKENS)
+        scales = unpack_scales(scales, step) * ring.weight_scales.index(slot).slice(HALF, 1).load(TOKENS)
         scale = gl.expand_dims(scales, 0 if SWAP else 1)
     else:
         scale = gl.full(acc.shape, 1.0, gl.float32, acc.type.layout)
@@ -113,15 +119,18 @@ def promoted_step(
     APART: gl.constexpr,
     TURN: gl.constexpr,
 ) -> gl.tuple:
-    """For each of `sums`, whose rows are `APART`, multiplies a stage into `part` and adds that in fp32, scaled."""
+    """For each of `sums`, whose rows are `APART`, multiplies a stage into `part` and adds that in fp32, scaled.
+
+    Gated sums are of the weights' two halves.
+    """
     await_full(ring, cursor)
     added: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        left, right = operands(ring, cursor.slot, ROW + i * APART)
+        left, right = operands(ring, cursor.slot, ROW + i * APART, i % len(ring.weights))
         await_turn(TURN)
         pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)
         end_turn(TURN)
-        scale = _scale(product, part, ring, cursor.slot, step, ROW + i * APART)
+        scale = _scale(product, part, ring, cursor.slot, step, ROW + i * APART, i % len(ring.weights))
         part = warpgroup_mma_wait(0, (pending,))
         if i == len(sums) - 1:
             release(ring, cursor.slot)

@@ -202,7 +202,7 @@ def test_a_decode_race_does_not_serve_a_prefill_above_it():
     tuned = FUSED_EXPERTS.problem(16, 768, 2048, 128, 8, "none")
     races = [race(H100, *FUSED_EXPERTS.heuristics(tuned, H100), problem=tuned, kernel=FUSED_EXPERTS)]
     assert first_choice(races, tuned._replace(m=24), FUSED_EXPERTS).source == "nearest"
-    assert first_choice(races, tuned._replace(m=8192), FUSED_EXPERTS).config["BLOCK_M"] == 128
+    assert first_choice(races, tuned._replace(m=8192), FUSED_EXPERTS).config["variant"] == "gluon"
 
 
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.batch and kernel.usual])

@@ -98,16 +98,38 @@ def test_paths_that_the_heuristic_takes_only_at_real_sizes(problem, knobs, devic
         assert TOLERANCES[problem.quant](run(args, problem.quant), args.out) is None
 
 
-def test_sorting_more_pairs_than_one_step_holds(device):
-    ids = Draw(device).integers((700, 8), torch.int64, -1, 4)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("quant", "n", "k"), [("fp8-block", 384, 1168), ("none", 200, 328)])
+@pytest.mark.parametrize("stages", [2, 4])
+def test_the_ring_gathers_for_idle_busy_and_ragged_experts(quant, n, k, stages, device):
+    if identify(device).arch != 90:
+        pytest.skip("is about Hopper")
+    counts = torch.tensor([0, 1, 63, 64, 65, 0, 128, 129, 191, 257, 3000, *[0] * 30, 7, 895])
+    problem = Problem(1200, n, k, len(counts) - 1, 4, quant)  # The last count is of skipped choices.
+    draw = Draw(device)
+    ids = torch.repeat_interleave(counts).to(device)[draw.permutation(4800, torch.int64)]
+    args = make_args(problem, draw)._replace(topk_ids=ids.view(1200, 4))
+    reference(problem, args)
+    with override("fused_experts", variant="gluon", num_stages=stages, band=2):
+        first, *later = (run(args, quant) for _ in range(20))
+    assert TOLERANCES[quant](first, args.out) is None
+    assert all(torch.equal(first, each) for each in later)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "launches"), [(500, 3, 1), (513, 3, 2), (700, 128, 2), (2200, 300, 2)], ids=str
+)
+def test_sorting_is_stable_in_one_launch_and_in_two(tokens, experts, launches, device):
+    ids = Draw(device).integers((tokens, 8), torch.int64, -1, experts + 1)
     plan, planned = Plan(identify(device)), stand_in(ids)
-    plan_route(plan, planned, planned, None, 3, None)
+    plan_route(plan, planned, planned, None, experts, None)
+    assert len(plan.launches) == launches
     tensors = [ids]
     Program(plan, [planned], device).run(tensors, [ids.data_ptr()])
-    _, ends, sources, places = tensors
-    local = ((ids >= 0) & (ids < 3)).flatten()
-    order = ids.flatten().where(local, 3).argsort(stable=True)
-    assert ends.tolist() == ids.flatten()[local].bincount().cumsum(0).tolist()
+    ends, sources, places = tensors[1:4]
+    local = ((ids >= 0) & (ids < experts)).flatten()
+    order = ids.flatten().where(local, experts).argsort(stable=True)
+    assert ends.tolist() == ids.flatten()[local].bincount(minlength=experts).cumsum(0).tolist()
     assert places.tolist() == order.argsort().where(local, -1).tolist()
     assert sources[: ends[-1]].tolist() == (order[: ends[-1]] // 8).tolist()
 
