@@ -50,7 +50,7 @@ def model_steps(results: Results, selectors: Mapping[str, Any], shipped: bool) -
 
 
 def bench_command(selectors: Mapping[str, Any]) -> str | None:
-    """What times the named model inside vLLM. None if the plugin launches nothing for it."""
+    """What times the named model inside vLLM. None if that benchmark cannot build it."""
     named = {key: selectors[key] for key in ("model", "quant") if key in selectors}
     named = named if "model" in named else {"model": "qwen3-8b", "quant": "fp8-block"}
     try:

@@ -11,7 +11,9 @@ from .grouped.inductor import inductor_options
 from .grouped.moe import fused_experts
 from .grouped.npu_form import npu_grouped_matmul
 from .grouped.torch_form import grouped_mm
+from .movement.kv_cache import concat_and_cache_kv
 from .movement.mla_cache import concat_and_cache_mla
+from .movement.rope import qk_norm_rope
 from .movement.shuffle import shuffle_rows
 from .packed.awq import awq_dequantize
 from .packed.fp4 import fp4_w4a16_gemm
@@ -42,6 +44,7 @@ __all__ = [
     "awq_pack",
     "awq_repack",
     "bmm_fp8",
+    "concat_and_cache_kv",
     "concat_and_cache_mla",
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_vacc",
@@ -62,6 +65,7 @@ __all__ = [
     "override",
     "per_token_quant_fp8_ue8m0",
     "per_token_quant_fp8_ue8m0_scatter",
+    "qk_norm_rope",
     "qserve_pack_per_chn",
     "qserve_pack_per_group",
     "qserve_w4a8_per_chn_gemm",

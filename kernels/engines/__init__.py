@@ -15,11 +15,12 @@ FAMILIES = {
     "quantization": "activation quantization",
     "grouped": "fp8 MoE layers",
     "packed": "4-bit linear layers",
+    "heads": "QK norm with RoPE and the KV cache write",
     "fp4": "MXFP4 and NVFP4 linear layers",
     "packed_experts": "4-bit MoE layers",
     "tensor_experts": "fp8 MoE layers with per-tensor scales",
 }
-DEFAULT_FAMILIES = "products", "quantization", "grouped", "packed"
+DEFAULT_FAMILIES = "products", "quantization", "grouped", "packed", "heads"
 """What `1` stands for. The others have not been timed against an engine's own kernels, so a user must name them."""
 _ALL = {"1", "true", "yes", "on", "all"}
 _NONE = {"0", "false", "no", "off", "none"}

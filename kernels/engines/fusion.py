@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from . import direct_calls, norm_fusion, quantized_linear, silu_fusion
+from . import direct_calls, graphs, norm_fusion, quantized_linear, rope_fusion, silu_fusion
 
 _LINEAR = quantized_linear.blockwise_linear.op, quantized_linear.per_token_linear.op
-_VIEWS = torch.ops.aten.view.default, torch.ops.aten.reshape.default
 
 
 def fuse(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
@@ -26,7 +25,7 @@ def fuse(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
 
 def _merges_leading_axes(node: Any) -> bool:
     """Our layers do that themselves, and such a view hides what comes before it."""
-    if node.target not in _VIEWS:
+    if node.target not in graphs.VIEWS:
         return False
     source = node.args[0].meta["val"]
     return source.dim() > 1 and source.shape[-1] == node.meta["val"].shape[-1] and source.is_contiguous()
@@ -34,5 +33,5 @@ def _merges_leading_axes(node: Any) -> bool:
 
 def source() -> str:
     """Of all that shapes a compiled graph, for the key of a cache."""
-    modules = sys.modules[__name__], direct_calls, norm_fusion, quantized_linear, silu_fusion
+    modules = sys.modules[__name__], direct_calls, graphs, norm_fusion, quantized_linear, rope_fusion, silu_fusion
     return "".join(map(inspect.getsource, modules))

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from tilefit.kernels.quantization.row_kernels import WIDEST_WHOLE
 
+from .graphs import examples, insert_call
 from .quantized_linear import blockwise_linear, normed_blockwise_linear, normed_per_token_linear, per_token_linear
 
 _NORMED = {blockwise_linear.op: normed_blockwise_linear.op, per_token_linear.op: normed_per_token_linear.op}
@@ -34,7 +35,7 @@ def fuse_norms(graph: Graph, ops: NormOps) -> None:
         x, *_, gated = linear.args
         # Values that nothing else reads can stay in registers.
         if not gated and len(x.users) == 1 and (norm := _norm_behind(x, ops)) and _fits_our_kernel(norm.arguments):
-            _fuse(graph, norm, linear)
+            _fuse(norm, linear)
     stable_topological_sort(graph)  # A sum may have had readers ahead of the linear layer.
     graph.eliminate_dead_code()
 
@@ -50,7 +51,7 @@ def _norm_behind(values: Any, ops: NormOps) -> _Norm | None:
 
 
 def _fits_our_kernel(arguments: tuple[Any, ...]) -> bool:
-    x, residual, gains, eps, *options = _examples(arguments)
+    x, residual, gains, eps, *options = examples(arguments)
     if not all(isinstance(each, torch.Tensor) for each in (x, residual, gains)) or any(options):
         return False
     alike = x.dtype == residual.dtype == gains.dtype and x.shape == residual.shape and gains.shape == x.shape[-1:]
@@ -58,20 +59,8 @@ def _fits_our_kernel(arguments: tuple[Any, ...]) -> bool:
     return alike and has_rows and isinstance(eps, float) and x.shape[-1] <= WIDEST_WHOLE
 
 
-def _fuse(graph: Graph, norm: _Norm, linear: Node) -> None:
-    def call(function: Any, *args: Any) -> Node:
-        node = graph.call_function(function, args)
-        with linear.meta["val"].fake_mode:
-            node.meta["val"] = function(*_examples(args))
-        return node
-
-    with graph.inserting_before(linear):
-        fused = call(_NORMED[linear.target], *norm.arguments[:4], *linear.args[1:-1])
-        product, total = (call(operator.getitem, fused, index) for index in range(2))
+def _fuse(norm: _Norm, linear: Node) -> None:
+    product, total = insert_call(linear, _NORMED[linear.target], *norm.arguments[:4], *linear.args[1:-1])
     linear.replace_all_uses_with(product)
     for each in norm.totals:
         each.replace_all_uses_with(total)
-
-
-def _examples(args: Any) -> Any:
-    return map_arg(args, lambda node: node.meta["val"])

@@ -18,6 +18,7 @@ from tilefit.kernels.grouped.layer_4bit import Weights
 from . import layers
 from .packed_experts import Packing, repacked, takes_experts, weight_arguments
 from .sglang_8bit import expert_ranks
+from .sglang_support import runs_on
 
 _MATRICES = "w13_", "w2_"
 
@@ -114,7 +115,7 @@ def _takes_fp4_experts(layer: Any, quant: str) -> bool:
 
 
 def _takes_fp4(device: torch.device, dtype: Any) -> bool:
-    return dtype in HALF and layers.runs_on(device, dtype) and identify(device).arch < layers.FP4_ARCH
+    return dtype in HALF and runs_on(device, dtype) and identify(device).arch < layers.FP4_ARCH
 
 
 def _takes_layer(layer: Any, device: torch.device) -> bool:
@@ -126,7 +127,7 @@ def _takes_layer(layer: Any, device: torch.device) -> bool:
         and not (config.no_combine or config.apply_router_weight_on_input)
         and not (lora.enable_lora or lora.lora_paths or runtime_context.get_exec().moe.enable_paged_experts)
         and config.params_dtype in HALF
-        and layers.runs_on(device, config.params_dtype)
+        and runs_on(device, config.params_dtype)
     )
 
 

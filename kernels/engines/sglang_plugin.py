@@ -77,7 +77,7 @@ _HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
 
 
 def _hooks(family: str) -> dict[str, Callable[..., Any]]:
-    return {target: around(pkgutil.resolve_name(target), ours) for target, ours in _HOOKS[family].items()}
+    return {target: around(pkgutil.resolve_name(target), ours) for target, ours in _HOOKS.get(family, {}).items()}
 
 
 def _in_turn(first: Callable[..., Any], second: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,4 +103,4 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
         layers.become_batch_invariant()
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
-    return families
+    return tuple(family for family in families if family in _HOOKS)

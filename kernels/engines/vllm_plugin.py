@@ -1,6 +1,7 @@
 """Puts our kernel classes first in the lists from which vLLM chooses one for each layer."""
 
 import importlib
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -12,10 +13,11 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
 from vllm.platforms import current_platform
 
-from . import fusion, layers, silu_fusion, vllm_linear
+from . import fusion, layers, rope_fusion, silu_fusion, vllm_linear
 from .direct_calls import call_directly
 from .norm_fusion import NormOps
 from .signatures import check_overrides
+from .vllm_support import takes_heads
 
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"
@@ -36,6 +38,7 @@ _LINEAR_KERNELS: dict[str, dict[str, type]] = {
 # Each has `check` and `register`. They are imported on demand, so that a change to vLLM costs no other family.
 _MODULES = {
     "grouped": "vllm_experts",
+    "heads": "vllm_kv_cache",
     "fp4": "vllm_fp4",
     "packed_experts": "vllm_packed_experts",
     "tensor_experts": "vllm_tensor_experts",
@@ -43,17 +46,26 @@ _MODULES = {
 
 
 class FusionPass(InductorPass):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, families: Collection[str]) -> None:
         silu_fusion.patterns()  # They cannot be traced once a compilation is under way.
         # Among ranks, vLLM fuses the norms into its all-reduce at some batch sizes.
         self._norms = _norm_ops() if config.parallel_config.tensor_parallel_size == 1 else None
+        self._quantizes = "quantization" in families
+        self._rotates = "heads" in families and takes_heads(config)
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        fusion.fuse(graph, self._norms)
+        if self._quantizes:
+            fusion.fuse(graph, self._norms)
+        if self._rotates:
+            rope_fusion.fuse_rope(graph, *_rope_ops())
 
 
 def _norm_ops() -> NormOps:
     return NormOps(ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op)
+
+
+def _rope_ops() -> tuple[Any, Any]:
+    return ir.ops.rms_norm.torch_op, ir.ops.rotary_embedding.torch_op
 
 
 def _module(family: str) -> ModuleType:
@@ -66,6 +78,8 @@ def check(family: str) -> None:
         check_overrides(kernel)
     if family == "quantization":
         _norm_ops()
+    if family == "heads":
+        _rope_ops()
     if family in _MODULES:
         _module(family).check()
 
@@ -81,7 +95,7 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
 
     def configure_with_ours(manager: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         configure_passes(manager, config, *args, **kwargs)
-        add_pass(manager, FusionPass(config))
+        add_pass(manager, FusionPass(config, routed))
 
     if envs.VLLM_BATCH_INVARIANT:
         layers.become_batch_invariant()
@@ -90,10 +104,9 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     variables["TILEFIT_PASSES"] = lambda: InductorPass.hash_source(fusion.source())
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
-    call_directly(
-        "blockwise_linear", "per_token_linear", "normed_blockwise_linear", "normed_per_token_linear", "awq_gemm"
-    )
-    if "quantization" in routed:
+    call_directly("blockwise_linear", "per_token_linear", "normed_blockwise_linear", "normed_per_token_linear")
+    call_directly("awq_gemm", "qk_norm_rope")
+    if "quantization" in routed or "heads" in routed:
         PostGradPassManager.configure = configure_with_ours
     for family in routed:
         if family in _MODULES:

@@ -1,5 +1,7 @@
 """What rules all of our kernels out of a vLLM deployment."""
 
+from typing import Any
+
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
@@ -36,13 +38,19 @@ def supports_fp4(arch: int | None = None) -> Verdict:
     return supports(torch.float16, arch)
 
 
+def takes_heads(config: Any = None) -> bool:
+    """Gemma 4's layers differ in their heads, and its attention backend depends on what is installed."""
+    arch = _installed_arch() if current_platform.is_cuda() else 0
+    return (arch >= layers.least_arch(torch.float16) or INTERPRETING) and not model_type(config).startswith("gemma4")
+
+
 def _installed_arch() -> int:
     capability = current_platform.get_device_capability()
     return capability.to_int() if capability else 0
 
 
-def model_type() -> str:
-    config = get_current_vllm_config_or_none()
+def model_type(config: Any = None) -> str:
+    config = config or get_current_vllm_config_or_none()
     if config is None or config.model_config is None:
         return ""
     return getattr(config.model_config.hf_text_config, "model_type", "")

@@ -105,7 +105,6 @@ def test_a_backend_that_computes_something_else_sets_no_time_to_beat(tilefit, to
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--model qwen3-8b", "not quantized"),
         ("--model qwen3-8b --quant qserve", "launches nothing for --quant qserve"),
         ("--model qwen3-30b-a3b-fp8 --layers 49", "the model has 48"),
         ("--model qwen3-30b-a3b-fp8 --tp 2", "--tp does not go with"),

@@ -11,6 +11,7 @@ from engine_layers import checkpoints
 from engine_layers.checkpoints import EXPERTS, FP8, INTERMEDIATE, TOLERANCE, K, error, tokens
 from engine_layers.session import chosen_engine
 
+from tilefit import kernels
 from tilefit.db.store import Store
 from tilefit.engines import FAMILIES
 from tilefit.tuner.engines.model_bench.weights import seed_weights
@@ -36,6 +37,20 @@ def test_a_linear_layer_takes_input_that_a_fused_activation_has_quantized():
     layer = engine.linear(checkpoint)
     x = QuantizedActivation(codes, scales, torch.bfloat16, codes.shape, get_input_quant_key(layer))
     assert error(layer(x)[0], codes.float() * scales.repeat_interleave(128, 1) @ checkpoint.weight.T) < TOLERANCE
+
+
+@pytest.mark.parametrize("rotated", [64, 32])
+def test_the_heads_are_normed_and_rotated_as_by_vllms_own_operators(rotated):
+    from vllm import ir
+
+    query, key, gains = (torch.randn(shape).bfloat16() for shape in ((5, 4 * 64), (5, 2 * 64), (2, 64)))
+    positions, table = torch.randint(40, (5,)), torch.randn(40, rotated)
+    normed = (
+        ir.ops.rms_norm(x.float().view(5, -1, 64), g.float(), 0.1) for x, g in zip((query, key), gains, strict=True)
+    )
+    wanted = ir.ops.rotary_embedding(positions, *(each.flatten(1) for each in normed), 64, table, True)
+    for got, want in zip(kernels.qk_norm_rope(query, key, *gains, 0.1, positions, table), wanted, strict=True):
+        torch.testing.assert_close(got, want.bfloat16())
 
 
 def test_moe_applies_the_routed_scaling_factor_once():

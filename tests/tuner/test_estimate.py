@@ -167,8 +167,9 @@ def test_the_mlp_sees_the_tokens_of_all_attention_groups(shipped):
 
 def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped):
     (step,) = shipped.estimate("qwen3-30b-a3b", "h100", quant="awq", engine="vllm", batch_sizes=[1])
-    assert [part["op"] for part in step["parts"]] == ["awq_gemm"] * 2
-    assert {"4-bit awq MoE layers", "routers", "attention kernels", "communication"} <= set(step["left_out"])
+    assert [part["op"] for part in step["parts"]] == ["awq_gemm", "qk_norm_rope", "concat_and_cache_kv", "awq_gemm"]
+    experts = "4-bit MoE layers (TILEFIT_ENABLE lacks packed_experts)"
+    assert {experts, "routers", "attention kernels", "communication"} <= set(step["left_out"])
 
 
 @pytest.mark.parametrize("device", ["h100", "h200"])

@@ -59,6 +59,9 @@ def test_overlapping_kernels_are_not_charged_twice_nor_for_an_idle_gpu():
         ("_quantize_rows", "quantization"),
         ("triton_red_fused_add_blockwise_linear_cutlass_scaled_mm_0", "norms, activations"),
         ("void vllm::moe::topkGating<", "routing"),
+        ("place_kernel", "routing"),
+        ("_norm_rope", "norms, activations"),
+        ("_cache_heads", "attention"),
         ("Memcpy HtoD", "other"),
     ],
 )

@@ -20,7 +20,7 @@ from ..workloads.models.parts import Phase, Split
 from ..workloads.selection import batch_sizes_of
 from .times import Source, Stored, Times
 
-_ALWAYS_LEFT_OUT = "communication", "rotary embeddings, unfused norms and activations", "the host's time"
+_ALWAYS_LEFT_OUT = "communication", "unfused norms, activations and rotary embeddings", "the host's time"
 
 
 class Estimator:

@@ -6,7 +6,8 @@ SHIPPED_MODELS: tuple[dict[str, Any], ...] = (
     {"model": "deepseek-v3", "tp": 8},
     {"model": "deepseek-v3", "tp": 16},
     {"model": "qwen3-30b-a3b", "quant": "fp8-block"},
-    # vLLM's plugin adds the quantizers that take in a SiLU or a norm.
+    # vLLM's plugin adds the quantizers that take in a SiLU or a norm, and the launches before attention.
+    {"model": "qwen3-30b-a3b", "quant": "fp8-block", "engine": "vllm"},
     {"model": "qwen3-8b", "quant": "fp8-block", "engine": "vllm"},
     {"model": "qwen3-8b", "quant": "fp8", "engine": "vllm"},
     {"model": "qwen3-8b", "quant": "awq", "engine": "vllm"},

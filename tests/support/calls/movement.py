@@ -3,7 +3,7 @@ from functools import partial
 import torch
 
 from calls import Call
-from tilefit.kernels.core.tolerance import exact
+from tilefit.kernels.core.tolerance import Close, exact
 
 
 def mla(draw, rows, kv_cache_dtype):
@@ -15,6 +15,27 @@ def mla(draw, rows, kv_cache_dtype):
         "slot_mapping": draw.permutation(24, torch.int64)[:rows] - 4,
         "kv_cache_dtype": kv_cache_dtype,
         "scale": None if kv_cache_dtype == "auto" else draw.uniform((), torch.float32, 0.005, 0.02),
+    }
+
+
+def kv(draw, rows):
+    return {
+        "key": draw.normal((rows + 2, 3, 32), torch.bfloat16),
+        "value": draw.normal((rows + 2, 3, 32), torch.bfloat16),
+        "kv_cache": draw.empty((6, 3, 4, 64), torch.bfloat16).fill_(3),
+        "slot_mapping": draw.permutation(24, torch.int64)[:rows] - 4,
+    }
+
+
+def rope(draw, rows):
+    return {
+        "query": draw.normal((rows, 4 * 48), torch.bfloat16),
+        "key": draw.normal((rows, 2 * 48), torch.bfloat16),
+        "q_weight": draw.uniform((48,), torch.bfloat16, 0.5, 1.5),
+        "k_weight": draw.uniform((48,), torch.bfloat16, 0.5, 1.5),
+        "eps": 0.25,
+        "positions": draw.integers((rows + 1,), torch.int64, -1, 31),
+        "cos_sin_cache": draw.uniform((30, 32), torch.float32, -1, 1),
     }
 
 
@@ -31,5 +52,7 @@ CALLS = [
         Call("concat_and_cache_mla", name, partial(mla, kv_cache_dtype=name), ("kv_cache",), (exact,))
         for name in ("auto", "fp8")
     ),
+    Call("concat_and_cache_kv", "bf16", kv, ("kv_cache",), (exact,)),
+    Call("qk_norm_rope", "partial", rope, tolerances=(Close(3e-3, 1e-2),) * 2),
     Call("shuffle_rows", "bf16", shuffle, tolerances=(exact,)),
 ]

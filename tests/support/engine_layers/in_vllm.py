@@ -180,9 +180,10 @@ def _with_our_pass(model, config):
     from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
     from vllm.config.utils import Range
 
+    from tilefit.engines import requested_families
     from tilefit.engines.vllm_plugin import FusionPass
 
-    fuse = FusionPass(config)
+    fuse = FusionPass(config, requested_families())
 
     def compiler(module, inputs):
         fuse(module.graph)
@@ -203,12 +204,24 @@ def _with_our_pass(model, config):
 def _without_attention():
     """It needs a server's cache. What is left of latent attention is `kv_b_proj`, which prefill runs inside it."""
     from vllm.model_executor.layers.attention import Attention, MLAAttention
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+    def grouped(self, query, key, value):
+        """Writes a cache of FlashAttention's layout, if the plugin has taken that over."""
+        if not self.is_ours:
+            return query.flatten(1) + 1
+        heads = (each.view(-1, self.num_kv_heads, self.head_size) for each in (key, value))
+        cache = key.new_zeros(len(key), 16, self.num_kv_heads, 2 * self.head_size).transpose(1, 2)
+        self.impl.do_kv_cache_update(self, *heads, cache, torch.arange(len(key)))
+        return query.flatten(1) + cache[0, 0, 0, 0]
 
     def latent(self, query, compressed, *others, output_shape, **options):
         return query.new_ones(output_shape) + query.sum() + self.kv_b_proj(compressed)[0].sum()
 
     with (
-        mock.patch.object(Attention, "forward", lambda self, query, *others: query.flatten(1) + 1),
+        mock.patch.object(CPUAttentionBackendImpl, "do_kv_cache_update", FlashAttentionImpl.do_kv_cache_update),
+        mock.patch.object(Attention, "forward", grouped),
         mock.patch.object(MLAAttention, "forward", latent),
     ):
         yield
@@ -227,6 +240,8 @@ def run_model(folder, batch_sizes):
         with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu(), _requantizing():
             model = initialize_model(config)
             _pass_over_its_own_experts(model)
+            for layer in (each for each in model.modules() if hasattr(each, "impl")):
+                layer.is_ours = "do_kv_cache_update" in vars(layer.impl)
             # On such CPUs, vLLM would repack small weights with an extension that its CUDA build lacks.
             with mock.patch.multiple(torch.cpu, _is_amx_tile_supported=bool, _is_avx512_bf16_supported=bool):
                 models.finish_loading(model)

@@ -115,7 +115,7 @@ def test_a_ranks_share_of_fp4_experts_is_padded(listed):
     [
         (compressed(W4A8=["Linear"]), None, "config_groups.W4A8 is not one of the presets"),
         (compressed(MXFP8=["Linear"]), None, "quantization_config gives only MXFP8"),
-        (compressed(NVFP4=["Linear"]), "vllm", "launches nothing, .*: MXFP4 and NVFP4 linear layers .*lacks fp4"),
+        (compressed(NVFP4=["Linear"]), "sglang", "launches nothing, .*: MXFP4 and NVFP4 linear layers .*lacks fp4"),
         (FP8 | {"store_dtype": "mxfp4"}, None, "store_dtype is 'mxfp4'"),
         (GPTQ | {"is_marlin_format": True}, None, "is_marlin_format is True"),
         (GPTQ | {"format": "marlin"}, None, "format is 'marlin'"),

@@ -71,7 +71,8 @@ def prepare_model(model: str, layers: int | None, quant: str | None) -> Model:
         kept = text["num_hidden_layers"]
         for fields in (config, text):
             _drop_tokenizer_and_code(fields)
-        _set_format(config, text, quant)
+        if quant is not None:
+            _set_format(config, text, quant)
         _complete(config, text)
         cache_bytes = kept * _cache_bytes(source.text)
     return Model(stored_name(model, quant), config, kept, text["vocab_size"], cache_bytes)
@@ -92,11 +93,7 @@ def _drop_tokenizer_and_code(fields: dict[str, Any]) -> None:
     fields |= dict.fromkeys(key for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in fields)
 
 
-def _set_format(config: dict[str, Any], text: dict[str, Any], quant: str | None) -> None:
-    if quant is None:
-        if not any(fields.get(key) for fields in (config, text) for key in _QUANTIZATION_KEYS):
-            raise ValueError("the model is not quantized, so the vLLM plugin launches nothing; see --quant")
-        return
+def _set_format(config: dict[str, Any], text: dict[str, Any], quant: str) -> None:
     formats = _checkpoint_formats(text["num_hidden_layers"])
     if (kind := named_format(quant).kind) not in formats:
         raise ValueError(f"the vLLM plugin launches nothing for --quant {quant}; use {', '.join(formats)}")

@@ -14,7 +14,7 @@ from ...parsing.values import shown
 from .checkpoints import Quantization
 from .families import family_of, model_type_of
 from .formats import MXFP4, NVFP4, STATIC_FP8, Format
-from .parts import SILU, Experts, Linear, Split, Ways
+from .parts import SILU, Experts, Heads, Linear, Split, Ways
 from .source import ModelConfig
 from .steps import Step, step
 
@@ -68,6 +68,10 @@ class Rules(ABC):
         """The columns of the product that the engine runs for a layer of `n` outputs."""
         return n
 
+    def before_attention(self, heads: Heads) -> Iterator[Step]:
+        """Our launches between the QKV product and attention."""
+        return iter(())
+
     def inside_own_experts(self, part: Experts, weights: Format) -> Iterator[Step]:
         """Our launches within a MoE layer that stays with the engine."""
         return iter(())
@@ -95,6 +99,7 @@ class Vllm(Rules):
         *("olmo", "olmo2", "olmo3", "exaone4", "cohere", "cohere2", "phimoe"),
         *("gemma", "gemma2", "gemma3", "qwen3_next"),
     )
+    _NORM_HEADS = "qwen3", "qwen3_moe", "exaone4"  # Each head has a plain RMSNorm, and then a plain rotation.
     _CHUNK_GATE = "glm", "phi3"  # Our pass knows only a gate that is sliced off.
     _NOT_COMPILED = "deepseek_v32", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe"
 
@@ -122,6 +127,25 @@ class Vllm(Rules):
         if part.role in ("down", "shared_down") and self.model_type in self._FUSE_ACTIVATION:
             return None
         return self._groups(part.k, scales="column", fused=fused)  # Whatever the checkpoint's `scale_fmt`.
+
+    def before_attention(self, heads: Heads) -> Iterator[Step]:
+        if self.model_type == "gemma4":
+            return
+        shape = {"k": heads.width, "dtype": self.quantization.dtype}
+        if self.model_type in self._NORM_HEADS or (self.model_type == "glm4_moe" and self.text.flag("use_qk_norm")):
+            rope = int(heads.width * self._rotated_share)
+            yield step("qk_norm_rope", heads=heads.query, kv_heads=heads.key, rope=rope, **shape)
+        if not self.quantization.fp8_cache:
+            yield step("concat_and_cache_kv", heads=heads.key, **shape)
+
+    @property
+    def _rotated_share(self) -> float:
+        key = "partial_rotary_factor"
+        holder = self.text.section("rope_parameters") if self.text.has("rope_parameters") else self.text
+        share = holder.get(key, self.text.get(key, 0.5 if self.model_type == "glm4_moe" else 1))
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise holder.unsupported(key, "a number above 0, and at most 1")
+        return share
 
     @property
     def _compiles_silu(self) -> bool:

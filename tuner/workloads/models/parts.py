@@ -56,6 +56,14 @@ class Split(NamedTuple):
         return cls(dense, within("--dp", dp), Ways(ep, f"--ep {ep}"), within("--ep", ep), shared=dense)
 
 
+class Heads(NamedTuple):
+    """Those of grouped attention that a rank holds."""
+
+    query: int
+    key: int
+    width: int
+
+
 class Linear(NamedTuple):
     """Modules that read the same input, which engines fuse into one product."""
 
@@ -80,6 +88,8 @@ class Linear(NamedTuple):
     in_attention: bool = True
     in_layer: bool = True
     """False for a module of the whole model, which is listed with the first layer."""
+    heads: Heads | None = None
+    """What it projects to, if it is the QKV of grouped attention."""
 
 
 def unfused(module: str, n: int, k: int, **traits: Any) -> Linear:

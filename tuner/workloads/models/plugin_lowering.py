@@ -21,8 +21,6 @@ NEVER_OURS = "attention kernels", "the output layer"
 
 def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
     """The plugin's launches in one forward pass and at load time, and what stays with the engine."""
-    if not rules.quantization.rules:
-        raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
     if rules.model_type.startswith(rules.unchecked_types):
         raise ValueError(
             f"what the {rules.name} plugin launches for {rules.model_type} is not known. Record the model's traffic, "
@@ -33,6 +31,8 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
         layers[0] = [first._replace(after_norm=False), *layers[0][1:]]
     found = lower(layers, lambda part, layer: _lowered(part, layer, rules))
     if not any(isinstance(each, Step) for each in found):
+        if not rules.quantization.rules:
+            raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
         left = ", ".join([*map(str, found), *NEVER_OURS])
         raise ValueError(f"the {rules.name} plugin launches nothing, and leaves to the engine: {left}")
     return found
@@ -46,6 +46,8 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
                 modules = ", ".join(module for module, _ in part.outputs)
                 raise ValueError(f"layer {layer} has {modules} in different formats, but {rules.name} fuses them")
             yield from _linear(part, rules.width(n, weights), weights, rules)
+            if part.heads and (steps := list(rules.before_attention(part.heads))):
+                yield from steps if "heads" in rules.families else [_not_enabled("heads")]
         case Experts():
             yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
         case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..families import Family
-from ..parts import Absorption, LatentCache, Linear, Part, Ways, unfused
+from ..parts import Absorption, Heads, LatentCache, Linear, Part, Ways, unfused
 from ..section import Section
 
 
@@ -33,7 +33,14 @@ def grouped(text: Section, family: Family, ways: Ways) -> tuple[Linear, Linear]:
     widths = (2 * query if gated else query, key, key)
     outputs = tuple((f"{family.self_attn}.{name}", width) for name, width in zip(family.qkv, widths, strict=True))
     return (
-        Linear("qkv_proj", outputs, hidden, bias=family.biases.qkv, after_norm=True),
+        Linear(
+            "qkv_proj",
+            outputs,
+            hidden,
+            bias=family.biases.qkv,
+            after_norm=True,
+            heads=Heads(query // head, key // head, head),
+        ),
         output(text, f"{family.self_attn}.o_proj", query, ways, "num_attention_heads", family.biases.output),
     )
 
