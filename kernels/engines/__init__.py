@@ -27,11 +27,11 @@ _NONE = {"0", "false", "no", "off", "none"}
 
 
 def patch_sglang() -> None:
-    _patch("SGLang", "tilefit.engines.sglang_plugin")
+    _patch("SGLang", "tilefit.engines.sglang.plugin")
 
 
 def patch_vllm() -> None:
-    _patch("vLLM", "tilefit.engines.vllm_plugin")
+    _patch("vLLM", "tilefit.engines.vllm.plugin")
 
 
 def requested_families() -> tuple[str, ...]:

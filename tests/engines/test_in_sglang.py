@@ -136,7 +136,7 @@ def test_a_moe_output_that_belongs_in_symmetric_memory_stays_with_sglang(monkeyp
 
 @pytest.mark.parametrize(("family", "is_ours"), [("grouped", False), ("tensor_experts", True)])
 def test_per_tensor_experts_are_taken_only_by_their_own_family(family, is_ours):
-    from tilefit.engines.sglang_plugin import _hooks
+    from tilefit.engines.sglang.plugin import _hooks
 
     (hook,) = [hook for target, hook in _hooks(family).items() if "outplace" in target]
     weights = checkpoints.stacked(checkpoints.experts(checkpoints.fp8_tensor), "weight")

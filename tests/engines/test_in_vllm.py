@@ -169,11 +169,11 @@ def test_a_named_moe_backend_keeps_4bit_experts(monkeypatch):
 def test_fp4_layers_stay_with_vllm_on_a_gpu_that_multiplies_fp4(monkeypatch, arch, takes_fp4):
     from vllm.platforms.interface import DeviceCapability
 
-    from tilefit.engines import vllm_fp4, vllm_support
+    from tilefit.engines.vllm import fp4, support
 
     card = mock.Mock(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*divmod(arch, 10)))
-    monkeypatch.setattr(vllm_support, "current_platform", card)
-    assert vllm_fp4.TilefitNvfp4Kernel.is_supported()[0] == vllm_fp4.TilefitMxfp4Kernel.is_supported()[0] == takes_fp4
+    monkeypatch.setattr(support, "current_platform", card)
+    assert fp4.TilefitNvfp4Kernel.is_supported()[0] == fp4.TilefitMxfp4Kernel.is_supported()[0] == takes_fp4
     for make in checkpoints.nvfp4, checkpoints.native_mxfp4:
         assert is_ours(engine.empty_moe_layer(make().config)) == takes_fp4
     assert is_ours(engine.empty_moe_layer(checkpoints.w4a16().config))
@@ -229,7 +229,7 @@ def test_weights_saved_in_another_layout_stay_with_vllm(monkeypatch):
 def test_a_user_who_asks_for_deepgemm_is_not_overruled(monkeypatch, variable, value, taken):
     from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
 
-    from tilefit.engines.vllm_experts import TilefitExperts
+    from tilefit.engines.vllm.experts import TilefitExperts
 
     config = engine.empty_moe_layer(checkpoints.fp8_block().config).moe_config
     monkeypatch.setenv(variable, value)

@@ -6,7 +6,7 @@ from engine_layers import checkpoints
 from engine_layers.checkpoints import FP8, TOLERANCE, K, N, error, tokens
 
 from tilefit.engines import layers
-from tilefit.engines.sglang_support import runs_on
+from tilefit.engines.sglang.support import runs_on
 from tilefit.kernels.core.choice import deterministic
 
 pytestmark = pytest.mark.kernel

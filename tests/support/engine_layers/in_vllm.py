@@ -181,7 +181,7 @@ def _with_our_pass(model, config):
     from vllm.config.utils import Range
 
     from tilefit.engines import requested_families
-    from tilefit.engines.vllm_plugin import FusionPass
+    from tilefit.engines.vllm.plugin import FusionPass
 
     fuse = FusionPass(config, requested_families())
 

@@ -17,8 +17,8 @@ from tilefit.kernels.core.dtypes import FLOATS, FP8, HALF
 from tilefit.kernels.formats.fp8 import BLOCK
 from tilefit.kernels.quantization.per_token import per_token_quant_int8
 
-from . import layers
-from .sglang_support import is_fast_on, runs_on
+from .. import layers
+from .support import is_fast_on, runs_on
 
 
 def quantize_blocks(

@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from tilefit.kernels.core.device import INTERPRETING
 from tilefit.kernels.core.proof import PROVING_COMMAND
 
-from . import layers
+from .. import layers
 
 Verdict = tuple[bool, str | None]
 """vLLM's way to answer: yes, or no and why."""

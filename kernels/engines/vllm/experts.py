@@ -21,8 +21,8 @@ from tilefit import kernels
 from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.formats.fp8 import BLOCK
 
-from .signatures import check_overrides
-from .vllm_support import Verdict, supports
+from ..signatures import check_overrides
+from .support import Verdict, supports
 
 _SCHEMES = (kFp8Static128BlockSym, kFp8Dynamic128Sym), (kFp8StaticChannelSym, kFp8DynamicTokenSym)
 _DEEP_GEMM_SWITCHES = "VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM"

@@ -18,10 +18,10 @@ from vllm.platforms import current_platform
 
 from tilefit.kernels.core.dtypes import HALF
 
-from . import layers
-from .direct_calls import call_directly
-from .signatures import around, check_overrides
-from .vllm_support import Verdict, supports_fp4, verdict
+from .. import layers
+from ..direct_calls import call_directly
+from ..signatures import around, check_overrides
+from .support import Verdict, supports_fp4, verdict
 
 _CHOOSE = "init_nvfp4_linear_kernel"
 _CHOOSERS = modelopt, compressed_tensors_w4a4_nvfp4

@@ -4,7 +4,7 @@ import torch
 
 from tilefit.kernels.core.device import INTERPRETING, identify
 
-from .layers import awaits_proof, least_arch
+from ..layers import awaits_proof, least_arch
 
 
 @torch.compiler.assume_constant_result

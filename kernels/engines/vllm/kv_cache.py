@@ -15,8 +15,8 @@ from vllm.v1.attention.backend import AttentionType
 from tilefit import kernels
 from tilefit.kernels.core.dtypes import HALF
 
-from .signatures import HookMoved
-from .vllm_support import takes_heads
+from ..signatures import HookMoved
+from .support import takes_heads
 
 _THEIRS = "FlashAttentionImpl.do_kv_cache_update"
 

@@ -21,9 +21,9 @@ from tilefit import kernels
 from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.formats.fp8 import BLOCK
 
-from . import layers, requested_families
-from .quantized_linear import blockwise_linear, per_token_linear
-from .vllm_support import Verdict, model_type, supports, verdict
+from .. import layers, requested_families
+from ..quantized_linear import blockwise_linear, per_token_linear
+from .support import Verdict, model_type, supports, verdict
 
 
 def _as_rows_of(x: Tensor, out: Tensor) -> Tensor:

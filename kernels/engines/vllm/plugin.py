@@ -13,11 +13,12 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
 from vllm.platforms import current_platform
 
-from . import fusion, layers, rope_fusion, silu_fusion, vllm_linear
-from .direct_calls import call_directly
-from .norm_fusion import NormOps
-from .signatures import check_overrides
-from .vllm_support import takes_heads
+from .. import fusion, layers, rope_fusion, silu_fusion
+from ..direct_calls import call_directly
+from ..norm_fusion import NormOps
+from ..signatures import check_overrides
+from . import linear_kernels
+from .support import takes_heads
 
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"
@@ -29,19 +30,19 @@ LEFT = (
 # vLLM's own `register_linear_kernel` appends to these lists, where a class is never reached.
 _LINEAR_KERNELS: dict[str, dict[str, type]] = {
     "products": {
-        "_POSSIBLE_FP8_KERNELS": vllm_linear.TilefitFp8Kernel,
-        "_POSSIBLE_FP8_BLOCK_KERNELS": vllm_linear.TilefitFp8BlockKernel,
-        "_POSSIBLE_INT8_KERNELS": vllm_linear.TilefitInt8Kernel,
+        "_POSSIBLE_FP8_KERNELS": linear_kernels.TilefitFp8Kernel,
+        "_POSSIBLE_FP8_BLOCK_KERNELS": linear_kernels.TilefitFp8BlockKernel,
+        "_POSSIBLE_INT8_KERNELS": linear_kernels.TilefitInt8Kernel,
     },
-    "packed": {"_POSSIBLE_KERNELS": vllm_linear.Tilefit4BitKernel},
+    "packed": {"_POSSIBLE_KERNELS": linear_kernels.Tilefit4BitKernel},
 }
 # Each has `check` and `register`. They are imported on demand, so that a change to vLLM costs no other family.
 _MODULES = {
-    "grouped": "vllm_experts",
-    "heads": "vllm_kv_cache",
-    "fp4": "vllm_fp4",
-    "packed_experts": "vllm_packed_experts",
-    "tensor_experts": "vllm_tensor_experts",
+    "grouped": "experts",
+    "heads": "kv_cache",
+    "fp4": "fp4",
+    "packed_experts": "packed_experts",
+    "tensor_experts": "tensor_experts",
 }
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym, kFp8StaticTensorSym
 
-from .layers import for_each_channel
-from .signatures import check_overrides
-from .vllm_experts import TilefitExperts, offer
+from ..layers import for_each_channel
+from ..signatures import check_overrides
+from .experts import TilefitExperts, offer
 
 
 class TilefitTensorExperts(TilefitExperts):

@@ -15,10 +15,10 @@ from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.formats import fp4
 from tilefit.kernels.grouped.layer_4bit import Weights
 
-from . import layers
-from .packed_experts import Packing, repacked, takes_experts, weight_arguments
-from .sglang_8bit import expert_ranks
-from .sglang_support import runs_on
+from .. import layers
+from ..packed_experts import Packing, repacked, takes_experts, weight_arguments
+from .eight_bit import expert_ranks
+from .support import runs_on
 
 _MATRICES = "w13_", "w2_"
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tilefit import kernels
 
-from . import layers
-from .sglang_support import is_fast_on, runs_on
+from .. import layers
+from .support import is_fast_on, runs_on
 
 
 def repack_awq(self: Any, layer: Any) -> Any:

@@ -30,11 +30,11 @@ from tilefit.kernels.core.dtypes import HALF
 from tilefit.kernels.grouped.gating import ACTIVATIONS
 from tilefit.kernels.grouped.layer_4bit import Weights
 
-from .layers import FP4_STEP
-from .packed_experts import Packing, repacked, takes_experts, weight_arguments
-from .signatures import around, check_overrides
-from .vllm_experts import TilefitExperts
-from .vllm_support import Verdict, supports, supports_fp4
+from ..layers import FP4_STEP
+from ..packed_experts import Packing, repacked, takes_experts, weight_arguments
+from ..signatures import around, check_overrides
+from .experts import TilefitExperts
+from .support import Verdict, supports, supports_fp4
 
 
 class _Format(NamedTuple):
