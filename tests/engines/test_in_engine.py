@@ -84,8 +84,9 @@ def test_a_moved_moe_hook_costs_one_warning_and_only_that_family(python):
     output = python("-c", script, TILEFIT_ENABLE="1")
     warning, info = [line for line in output.splitlines() if "tilefit (pid" in line]
     assert warning.startswith("WARNING") and "keeps its fp8 MoE layers" in warning
-    assert "4-bit linear layers; left: fp8 MoE layers" in info
-    unasked = python("-c", script, TILEFIT_ENABLE="products,quantization,packed")
+    replaced, left = info.split("; left: ")
+    assert "4-bit linear layers" in replaced and "MoE" not in replaced and left.startswith("fp8 MoE layers")
+    unasked = python("-c", script, TILEFIT_ENABLE="products,quantization,packed,heads")
     assert output.splitlines()[-1] == unasked.splitlines()[-1] != "[]"
 
 
