@@ -71,7 +71,7 @@ def test_an_engine_without_the_hooks_costs_one_warning(python, engine):
 @pytest.mark.parametrize("engine", TARGETS)
 def test_the_script_and_the_docs_name_the_tested_release(engine):
     root = Path(__file__).parents[2]
-    adapter = (root / "kernels" / "engines" / f"{engine}_plugin.py").read_text()
+    adapter = (root / "kernels" / "engines" / f"{engine}/plugin.py").read_text()
     release = re.search(r'TESTED_RELEASE = "(.+)"', adapter)[1]
     assert f"[{engine}]={release}" in (root / "tests" / "engines" / "run").read_text()
     assert release in (root / "docs" / "engines.md").read_text()
