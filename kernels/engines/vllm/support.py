@@ -26,25 +26,30 @@ def supports(dtype: torch.dtype, arch: int | None = None, kernel: str = "") -> V
     if config is not None and config.load_config.load_format in _PREPARED_FORMATS:
         return False, "cannot read weights that were saved in another kernel's layout"
     least = layers.least_arch(dtype)
-    arch = (arch or _installed_arch()) if current_platform.is_cuda() else 0
+    arch = _cuda_arch(arch)
     if layers.awaits_proof(kernel, arch):
         return False, f"would be slower until `{PROVING_COMMAND}` has checked it under this Triton"
     return verdict(arch >= least or INTERPRETING, f"needs an NVIDIA GPU of sm_{least} or later")
 
 
 def supports_fp4(arch: int | None = None) -> Verdict:
-    if current_platform.is_cuda() and (arch or _installed_arch()) >= layers.FP4_ARCH:
+    if _cuda_arch(arch) >= layers.FP4_ARCH:
         return False, "would not use this GPU's FP4 tensor cores"
     return supports(torch.float16, arch)
 
 
 def takes_heads(config: Any = None) -> bool:
     """Gemma 4's layers differ in their heads, and its attention backend depends on what is installed."""
-    arch = _installed_arch() if current_platform.is_cuda() else 0
+    arch = _cuda_arch()
     return (arch >= layers.least_arch(torch.float16) or INTERPRETING) and not model_type(config).startswith("gemma4")
 
 
-def _installed_arch() -> int:
+def _cuda_arch(given: int | None = None) -> int:
+    """0 on any other platform, whose capabilities are numbered differently."""
+    if not current_platform.is_cuda():
+        return 0
+    if given:
+        return given
     capability = current_platform.get_device_capability()
     return capability.to_int() if capability else 0
 
