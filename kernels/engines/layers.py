@@ -121,6 +121,10 @@ def linear_4bit(
     return out.view(*x.shape[:-1], qweight.shape[1])
 
 
+def round_up_to_fp4_step(size: int) -> int:
+    return size + -size % FP4_STEP
+
+
 def prepared_nvfp4(layer: Any) -> dict[str, torch.Tensor]:
     """A linear layer's new parameters, by both engines' names. Warm-up compiles for a global scale for each channel."""
     weight, scales = layer.weight.data, layer.weight_scale.data

@@ -30,7 +30,7 @@ from tilefit.kernels.core.dtypes import HALF
 from tilefit.kernels.grouped.gating import ACTIVATIONS
 from tilefit.kernels.grouped.layer_4bit import Weights
 
-from ..layers import FP4_STEP
+from ..layers import FP4_STEP, round_up_to_fp4_step
 from ..packed_experts import Packing, repacked, takes_experts, weight_arguments
 from ..signatures import around, check_overrides
 from .experts import TilefitExperts
@@ -97,10 +97,6 @@ def _has_our_constants(config: Any) -> bool:
     return alpha_beta == (None, None) and (limit is None or (config.activation == MoEActivation.SILU and limit > 0))
 
 
-def _whole_steps(size: int) -> int:
-    return size + -size % FP4_STEP
-
-
 class TilefitPackedExperts(TilefitExperts):
     """Its `weight_key` is a `_Format`."""
 
@@ -112,7 +108,7 @@ class TilefitPackedExperts(TilefitExperts):
         if weight_key.quant != "int4" and not supports_fp4()[0]:
             return supports_fp4()
         if not takes_experts(
-            weight_key.group, _whole_steps(width) if weight_key.padded else width, moe_config.hidden_dim
+            weight_key.group, round_up_to_fp4_step(width) if weight_key.padded else width, moe_config.hidden_dim
         ):
             return False, "kernel needs sizes that are whole groups of 32, 64 or 128"
         if not _has_our_constants(moe_config):
@@ -153,7 +149,7 @@ def _sizes(
     self: Any, hidden_size: int, intermediate_size_per_partition: int, act_dtype: Any, moe_parallel_config: Any
 ) -> tuple[int, int]:
     """vLLM's own backends would pad more."""
-    return hidden_size, _whole_steps(intermediate_size_per_partition)
+    return hidden_size, round_up_to_fp4_step(intermediate_size_per_partition)
 
 
 def _prepare(self: Any, layer: Any) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tilefit.engines.layers import FP4_STEP
+from tilefit.engines.layers import round_up_to_fp4_step
 from tilefit.kernels.formats.fp8 import BLOCK
 from tilefit.kernels.formats.gptq import group_size
 
@@ -25,7 +25,7 @@ def require_whole_groups(k: int, weights: Format, field: str | None) -> None:
 
 def padded_for(weights: Format, k: int) -> int:
     """FP4 products take inputs in multiples of 32, and engines pad a rank's share with zeros to suit theirs."""
-    return k + -k % FP4_STEP if weights.is_fp4 else k
+    return round_up_to_fp4_step(k) if weights.is_fp4 else k
 
 
 def linear_steps(part: Linear, n: int, weights: Format, quantization: Quantization) -> Iterator[Step]:
