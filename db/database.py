@@ -76,8 +76,6 @@ class Database:
         with self.transaction(write=True) as connection:
             if path is None:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-                # Taking a table's lock also makes this session notice what another has created meanwhile.
-                connection.exec_driver_sql("SELECT FROM pg_catalog.pg_class LIMIT 0")
             before = self._revision(connection)
             if before not in (None, head) and path is not None:
                 backup = path.with_name(f"{path.name}.{before}.backup")

@@ -8,11 +8,15 @@ from .location import Location
 REVISIONS = ("0001",)
 """Every released Alembic revision, oldest first."""
 
+# Alone, to_regclass finds a table made after a reader's snapshot, whose rows that reader cannot see, and misses one
+# made while a writer waited for a lock. Reading pg_class obeys the snapshot, and first refreshes the cache of names.
+_HAS_VERSION_TABLE = "SELECT 1 FROM pg_catalog.pg_class WHERE oid = to_regclass('alembic_version')"
+
 
 def revision_of(connection: Any, location: Location) -> str | None:
     """None for a database that is still empty. Refuses a newer schema and another program's file."""
     if location.path is None:
-        if connection.execute("SELECT to_regclass('alembic_version')").fetchone()[0] is None:
+        if not connection.execute(_HAS_VERSION_TABLE).fetchall():
             return None
     else:
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}

@@ -12,6 +12,7 @@ from tilefit.db.demand import Item, report
 from tilefit.db.lookup import Catalog
 from tilefit.db.queue import Queue
 from tilefit.db.records import Trial
+from tilefit.db.revision import has_tables
 from tilefit.db.transfer import merge
 
 pytestmark = pytest.mark.server
@@ -54,6 +55,16 @@ def test_results_and_the_queue_work_on_any_server(url, database):
     with ThreadPoolExecutor(len(work)) as pool:
         list(pool.map(lambda step: step(), work * rounds))
     assert [entry.calls for entry in queue.entries(H100)] == [2 * rounds] * len(ITEMS)
+
+
+def test_a_reader_that_began_before_the_database_was_made_finds_it_empty():
+    where = location.locate(postgres.server().new_database())
+    with contextlib.closing(where.connect(write=False)) as reader:
+        reader.execute("SELECT")  # Fixes the moment that it sees.
+        filled(where, race())
+        assert not has_tables(reader, where)
+    with contextlib.closing(where.connect(write=False)) as reader:
+        assert has_tables(reader, where)
 
 
 @pytest.fixture
