@@ -21,6 +21,16 @@ from .user_kernel import UserKernel
 _homes: dict[str, set[str]] = {}
 """The module and the file that registered each kernel."""
 
+# The first release's names. Users may have taken any other since, so this list never grows.
+_RESERVED = """
+    awq_dequantize awq_gemm batched_mm bf16_mm blockwise_mm bmm_fp8 concat_and_cache_mla cutlass_scaled_mm
+    cutlass_scaled_mm_vacc dsv3_fused_a_gemm dsv3_router_gemm fp8_blockwise_scaled_mm fp8_scaled_mm fused_experts
+    gptq_gemm gptq_shuffle group_quant grouped_fp8_blockwise_mm grouped_mm int8_scaled_mm mla_cache npu_grouped_matmul
+    per_token_quant_fp8_ue8m0 per_token_quant_fp8_ue8m0_scatter qserve_gemm qserve_w4a8_per_chn_gemm
+    qserve_w4a8_per_group_gemm quant_scatter scaled_mm sgl_per_token_group_quant_8bit sgl_per_token_group_quant_fp8
+    sgl_per_token_group_quant_int8 sgl_per_token_quant_fp8 shuffle_rows swiglu_quant token_quant
+"""
+
 
 def register(
     kernel: Any,
@@ -80,10 +90,14 @@ def register(
 
 
 def _enter(user: UserKernel) -> None:
-    """Makes a kernel known by name. It replaces one from the same place, as when a notebook cell runs again."""
+    """Makes a kernel known by name.
+
+    It replaces one from the same place, as when a notebook cell runs again, and one of ours whose name is not reserved.
+    """
     name = user.name
     home = {user.wrapper.__module__, inspect.getfile(user.wrapper)}
-    if home & _homes.get(name, set()):
+    replaces = home & _homes[name] if name in _homes else name not in _RESERVED.split()
+    if replaces:
         KERNELS.pop(name, None)
         OPERATORS.pop(name, None)
     declare(user.spec)

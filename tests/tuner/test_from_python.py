@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 SCRIPT = """
 import json, torch, triton, triton.language as tl
 from tilefit.kernels import register
@@ -37,9 +39,11 @@ print(json.dumps([[each.status for each in tuned], benched.config == tuned[1].co
 """
 
 
-def test_a_script_without_a_main_guard_tunes_its_own_kernel_and_runs_once(python, tmp_path):
+# The others are names that an operator and a kernel of ours took after programs could already register them.
+@pytest.mark.parametrize("name", ["shift", "qk_norm_rope", "kv_cache"])
+def test_a_script_without_a_main_guard_tunes_its_own_kernel_and_runs_once(python, tmp_path, name):
     script = tmp_path / "script.py"
-    script.write_text(SCRIPT)
+    script.write_text(SCRIPT.replace("shift", name))
     assert json.loads(python(script)) == [["tuned", "tuned"], True, False, ["user"]]
     assert (tmp_path / "script.py.runs").read_text() == "ran"
 

@@ -22,6 +22,7 @@ from triton.runtime.jit import ConstexprFunction, KernelInterface
 
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Kernel, Problem
+from tilefit.kernels.custom.spec import UserSpec
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "repr")
 
@@ -47,7 +48,7 @@ class PickledKernels:
         self._files: dict[Kernel, IO[bytes]] = {}
 
     def refer_to(self, kernel: Kernel, problem: Problem) -> ProblemRef:
-        if kernel.name in self._built_in:
+        if kernel.name in self._built_in and not isinstance(kernel, UserSpec):  # A user's may have taken that name.
             return ProblemRef(kernel.name, None, tuple(problem))
         if kernel not in self._files:
             self._files[kernel] = _pack(kernel)
