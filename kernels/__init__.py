@@ -24,7 +24,7 @@ from .products.batched import bmm_fp8
 from .products.blockwise import fp8_blockwise_scaled_mm
 from .products.broadcast import cutlass_scaled_mm, cutlass_scaled_mm_vacc
 from .products.scaled import fp8_scaled_mm, int8_scaled_mm
-from .products.unscaled import dsv3_fused_a_gemm, dsv3_router_gemm
+from .products.unscaled import dsv3_fused_a_gemm, dsv3_router_gemm, linear
 from .quantization.groups import (
     per_token_quant_fp8_ue8m0,
     sgl_per_token_group_quant_8bit,
@@ -61,6 +61,7 @@ __all__ = [
     "grouped_mm",
     "inductor_options",
     "int8_scaled_mm",
+    "linear",
     "npu_grouped_matmul",
     "override",
     "per_token_quant_fp8_ue8m0",

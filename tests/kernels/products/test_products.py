@@ -114,6 +114,27 @@ def test_the_routers_fp32_output_is_not_rounded(device):
     assert kernels.dsv3_router_gemm(hidden, torch.ones_like(hidden), torch.float32).item() == 1 + 2.0**-12
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3), (2, 0, 3)])
+def test_linear_takes_what_pytorchs_does(device, leading, dtype):
+    draw = Draw(device)
+    x = draw.normal((72, *leading[::-1]), dtype).permute(*range(len(leading), -1, -1))  # No view flattens it.
+    weight, bias = draw.normal((24, 72), dtype), draw.normal((24,), dtype, std=8)
+    for given in [], [bias]:
+        out = kernels.linear(x, weight, *given)
+        expected = torch.nn.functional.linear(*(each.double() for each in (x, weight, *given)))
+        assert out.dtype == dtype and out.shape == expected.shape
+        assert ROUNDED_ONCE(out, expected) is None
+
+
+def test_linear_names_an_argument_of_another_dtype_or_width(device):
+    x = torch.ones(2, 3, 8, dtype=BF16, device=device)
+    with pytest.raises(TypeError, match=r"weight must have dtype torch\.bfloat16, got torch\.float16"):
+        kernels.linear(x, x[0].half())
+    with pytest.raises(ValueError, match=r"weight must have shape \[N, 8\], got \[3, 4\]"):
+        kernels.linear(x, x[0, :, :4])
+
+
 def test_given_outputs_are_returned_and_set_the_dtype(device):
     draw = Draw(device)
     a, b, one = draw.normal((2, 3, 32), FP8), draw.normal((2, 32, 8), FP8), torch.ones(1, device=device)

@@ -69,6 +69,11 @@ def router(draw, rows):
     }
 
 
+def linear(draw, rows):
+    shapes = {"input": (rows, 136), "weight": (40, 136), "bias": (40,)}
+    return {name: draw.normal(shape, torch.float16) for name, shape in shapes.items()}
+
+
 CALLS = [
     Call("fp8_scaled_mm", "bias", scaled(FP8), tolerances=(SHORT_ACCUMULATOR,)),
     Call("int8_scaled_mm", "bias", scaled(torch.int8), tolerances=(ROUNDED_ONCE,)),
@@ -81,5 +86,6 @@ CALLS = [
     Call("bmm_fp8", "out", batched_out, ("out",), (SHORT_ACCUMULATOR,)),
     Call("dsv3_fused_a_gemm", "plain", fused_a, tolerances=(ROUNDED_ONCE,)),
     Call("dsv3_fused_a_gemm", "out", fused_a_out, ("output",), (ROUNDED_ONCE,)),
+    Call("linear", "bias", linear, tolerances=(ROUNDED_ONCE,)),
     Call("dsv3_router_gemm", "fp32", router, tolerances=(UNROUNDED,)),
 ]

@@ -92,7 +92,8 @@ PEERS = (
         name="vLLM dsv3_fused_a_gemm",
         kernel="bf16_mm",
         applies=lambda problem: (
-            problem.m <= _FEW_ROWS and (problem.n, problem.k) == _FUSED_A_SHAPE and problem.out == "bf16"
+            problem.m <= _FEW_ROWS
+            and (problem.n, problem.k, problem.out, problem.bias) == (*_FUSED_A_SHAPE, "bf16", False)
         ),
         bind=_fused_a,
     ),
