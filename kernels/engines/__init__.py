@@ -1,4 +1,4 @@
-"""The plugins that route an inference engine's quantized layers to our operators.
+"""The plugins that route an inference engine's layers to our operators.
 
 Engines call these entry points in every process, wanted or not, so this file imports only the standard library.
 """
@@ -19,6 +19,7 @@ FAMILIES = {
     "fp4": "MXFP4 and NVFP4 linear layers",
     "packed_experts": "4-bit MoE layers",
     "tensor_experts": "fp8 MoE layers with per-tensor scales",
+    "linear": "unquantized linear layers",
 }
 DEFAULT_FAMILIES = "products", "quantization", "grouped", "packed", "heads"
 """What `1` stands for. The others have not been timed against an engine's own kernels, so a user must name them."""

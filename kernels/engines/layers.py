@@ -18,7 +18,7 @@ from tilefit.kernels.formats.fp8 import BLOCK
 
 EPS = 1e-10
 FP8_MAX = torch.finfo(FP8).max
-BLOCKWISE_KERNEL, FOUR_BIT_KERNEL = "blockwise_mm", "gptq_gemm"
+BLOCKWISE_KERNEL, FOUR_BIT_KERNEL, UNQUANTIZED_KERNEL = "blockwise_mm", "gptq_gemm", "bf16_mm"
 FP4_STEP = 32
 """FP4 products take their inputs in multiples of this."""
 FP4_ARCH = 100
@@ -42,7 +42,7 @@ def unproven_kernels() -> tuple[str, ...]:
     catalog = current_chooser().catalog
     return tuple(
         name
-        for name in (BLOCKWISE_KERNEL, FOUR_BIT_KERNEL)
+        for name in (BLOCKWISE_KERNEL, FOUR_BIT_KERNEL, UNQUANTIZED_KERNEL)
         if any(is_locked(KERNELS[name], variant, _HOPPER, catalog) for variant in KERNELS[name].variants)
     )
 

@@ -5,7 +5,7 @@ from tilefit.kernels.traffic import log
 
 def test_a_models_json_is_a_workload(tilefit, tmp_path):
     listed = tilefit("shapes --model deepseek-v3 --tp 8 --batch-sizes 1,16 --json").out
-    problem = {"m": 16, "n": 256, "k": 7168, "out": "fp32"}
+    problem = {"m": 16, "n": 256, "k": 7168, "out": "fp32", "bias": False}
     assert {"op": "dsv3_router_gemm", "problem": problem, "count": 58} in json.loads(listed)
     (tmp_path / "shapes.json").write_text(listed)
     assert tilefit("shapes --workload shapes.json --json").out == listed

@@ -8,6 +8,8 @@ from engine_layers import checkpoints
 from engine_layers.checkpoints import TOLERANCE, N, error, kernels_run, tokens
 from engine_layers.session import chosen_engine
 
+from tilefit.engines.unquantized_linear import MOST_TOKENS
+
 engine = chosen_engine("sglang", "vllm")
 pytestmark = pytest.mark.usefixtures("serving")
 PRELUDE = f"""
@@ -35,6 +37,19 @@ def test_linear_layers_reach_our_kernels(make):
         assert kernels == checkpoint.kernels
         assert result.dtype == x.dtype
         assert error(result, checkpoint(x) + bias) < TOLERANCE
+
+
+def test_one_graph_leaves_an_unquantized_layer_to_the_engine_at_many_tokens():
+    checkpoint, inputs = checkpoints.unquantized(), [tokens(MOST_TOKENS + 1), tokens(MOST_TOKENS)]
+    layer = engine.linear(checkpoint)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: layer(x)[0], fullgraph=True, backend="aot_eager")
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
+        for x, ours in zip(inputs, [set(), checkpoint.kernels], strict=True):
+            with kernels_run() as kernels:
+                assert error(compiled(x), checkpoint(x)) < TOLERANCE
+            assert kernels == ours
 
 
 def test_an_nvfp4_layer_may_end_in_half_a_step():
@@ -97,13 +112,15 @@ with engine.started():
     x, logits = checkpoints.tokens(19), checkpoints.router_logits(19)
     linear, moe = engine.linear(checkpoints.fp8_block()), engine.moe(checkpoints.experts(checkpoints.fp8_block))
     assert linear(x[:1])[0].equal(linear(x)[0][:1]) and moe(x[:1], logits[:1]).equal(moe(x, logits)[:1])
+    engine.linear(checkpoints.unquantized())(x)  # It stays the engine's, and so out of the recording.
 print(os.environ["TILEFIT_DETERMINISTIC"])
 """
     workload = tmp_path / "traffic.jsonl"
-    variables = {"TILEFIT_ENABLE": "products,quantization,grouped", engine.BATCH_INVARIANT: "1"}
+    variables = {"TILEFIT_ENABLE": "products,quantization,grouped,linear", engine.BATCH_INVARIANT: "1"}
     output = python("-c", PRELUDE + script, TILEFIT_RECORD=str(workload), **variables)
     (line,) = [line for line in output.splitlines() if "tilefit (pid" in line]
-    assert "replaced: fp8 and int8 linear layers, activation quantization, fp8 MoE layers; left: 4-bit linear" in line
+    replaced = "fp8 and int8 linear layers, activation quantization, fp8 MoE layers, unquantized linear layers"
+    assert f"replaced: {replaced}; left: 4-bit linear" in line
     assert "1" in output.splitlines()
 
     tuned = json.loads(python("-m", "tilefit.cli", "tune", "--workload", workload, "--trials", 1, "--json"))

@@ -55,6 +55,6 @@ def test_layers_that_would_be_slow_wait_for_proof(triton_release, recwarn, reque
     triton_release(release)
     layers.unproven_kernels.cache_clear()
     request.addfinalizer(layers.unproven_kernels.cache_clear)
-    names = layers.BLOCKWISE_KERNEL, layers.FOUR_BIT_KERNEL, "scaled_mm"
-    assert [layers.awaits_proof(name, arch) for name in names] == [waits, waits, False]
+    names = layers.BLOCKWISE_KERNEL, layers.FOUR_BIT_KERNEL, layers.UNQUANTIZED_KERNEL, "scaled_mm"
+    assert [layers.awaits_proof(name, arch) for name in names] == [waits, waits, waits, False]
     assert sum("tilefit tune --suite" in str(each.message) for each in recwarn) == waits

@@ -169,7 +169,17 @@ def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped):
     (step,) = shipped.estimate("qwen3-30b-a3b", "h100", quant="awq", engine="vllm", batch_sizes=[1])
     assert [part["op"] for part in step["parts"]] == ["awq_gemm", "qk_norm_rope", "concat_and_cache_kv", "awq_gemm"]
     experts = "4-bit MoE layers (TILEFIT_ENABLE lacks packed_experts)"
-    assert {experts, "routers", "attention kernels", "communication"} <= set(step["left_out"])
+    assert {experts, "routers (TILEFIT_ENABLE lacks linear)", "attention kernels", "communication"} <= set(
+        step["left_out"]
+    )
+
+
+def test_unquantized_layers_count_only_at_few_tokens(shipped, monkeypatch):
+    monkeypatch.setenv("TILEFIT_ENABLE", "1,linear")
+    few, many = shipped.estimate("llama-3.1-8b", "h100", engine="vllm", batch_sizes=[256, 257])
+    assert [part["op"] for part in few["parts"]] == ["linear", "concat_and_cache_kv", "linear", "linear", "linear"]
+    assert [part["op"] for part in many["parts"]] == ["concat_and_cache_kv"]
+    assert "unquantized linear layers above 256 tokens" in many["left_out"]
 
 
 @pytest.mark.parametrize("device", ["h100", "h200"])

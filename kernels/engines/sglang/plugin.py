@@ -11,7 +11,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .. import layers
 from ..signatures import around
-from . import eight_bit, four_bit, marlin
+from . import eight_bit, four_bit, marlin, unquantized
 
 RELEASE = sglang.__version__
 TESTED_RELEASE = "0.5.23"
@@ -30,7 +30,7 @@ _AWQ = f"{_PACKED}.awq_kernels.AWQLinearKernel"
 _AWQ_MARLIN = f"{_PACKED}.awq_kernels.AWQMarlinLinearKernel"
 _GPTQ_MARLIN = f"{_PACKED}.gptq_kernels.GPTQMarlinLinearKernel"
 
-_HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
+_HOOKS: dict[str, dict[str, Any]] = {
     "products": {
         f"{_KERNELS}.gemm.fp8_kernel.w8a8_block_fp8_matmul_deepgemm": eight_bit.block_product,
         f"{_KERNELS}.gemm.fp8_kernel.w8a8_block_fp8_matmul_triton": eight_bit.block_product,
@@ -74,6 +74,7 @@ _HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
         f"{_MOE}.inplace_fused_experts": partial(eight_bit.experts, True, True),
         f"{_MOE}.outplace_fused_experts": partial(eight_bit.experts, False, True),
     },
+    "linear": {f"{_METHODS}.unquant.UnquantizedLinearMethod.apply": unquantized.linear},
 }
 
 
@@ -91,6 +92,9 @@ def check(family: str) -> None:
     if family == "packed_experts":
         for name in "get_lora", "get_exec":
             pkgutil.resolve_name(f"sglang.srt.runtime_context.{name}")
+    if family == "linear":
+        pkgutil.resolve_name(f"{_METHODS}.unquant.Bf16GemmBackend.is_auto")
+        pkgutil.resolve_name(f"{_METHODS}.unquant.get_bf16_gemm_backend")
 
 
 def install(families: tuple[str, ...]) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ _MODULES = {
     "fp4": "fp4",
     "packed_experts": "packed_experts",
     "tensor_experts": "tensor_experts",
+    "linear": "unquantized",
 }
 
 

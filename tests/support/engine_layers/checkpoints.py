@@ -242,7 +242,12 @@ def modelopt_fp8(n=N, k=K):
     return fp8_tensor_static(n, k)._replace(config={"quant_method": "modelopt", "quant_algo": "FP8", "ignore": []})
 
 
-LINEAR = fp8_block, fp8_channel, fp8_static, int8_channel, awq, gptq, w4a16, w4a16_with_zeros
+def unquantized(n=N, k=K):
+    weight = (torch.randn(n, k) / k**0.5).bfloat16()
+    return Checkpoint(None, {"weight": weight}, weight.float(), lambda x: x, {"bf16_mm"})
+
+
+LINEAR = unquantized, fp8_block, fp8_channel, fp8_static, int8_channel, awq, gptq, w4a16, w4a16_with_zeros
 NVFP4 = nvfp4, nvfp4_weights_only, modelopt_nvfp4, modelopt_nvfp4_weights_only
 PER_TENSOR = fp8_tensor, fp8_tensor_static, compressed_fp8_tensor, modelopt_fp8
 

@@ -80,7 +80,7 @@ def linear(checkpoint, bias=None):
 
     n, k = checkpoint.weight.shape
     with _on_hopper():
-        config = quantization(checkpoint.config)
+        config = checkpoint.config and quantization(checkpoint.config)
         layer = ColumnParallelLinear(
             k, n, bias is not None, params_dtype=torch.bfloat16, quant_config=config, prefix="up"
         )

@@ -73,7 +73,16 @@ def started():
 def _config(config):
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    return get_quantization_config(config["quant_method"]).from_config(config)
+    return config and get_quantization_config(config["quant_method"]).from_config(config)
+
+
+def _keeping_unquantized_weights():
+    """On a CPU, vLLM would repack them, with an extension that its CUDA build lacks."""
+
+    def keep(layer, remove_weight):
+        layer.cpu_linear = torch.nn.functional.linear
+
+    return mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", keep)
 
 
 def _building():
@@ -91,7 +100,8 @@ def empty_linear(config, n, k, bias=False):
 
 def linear(checkpoint, bias=None):
     layer = empty_linear(checkpoint.config, *checkpoint.weight.shape, bias is not None)
-    checkpoints.load_linear(layer, checkpoint.tensors | ({} if bias is None else {"bias": bias}))
+    with _keeping_unquantized_weights():
+        checkpoints.load_linear(layer, checkpoint.tensors | ({} if bias is None else {"bias": bias}))
     return layer.requires_grad_(False)
 
 
@@ -242,8 +252,7 @@ def run_model(folder, batch_sizes):
             _pass_over_its_own_experts(model)
             for layer in (each for each in model.modules() if hasattr(each, "impl")):
                 layer.is_ours = "do_kv_cache_update" in vars(layer.impl)
-            # On such CPUs, vLLM would repack small weights with an extension that its CUDA build lacks.
-            with mock.patch.multiple(torch.cpu, _is_amx_tile_supported=bool, _is_avx512_bf16_supported=bool):
+            with _keeping_unquantized_weights():
                 models.finish_loading(model)
         compiled = _with_our_pass(model, config)
         for tokens in batch_sizes:

@@ -105,6 +105,8 @@ MODELS = {
     "qwen3-moe-tensor": _model("qwen3_moe", "Qwen3Moe", checkpoints.fp8_tensor_static().config, **_QWEN_EXPERTS),
     "qwen3-moe-w4a16": _model("qwen3_moe", "Qwen3Moe", checkpoints.w4a16(group=32).config | _ROUTERS, **_QWEN_EXPERTS),
     "qwen3-moe-nvfp4": _model("qwen3_moe", "Qwen3Moe", checkpoints.nvfp4().config | _ROUTERS, **_QWEN_EXPERTS),
+    "qwen3-bf16": _model("qwen3", "Qwen3", None),
+    "qwen2-fp16": _model("qwen2", "Qwen2", None, head_dim=64, torch_dtype="float16"),
     "deepseek-v3": _model("deepseek_v3", "DeepseekV3", _BLOCK, **_LATENT, **_DEEPSEEK_EXPERTS),
     "glm4-moe": _model("glm4_moe", "Glm4Moe", _CHANNEL, **_DEEPSEEK_EXPERTS | {"n_routed_experts": 64}),
 }
@@ -118,7 +120,6 @@ ONLY_VLLM = {
     "phi3-channel": _model("phi3", "Phi3", _CHANNEL, head_dim=64, pad_token_id=0),
     "glm4-moe-norms": _model("glm4_moe", "Glm4Moe", _CHANNEL, **_DEEPSEEK_EXPERTS, use_qk_norm=True),
     "exaone4-channel": _model("exaone4", "Exaone4", _CHANNEL, layer_types=["full_attention"] * 2),
-    "qwen3-bf16": _model("qwen3", "Qwen3", None),
     "olmo2-channel": _model("olmo2", "Olmo2", _CHANNEL),
     "gpt-oss": _model("gpt_oss", "GptOss", _CHANNEL | {"ignore": ["lm_head", "re:.*mlp.*"]}, **_GPT_OSS),
     "gpt-oss-mxfp4": _model("gpt_oss", "GptOss", {"quant_method": "mxfp4"}, **_GPT_OSS, hidden_size=352),

@@ -147,6 +147,16 @@ def test_biases(jobs_of, fields, stored, by_vllm, by_sglang):
         assert [names[n, k] for n, k, bias in found if bias] == expected.split(), engine
 
 
+def test_a_warm_up_for_many_tokens_reaches_the_layers_that_are_ours_at_few(monkeypatch):
+    monkeypatch.setenv("TILEFIT_ENABLE", "linear")
+    jobs = select(model="qwen2.5-7b", engine="sglang", batch_sizes=[4, 8192])
+    qkv = [job for job in jobs if job.problem.bias]
+    assert [(job.op, job.problem[:3], job.count) for job in qkv] == [
+        ("linear", (4, 4608, 3584), 28),
+        ("linear", (256, 4608, 3584), 0),
+    ]
+
+
 def test_gptq_options_and_their_exceptions(jobs_of):
     dynamic = {r"-:.*\.o_proj": {}, r"+:.*\.0\..*down_proj": {"bits": 8, "group_size": -1}}
     jobs = jobs_of(quantized(LLAMA, quant_method="gptq", bits=3, group_size=64, desc_act=True, dynamic=dynamic))

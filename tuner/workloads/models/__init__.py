@@ -65,4 +65,4 @@ class ForwardPass:
         for step, count in self.steps.items():
             if step.runs_in(phase) and not step.at_load:
                 rows = tokens if step.in_attention else tokens * self._attention_groups
-                yield from ((step.layer, job) for job in step.jobs(rows, count))
+                yield from ((step.layer, job) for job in step.jobs(rows, count) if job.count)

@@ -14,11 +14,12 @@ from ...parsing.values import shown
 from .checkpoints import Quantization
 from .families import family_of, model_type_of
 from .formats import MXFP4, NVFP4, STATIC_FP8, Format
-from .parts import SILU, Experts, Heads, Linear, Split, Ways
+from .parts import SILU, Experts, Heads, Linear, Router, Split, Ways
 from .source import ModelConfig
 from .steps import Step, step
 
 _MARLIN_GROUPS = (0, 32, 64, 128)
+_FUSED_A_SHAPE = 2112, 7168  # DeepSeek-V3's, for which both engines have a kernel.
 
 
 class Rules(ABC):
@@ -64,6 +65,13 @@ class Rules(ABC):
         """Whether a router is a quantized linear layer unless the checkpoint leaves it out."""
         return False
 
+    def offers_router(self, part: Router) -> bool:
+        """Whether an unquantized router is a plain linear layer. One with fp32 logits has kernels of its own."""
+        return not part.fp32
+
+    def offers_unquantized(self, part: Linear, n: int) -> bool:
+        return part.role != "indexer_key" and not (part.always_ours and (n, part.k) == _FUSED_A_SHAPE)
+
     def width(self, n: int, weights: Format) -> int:
         """The columns of the product that the engine runs for a layer of `n` outputs."""
         return n
@@ -101,6 +109,7 @@ class Vllm(Rules):
     )
     _NORM_HEADS = "qwen3", "qwen3_moe", "exaone4"  # Each head has a plain RMSNorm, and then a plain rotation.
     _CHUNK_GATE = "glm", "phi3"  # Our pass knows only a gate that is sliced off.
+    _ROUTE_IN_HALF = "deepseek_v2", "deepseek_v3", "kimi_k2"  # Though their reference code does so in fp32.
     _NOT_COMPILED = "deepseek_v32", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe"
 
     def split(self) -> Split:
@@ -166,6 +175,11 @@ class Vllm(Rules):
         if self.quantization.method in ("awq", "gptq"):  # What Marlin cannot run goes to a method that we leave.
             return weights.symmetric and part.hidden % 128 == 0
         return True
+
+    def offers_router(self, part: Router) -> bool:
+        if self.model_type in self._ROUTE_IN_HALF:
+            return self.text.get("moe_router_dtype") != "float32"
+        return super().offers_router(part)
 
     def experts_format(self, weights: Format) -> Format:
         is_fp8 = weights.kind in ("fp8", "fp8-block")

@@ -42,6 +42,7 @@ class Family:
     latent: LatentExperts | None = None
     fp32_router: bool = False
     expert_bias: bool = False
+    """Whether the experts have biases, and their router too."""
 
     # What the checkpoint calls its modules, which lists of unquantized modules go by.
     self_attn: str = "self_attn"

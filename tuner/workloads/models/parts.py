@@ -100,6 +100,7 @@ class Router(NamedTuple):
     experts: int
     hidden: int
     fp32: bool
+    bias: bool
     name: str = "router"
 
 

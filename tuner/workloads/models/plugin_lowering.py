@@ -4,6 +4,7 @@ from collections import Counter
 
 from tilefit.engines import FAMILIES
 from tilefit.engines.layers import takes_4bit
+from tilefit.engines.unquantized_linear import MOST_TOKENS, takes_width
 from tilefit.kernels.core.dtypes import DTYPES
 
 from .engine_rules import Rules
@@ -32,7 +33,10 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
     found = lower(layers, lambda part, layer: _lowered(part, layer, rules))
     if not any(isinstance(each, Step) for each in found):
         if not rules.quantization.rules:
-            raise ValueError(f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant")
+            raise ValueError(
+                f"the model is not quantized, so the {rules.name} plugin launches nothing; see --quant, or add linear "
+                "to TILEFIT_ENABLE"
+            )
         left = ", ".join([*map(str, found), *NEVER_OURS])
         raise ValueError(f"the {rules.name} plugin launches nothing, and leaves to the engine: {left}")
     return found
@@ -52,6 +56,8 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
             yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
         case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
             yield from _lowered(Linear(part.name, (("mlp.gate", part.experts),), part.hidden), layer, rules)
+        case Router() if rules.offers_router(part):
+            yield from _unquantized("routers", part.experts, part.hidden, part.bias, rules)
         case Router():
             yield "routers"
         case LatentCache() | Absorption():
@@ -61,6 +67,9 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
 
 
 def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
+    if weights == NONE and rules.offers_unquantized(part, n):
+        yield from _unquantized(FAMILIES["linear"], n, part.k, part.bias, rules)
+        return
     if weights == NONE or not weights.has_operators:
         yield f"{_described(weights)} linear layers"
         return
@@ -75,6 +84,16 @@ def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
         )
     else:
         yield from _eight_bit(part, n, weights, rules)
+
+
+def _unquantized(name: str, n: int, k: int, bias: bool, rules: Rules) -> Lowered:
+    if not takes_width(k):
+        yield name
+    elif "linear" not in rules.families:
+        yield _not_enabled("linear", name)
+    else:
+        yield step("linear", n=n, k=k, out=rules.quantization.dtype, bias=bias)._replace(most_tokens=MOST_TOKENS)
+        yield f"{name} above {MOST_TOKENS} tokens"
 
 
 def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
@@ -128,8 +147,8 @@ def _experts(part: Experts, weights: Format, rules: Rules) -> Lowered:
         yield from rules.inside_own_experts(part, weights)
 
 
-def _not_enabled(family: str) -> str:
-    return f"{FAMILIES[family]} (TILEFIT_ENABLE lacks {family})"
+def _not_enabled(family: str, name: str = "") -> str:
+    return f"{name or FAMILIES[family]} (TILEFIT_ENABLE lacks {family})"
 
 
 def _described(weights: Format) -> str:

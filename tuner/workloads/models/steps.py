@@ -1,5 +1,6 @@
 """A model's calls before the batch size is known."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,11 +28,15 @@ class Step(NamedTuple):
     phase: Phase | None = None
     """The only phase that runs it."""
     in_attention: bool = False
+    most_tokens: float = math.inf
+    """With more, the engine runs its layer."""
 
     def runs_in(self, phase: Phase) -> bool:
         return not self.alternative and self.phase in (None, phase)
 
     def jobs(self, tokens: int, count: int) -> list[Job]:
+        if tokens > self.most_tokens:  # Listed still, so that a warm-up reaches all the batch sizes that are ours.
+            tokens, count = int(self.most_tokens), 0
         rows = tokens
         if self.routed:
             rows = -(-tokens * self.routed.topk * self.routed.local // self.routed.total)
