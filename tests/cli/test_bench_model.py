@@ -56,11 +56,11 @@ def test_each_step_is_set_against_the_engines_fastest_arm(tilefit, toy, monkeypa
 
 @pytest.mark.slow
 def test_runs_are_printed_and_then_reported_and_compared_like_any_benchmark(tilefit, toy, monkeypatch):
-    monkeypatch.setenv("TOY_VLLM", "warns")
+    monkeypatch.setenv("TOY_VLLM", "warns only_heads")
     printed = tilefit(BENCH)
     assert "1.20× as fast" in printed.out
     assert all(words in printed.out for words in ("decode 256", "prefill 4 × 2,048", "attention", "products"))
-    assert "warning: the kernels are locked" in printed.err
+    assert "warning: the kernels are locked" in printed.err and "left every product to vLLM" in printed.err
     tilefit(BENCH)
     assert len(json.loads(tilefit("compare previous latest --json").out)) == 6
     for name in ("report.html", "report.md"):
@@ -72,7 +72,7 @@ def test_runs_are_printed_and_then_reported_and_compared_like_any_benchmark(tile
 def test_arms_that_do_not_fit_together_run_in_turn(tilefit, toy, monkeypatch):
     monkeypatch.setenv("TOY_VLLM", "large")
     printed = tilefit(f"{BENCH} --json")
-    assert "each runs alone" in printed.err
+    assert "each runs alone" in printed.err and "warning" not in printed.err
     assert [each["ratio"] for each in json.loads(printed.out)] == pytest.approx([1.2] * 6)
 
 

@@ -41,7 +41,8 @@ class Worker(Handler):
         if "hangs" in self.quirks:
             time.sleep(600)
         host = Host(Device("toy", 90, 132), 0, {"triton": "3.8.0", "vllm": "1.2.3"}, frozenset())
-        return Started(host, launches=self.arm == "tilefit" and "idle" not in self.quirks)
+        operators = {"concat_and_cache_kv"} if "only_heads" in self.quirks else {"concat_and_cache_kv", "awq_gemm"}
+        return Started(host, frozenset(operators if self.arm == "tilefit" and "idle" not in self.quirks else ()))
 
     def logprobs(self, batch):
         running = [is_running(json.loads(note.read_text())["pids"][0]) for note in self.notes.glob("*.json")]

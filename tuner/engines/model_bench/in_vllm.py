@@ -31,8 +31,8 @@ _LEAST_MEMORY_SHARE = 0.01  # vLLM refuses to start with less than this free. Th
 
 class Started(NamedTuple):
     host: Host
-    launches: int
-    """How many problems the plugin ran while the engine started."""
+    operators: frozenset[str]
+    """Those that the plugin ran while the engine started."""
 
 
 class Sample(NamedTuple):
@@ -59,12 +59,12 @@ class VllmWorker(Handler):
         os.environ.update(environment)
         host = describe_host()
         if host.device.interprets:
-            return Started(host, launches=0)
+            return Started(host, frozenset())
         self._vocabulary, self._seconds = model.vocabulary, seconds
         with kernels.record() as recording:
             self._llm = _start_engine(model, folder, batches, options)
         host = host._replace(versions={**host.versions, "vllm": importlib.metadata.version("vllm")})
-        return Started(host, launches=len(recording.problems))
+        return Started(host, frozenset(each["op"] for each in recording.problems))
 
     def logprobs(self, batch: Batch) -> list[float]:
         """Of tokens that are the same in every engine. Whatever the batch needs compiled is compiled here."""

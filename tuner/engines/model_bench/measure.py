@@ -14,6 +14,8 @@ from .in_vllm import Sample, VllmWorker
 
 _ROUNDS = 5
 _START_SECONDS = 1800
+_BEFORE_ATTENTION = {"qk_norm_rope", "concat_and_cache_kv"}  # These are ours in any format.
+_WHY = "`tilefit shapes --engine vllm` says whether TILEFIT_ENABLE lacks a family"
 
 
 @dataclass
@@ -69,11 +71,10 @@ class Measurement(NamedTuple):
             if PLUGIN in arms:
                 for warning in engines.plugin_warnings():
                     self.note(f"warning: {warning}")
-                if not started[PLUGIN].launches:
-                    raise RuntimeError(
-                        "the plugin left every layer to vLLM; `tilefit shapes --engine vllm` says whether "
-                        f"TILEFIT_ENABLE lacks a family. Its log is {engines.log(PLUGIN)}"
-                    )
+                if not started[PLUGIN].operators:
+                    raise RuntimeError(f"the plugin left every layer to vLLM; {_WHY}. Its log is {engines.log(PLUGIN)}")
+                if started[PLUGIN].operators <= _BEFORE_ATTENTION:
+                    self.note(f"warning: the plugin left every product to vLLM; {_WHY}.")
             readings = {
                 (batch, arm): Readings(logprobs)
                 for batch in self.batches
