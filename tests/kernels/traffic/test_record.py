@@ -71,7 +71,7 @@ def test_counts_the_calls_within_the_block(device):
         thread.join()
     route(device, 3)
 
-    problem = {"m": 1, "n": 8, "k": 32, "out": "bf16"}
+    problem = {"m": 1, "n": 8, "k": 32, "out": "bf16", "bias": False}
     assert recording.problems == [
         {"op": "dsv3_router_gemm", "problem": problem, "count": 2, "missed": 2},
         {"op": "dsv3_router_gemm", "problem": problem | {"m": 2}, "count": 1, "missed": 1},
