@@ -1,5 +1,6 @@
 """Holds our replacements against the engine's signatures, so that a release which has moved on is noticed at once."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,23 @@ def around(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
         return original(*args, **kwargs)
 
     return hook
+
+
+def check_init_sets(theirs: Any, attribute: str) -> None:
+    if attribute not in theirs.__init__.__code__.co_names:
+        raise HookMoved(f"{theirs.__name__} no longer has {attribute}")
+
+
+def after_init(theirs: Any, ours: Callable[[Any], None]) -> None:
+    """Calls `ours` with each instance of the class `theirs`, once it is built."""
+    build = theirs.__init__
+
+    @functools.wraps(build)
+    def build_with_ours(instance: Any, *args: Any, **kwargs: Any) -> None:
+        build(instance, *args, **kwargs)
+        ours(instance)
+
+    theirs.__init__ = build_with_ours
 
 
 def check_overrides(ours: type, optional: str = "") -> None:

@@ -17,6 +17,8 @@ from ..gemm.operands import ROUNDED_ONCE, UNROUNDED, Operands, Shape, reference
 from ..gemm.portable_configs import batch_invariant
 from .variants import FOLDED, HOPPER, PORTABLE, ROWWISE
 
+FUSED_A_SHAPE = 2112, 7168
+"""`n` and `k` of DeepSeek-V3's fused A projection, for which the engines have a kernel of their own."""
 _BF16 = torch.bfloat16
 
 

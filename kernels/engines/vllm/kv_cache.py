@@ -15,7 +15,7 @@ from vllm.v1.attention.backend import AttentionType
 from tilefit import kernels
 from tilefit.kernels.core.dtypes import HALF
 
-from ..signatures import HookMoved
+from ..signatures import after_init, check_init_sets
 from .support import takes_heads
 
 _THEIRS = "FlashAttentionImpl.do_kv_cache_update"
@@ -42,16 +42,8 @@ def _attach(layer: Attention) -> None:
 
 
 def check() -> None:
-    if "impl" not in Attention.__init__.__code__.co_names:
-        raise HookMoved("Attention no longer has impl")
+    check_init_sets(Attention, "impl")
 
 
 def register() -> None:
-    build = Attention.__init__
-
-    @functools.wraps(build)
-    def build_with_ours(layer: Attention, *args: Any, **kwargs: Any) -> None:
-        build(layer, *args, **kwargs)
-        _attach(layer)
-
-    Attention.__init__ = build_with_ours
+    after_init(Attention, _attach)

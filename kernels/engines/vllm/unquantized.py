@@ -11,7 +11,7 @@ from vllm.model_executor.layers.utils import dispatch_unquantized_gemm
 
 from .. import layers, unquantized_linear
 from ..direct_calls import call_directly
-from ..signatures import HookMoved, around
+from ..signatures import after_init, around, check_init_sets
 from .support import supports
 
 
@@ -23,30 +23,25 @@ def _apply(self: Any, layer: Any, x: Tensor, bias: Tensor | None) -> Any:
     return NotImplemented
 
 
-def _is_ours(method: UnquantizedLinearMethod) -> bool:
+def _claim(method: UnquantizedLinearMethod) -> None:
     """Not under a `--linear-backend` that has such a product, nor where the kernel may not change with the batch."""
     is_default = method._gemm_impl is dispatch_unquantized_gemm() and not envs.VLLM_BATCH_INVARIANT
-    return is_default and supports(torch.float16, kernel=layers.UNQUANTIZED_KERNEL)[0]
+    method.runs_on_tilefit = is_default and supports(torch.float16, kernel=layers.UNQUANTIZED_KERNEL)[0]
 
 
 def check() -> None:
     around(UnquantizedLinearMethod.apply, _apply)
-    if "_gemm_impl" not in UnquantizedLinearMethod.__init__.__code__.co_names:
-        raise HookMoved("UnquantizedLinearMethod no longer has _gemm_impl")
+    check_init_sets(UnquantizedLinearMethod, "_gemm_impl")
 
 
 def register() -> None:
-    build, theirs = UnquantizedLinearMethod.__init__, UnquantizedLinearMethod.apply
+    theirs = UnquantizedLinearMethod.apply
     hook = around(theirs, _apply)
-
-    @functools.wraps(build)
-    def build_with_ours(method: UnquantizedLinearMethod, *args: Any, **kwargs: Any) -> None:
-        build(method, *args, **kwargs)
-        method.runs_on_tilefit = _is_ours(method)
 
     @functools.wraps(theirs)
     def apply_ours_first(*args: Any, **kwargs: Any) -> Tensor:
         return hook(theirs, *args, **kwargs)
 
-    UnquantizedLinearMethod.__init__, UnquantizedLinearMethod.apply = build_with_ours, apply_ours_first
+    after_init(UnquantizedLinearMethod, _claim)
+    UnquantizedLinearMethod.apply = apply_ours_first
     call_directly(unquantized_linear.few_tokens_linear.name)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from tilefit.engines.layers import FP4_STEP
 from tilefit.kernels.formats.fp8 import BLOCK
+from tilefit.kernels.products.unscaled import FUSED_A_SHAPE
 
 from ...parsing.values import shown
 from .checkpoints import Quantization
@@ -19,7 +20,6 @@ from .source import ModelConfig
 from .steps import Step, step
 
 _MARLIN_GROUPS = (0, 32, 64, 128)
-_FUSED_A_SHAPE = 2112, 7168  # DeepSeek-V3's, for which both engines have a kernel.
 
 
 class Rules(ABC):
@@ -70,7 +70,7 @@ class Rules(ABC):
         return not part.fp32
 
     def offers_unquantized(self, part: Linear, n: int) -> bool:
-        return part.role != "indexer_key" and not (part.always_ours and (n, part.k) == _FUSED_A_SHAPE)
+        return part.role != "indexer_key" and not (part.always_ours and (n, part.k) == FUSED_A_SHAPE)
 
     def width(self, n: int, weights: Format) -> int:
         """The columns of the product that the engine runs for a layer of `n` outputs."""

@@ -7,10 +7,10 @@ import torch
 
 from tilefit.kernels.core.spec import Args, Problem
 from tilefit.kernels.formats.fp8 import BLOCK
+from tilefit.kernels.products.unscaled import FUSED_A_SHAPE
 
 from ..spec import Outputs, Packed, Peer, writing
 
-_FUSED_A_SHAPE = 2112, 7168
 _FEW_ROWS = 16
 
 
@@ -93,7 +93,7 @@ PEERS = (
         kernel="bf16_mm",
         applies=lambda problem: (
             problem.m <= _FEW_ROWS
-            and (problem.n, problem.k, problem.out, problem.bias) == (*_FUSED_A_SHAPE, "bf16", False)
+            and (problem.n, problem.k, problem.out, problem.bias) == (*FUSED_A_SHAPE, "bf16", False)
         ),
         bind=_fused_a,
     ),
