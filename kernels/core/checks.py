@@ -1,5 +1,6 @@
 """Argument checks, whose errors name the argument, what was expected and what came."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,15 @@ def int8_sum(name: str, terms: int, largest_weight: int = 128) -> None:
     limit = (2**31 - 1) // (128 * largest_weight)
     if terms > limit:
         raise ValueError(f"{name} must be at most {limit:,}, or the int32 sum could overflow, got {terms:,}")
+
+
+def rows(name: str, value: torch.Tensor, dtype: Any, shape: Sequence[Any] | None = None) -> torch.Tensor:
+    """A matrix as it is, or a contiguous tensor with all axes but the last merged."""
+    if len(sizes := tensor(name, value, dtype, shape)) == 2:
+        return value
+    if not sizes or not value.is_contiguous():
+        raise ValueError(f"{name} must be a matrix, or contiguous with at least one axis, got shape {list(sizes)}")
+    return value.view(math.prod(sizes[:-1]), sizes[-1])
 
 
 def one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:

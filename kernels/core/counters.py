@@ -4,13 +4,13 @@ Launches that may overlap must not share a block, so each stream has one, and so
 graph: graphs captured on one stream can be replayed on two.
 """
 
-import ctypes
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from .driver import capture_id
 from .plan import MAX_COUNTERS
 
 _BLOCKS_PER_POOL = 64
@@ -51,7 +51,7 @@ class Counters:
         with self._lock:
             if self.graphs_run_one_at_a_time and self._spare:
                 return self._spare[-1].data_ptr()
-            capture = _capture_id(stream)
+            capture = capture_id(stream)
             if stream not in self._captured or self._captured[stream][0] != capture:
                 # With no block zeroed in advance, the graph gets a node that zeroes one in its own memory.
                 self._captured[stream] = capture, self._spare.pop() if self._spare else self._zeros(1)
@@ -75,18 +75,3 @@ class Counters:
 @functools.cache
 def counters_of(device_index: int) -> Counters:
     return Counters(device_index)
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _capture_id(stream: int) -> int:
-    status, capture = ctypes.c_int(), ctypes.c_uint64()
-    error = _driver().cuStreamGetCaptureInfo_v2(
-        ctypes.c_void_p(stream), ctypes.byref(status), ctypes.byref(capture), None, None, None
-    )
-    if error:
-        raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
-    return capture.value

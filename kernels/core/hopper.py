@@ -12,7 +12,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
-def descriptor(tensor: torch.Tensor, *block: int) -> Descriptor:
-    """Swizzled, unless it is of a flat run of scales."""
-    swizzle = 128 if len(block) > 1 else 0
+def descriptor(tensor: torch.Tensor, *block: int, swizzled: bool = True) -> Descriptor:
+    """A flat run of scales is never swizzled."""
+    swizzle = min(block[-1] * tensor.element_size(), 128) if swizzled and len(block) > 1 else 0
     return Descriptor(tensor, block, gl.NVMMASharedLayout(swizzle, 8 * tensor.element_size(), rank=len(block)))

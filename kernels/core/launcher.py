@@ -14,6 +14,7 @@ from tilefit.db.records import TESTED_TRITONS, minor_version
 
 from .arguments import Address, map_tensors, tensors_in
 from .binaries import Binary, load, triton_descriptor
+from .driver import prefer_shared_memory
 from .plan import Descriptor, Launch
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]
@@ -37,6 +38,8 @@ class Step:
     def __init__(self, launch: Launch, arch: int, device_index: int, locate: Locate) -> None:
         binary = Binary.of(launch, arch)
         compiled = load(binary, device_index)
+        if launch.makes_room:
+            prefer_shared_memory(compiled.function)
         arguments = [value for _, value in binary.passed(launch.arguments)]
         containers = any(map(_contains_tensors, arguments))
         self._start, takes_tensor_maps, cluster = _entry_point(compiled, launch.paired, natively=not containers)

@@ -61,6 +61,19 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 values at the precision of `dtype`. The GPU converts two at once four times as fast as one."""
+    if dtype == tl.bfloat16 and not INTERPRETED:
+        ASSEMBLY: tl.constexpr = (
+            "{ .reg .b32 t; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 $0, t, 16; and.b32 $1, t, -65536; }"
+        )
+        y = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,f,f", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        y = widen(cast(x, dtype))
+    return y
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`acc + a @ b` without TF32. `acc` is int32 for int8 operands and fp32 otherwise."""
     if a.dtype == tl.int8:

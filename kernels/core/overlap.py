@@ -4,12 +4,22 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+FEW_ROWS = tl.constexpr(256)
+"""Up to so many, a kernel that passes once over its rows is bound by latency, and gains by work before its wait."""
+
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
     """Waits until the kernel ahead has finished and its writes are visible, then lets the kernel behind start."""
     await_kernel_ahead(PDL)
     admit_kernel_behind(PDL)
+
+
+@triton.jit
+def admit_then_await(PDL: tl.constexpr) -> None:
+    """For a short kernel: the one behind starts at once, and may so overlap the one ahead too."""
+    admit_kernel_behind(PDL)
+    await_kernel_ahead(PDL)
 
 
 @triton.jit

@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     """By name, in the order of the function's parameters."""
     options: dict[str, Any]
     paired: bool
+    makes_room: bool = False
 
 
 class Hook(NamedTuple):
@@ -102,7 +103,16 @@ class Plan:
             self.counter_block = torch.empty(MAX_COUNTERS, dtype=torch.int32, device="meta")
         return self.counter_block[:count]
 
-    def launch(self, function: Any, grid: Sequence[int], /, *args: Any, paired: bool = False, **keywords: Any) -> None:
+    def launch(
+        self,
+        function: Any,
+        grid: Sequence[int],
+        /,
+        *args: Any,
+        paired: bool = False,
+        makes_room: bool = False,
+        **keywords: Any,
+    ) -> None:
         """Declares `function[grid](*args, **keywords)`. An empty grid launches nothing.
 
         A function with a `PDL` parameter may start before the kernel ahead of it ends, where the device allows. The
@@ -110,6 +120,9 @@ class Plan:
 
         `paired` asks for programs 0 and 1, 2 and 3, and so on to run on neighbouring SMs, whose loads of the same
         lines reach L2 as one. Otherwise an overlapped launch takes the SMs in whatever order they fall free.
+
+        `makes_room` is for a short kernel ahead of a product. An SM divides its memory between L1 and shared memory
+        only while idle, so without this the product's programs crowd onto the SMs that fall idle first.
         """
         if 0 in grid:
             return
@@ -123,7 +136,7 @@ class Plan:
         arguments = {name: map_fields(as_constant, Constant, given[name]) for name in names if name in given}
         x, y, z = (*grid, 1, 1)[:3]
         paired = paired and self.device.has_clusters and x % 2 == 0
-        self.steps.append(Launch(function, (x, y, z), arguments, keywords, paired))
+        self.steps.append(Launch(function, (x, y, z), arguments, keywords, paired, makes_room and self.device.has_pdl))
 
     def mark(self) -> tuple[int, int]:
         return len(self.steps), len(self.allocations)

@@ -71,8 +71,22 @@ class Stream(NamedTuple):
     def threads(self, config: Config) -> int:
         return _clamp(self.tile(config).size // config["per_thread"], _WARP, _MAX_THREADS)
 
-    def launch(self, plan: Plan, function: Any, tiles: int, config: Config, /, *args: Any, **constants: Any) -> None:
-        """For a kernel that loops over its tiles, and takes `STAGES` and `EVICT`."""
+    def launch(
+        self,
+        plan: Plan,
+        function: Any,
+        tiles: int,
+        config: Config,
+        /,
+        *args: Any,
+        makes_room: bool = False,
+        **constants: Any,
+    ) -> None:
+        """For a kernel that loops over its tiles, and takes `STAGES` and `EVICT`.
+
+        Only the thin tiles of few rows make room. Thicker ones need L1 for their loads in flight.
+        """
+        constants["makes_room"] = makes_room and self.tile(config).size <= KNOBS["per_thread"][0] * self.threads(config)
         grid = (plan.device.programs(tiles, config["programs_per_sm"]),)
         constants |= {"STAGES": config["num_stages"], "EVICT": "evict_first" if config["evict"] == "first" else ""}
         plan.launch(function, grid, *args, **constants, num_warps=self.threads(config) // _WARP)

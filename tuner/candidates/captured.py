@@ -147,7 +147,7 @@ class _BoundLaunch:
         return [self._named[name] for name in names if self._named.get(name) is not None]
 
     def _run(self, *, warmup: bool) -> None:
-        function, grid, arguments, options, _ = self._launch
+        function, grid, arguments, options, *_ = self._launch
         function.run(grid=grid, warmup=warmup, **arguments, **options)
 
 
