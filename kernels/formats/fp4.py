@@ -30,10 +30,13 @@ def dequantized(codes: torch.Tensor, scales: torch.Tensor, global_scale: torch.T
 
 
 def draw_scales(draw: Draw, shape: tuple[int, ...], quant: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The group and global scales of weights `[..., N, K]`, under which random codes keep a token's size."""
+    """The group and global scales of weights `[..., N, K]`, under which random codes keep a token's size.
+
+    The group scales have adjacent channels, as the plugins lay them out.
+    """
     *channels, k = shape
-    unit, groups = max(k, 1) ** -0.5 / _CODES_RMS, (*channels, k // GROUP[quant])
+    unit, groups = max(k, 1) ** -0.5 / _CODES_RMS, (*channels[:-1], k // GROUP[quant], channels[-1])
     if quant == "mxfp4":
         exponent = 127 + round(math.log2(unit))
-        return draw.integers(groups, torch.uint8, exponent - 1, exponent + 2), None
-    return draw.uniform(groups, FP8, 64, 448), draw.uniform(channels, torch.float32, unit / 512, unit / 192)
+        return draw.integers(groups, torch.uint8, exponent - 1, exponent + 2).mT, None
+    return draw.uniform(groups, FP8, 64, 448).mT, draw.uniform(channels, torch.float32, unit / 512, unit / 192)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from ..core.numerics import INTERPRETED
+
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda y: y,
     "relu": F.relu,
@@ -17,8 +19,20 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr = 1.0) -> tl.tensor:
+    """Of `SLOPE · x`. Triton's own takes three times the instructions, to keep results under 2^-126."""
+    exponent = x * (-1.4426950408889634 * SLOPE)
+    if INTERPRETED:
+        y = 1.0 / (1.0 + tl.exp2(exponent))
+    else:
+        ASSEMBLY: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        y = tl.inline_asm_elementwise(ASSEMBLY, "=f,f", [exponent], tl.float32, is_pure=True, pack=1)
+    return y
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1.0 + tl.exp(-x))
+    return x * _sigmoid(x)
 
 
 @triton.jit
@@ -26,9 +40,9 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         y = tl.maximum(y, 0.0)
     elif ACTIVATION == "gelu_tanh":
-        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh u) / 2 is sigmoid(2u).
+        y *= _sigmoid(y + 0.044715 * y * y * y, 1.5957691216057308)  # (1 + tanh u) / 2 is sigmoid(2u).
     elif ACTIVATION == "gelu_sigmoid":
-        y *= tl.sigmoid(1.702 * y)
+        y *= _sigmoid(y, 1.702)
     elif ACTIVATION == "silu":
         y = silu(y)
     return y

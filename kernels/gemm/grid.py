@@ -14,7 +14,7 @@ from .product import Product, Splits, named_by_parts
 from .split_k import COUNTERS_PER_TILE, partials_of, sum_partials
 from .tile import Tile, channels_of, rows_of, steps_of, tile_origin
 
-_JOINED = tl.constexpr(1024)  # Outputs for each program of a join apart.
+_JOINED = tl.constexpr(1024)  # The most outputs for each program of a join apart.
 
 
 @triton.jit
@@ -50,6 +50,10 @@ class Grid(NamedTuple):
     band: Varying
     """None where one tile holds all rows, which spares the divisions."""
     BATCHED: Constant
+    SETTLED: Constant = True
+    """The tiles are known before the kernel ahead has ended."""
+    SHARES_WEIGHTS: Constant = True
+    """Tiles above each other do, so only the top ones prefetch."""
     survey: Constant = _survey
     locate: Constant = _locate
 
@@ -73,17 +77,18 @@ def on_grid(
 
 @triton.jit(repr=named_by_parts("join"))
 def _join_kernel(product: Product, PDL: tl.constexpr) -> None:
-    ROWS: tl.constexpr = _JOINED // product.BLOCK_N
+    ROWS: tl.constexpr = min(_JOINED // product.BLOCK_N, product.BLOCK_M)
     PROGRAMS: tl.constexpr = product.BLOCK_M // ROWS
+    SIZE: tl.constexpr = product.BLOCK_M * product.BLOCK_N
     tile = grid_tile(product, tl.program_id(0) // PROGRAMS * product.splits.ranges)
     offs_m = (tl.program_id(0) % PROGRAMS * ROWS + tl.arange(0, ROWS))[:, None]
     offs_n = tl.arange(0, product.BLOCK_N)[None, :]
     rows, channels = rows_of(tile, offs_m), channels_of(tile, offs_n)
-    partials = partials_of(product.splits, tile.number, PROGRAMS * _JOINED) + (offs_m * product.BLOCK_N + offs_n)
+    partials = partials_of(product.splits, tile.number, SIZE) + (offs_m * product.BLOCK_N + offs_n)
     admit_kernel_behind(PDL)
     await_kernel_ahead(PDL)
     values = fetch(product, tile, rows, channels)
-    total = sum_partials(partials, rows.live & channels.live, product.splits.ranges, PROGRAMS * _JOINED)
+    total = sum_partials(partials, rows.live & channels.live, product.splits.ranges, SIZE)
     store(product, tile, evaluate(product, total, values), rows, channels)
 
 
@@ -92,4 +97,5 @@ def plan_join(plan: Plan, product: Product) -> None:
     splits = product.splits
     if splits.partials is not None and splits.counters is None:
         sums_alone = product._replace(tokens=None, weights=None, BLOCK_K=0)
-        plan.launch(_join_kernel, (splits.partials.numel() // splits.ranges // _JOINED.value,), sums_alone)
+        tiles, _, size = splits.partials.shape
+        plan.launch(_join_kernel, (tiles * triton.cdiv(size, _JOINED.value),), sums_alone)

@@ -1,7 +1,7 @@
 """The pipeline in plain Triton: any scheduler, format, epilogue, layout and card.
 
 A scheduler has `survey(product)`, which counts the units of work, and `locate(product, survey, unit)`, which gives a
-unit's `Tile`. A weight format has:
+unit's `Tile`. If it is `SETTLED`, both may run before the wait for the kernel ahead. A weight format has:
 
 - `prepare(product, tile)`: whatever all of a tile's steps need.
 - `read(product, tile, prepared, k0, k_end)`: a step's `[channels, BLOCK_K]`, with the channels in any order.
@@ -149,12 +149,13 @@ def _multiply(product: Product, tile: Tile, TAIL_M: tl.constexpr, READS: tl.cons
 def _portable_kernel(
     product: Product, READS: tl.constexpr, STAGES: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    if PDL and product.prefetch_bytes is not None:
-        first = product.tiles.locate(product, 0, tl.program_id(0))
-        if first.m0 == 0:
-            prefetch_lines(product, first, tl.arange(0, THREADS), PDL)
-    await_inputs(PDL)
+    await_inputs(PDL and not product.tiles.SETTLED)
     units, survey = product.tiles.survey(product)
+    if PDL and product.prefetch_bytes is not None and tl.program_id(0) < units:
+        first = product.tiles.locate(product, survey, tl.program_id(0))
+        if first.m0 == 0 or not product.tiles.SHARES_WEIGHTS:
+            prefetch_lines(product, first, tl.arange(0, THREADS), PDL)
+    await_inputs(PDL and product.tiles.SETTLED)
     for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), disable_licm=True):
         tile = product.tiles.locate(product, survey, unit)
         beyond = tile.m_end - tile.m0 - product.BLOCK_M

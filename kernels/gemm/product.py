@@ -70,8 +70,10 @@ class Product(NamedTuple):
     """Of each row of plain weights in a program's first tile, asked of L2 while the kernel ahead still runs."""
     admits_late: Varying = tl.constexpr(0)
     """Whether, in Gluon, the next launch may start only at this one's last loads."""
-    THREADS_COPY: Constant = False
-    """Whether the threads of the ring's producer copy scales or gathered rows, and so arrive at its barriers."""
+    LOADS_EARLY: Constant = False
+    """Whether a grid's ring is filled with weights before the wait, because the kernel ahead has waited for them."""
+    COPYING_THREADS: Constant = 0
+    """How many threads of the ring's producer copy scales or gathered rows, and so arrive at its barriers."""
 
     def by_tma(self, tokens: tuple[Any, ...], weights: tuple[Any, ...]) -> "Product":
         """With these descriptors for its tokens and its plain weights."""

@@ -123,7 +123,8 @@ def _plan_layer(
         routing.plan_hidden(plan, up.out, ends, hidden, rounding)
 
     results = plan.empty((m * topk, k), layer.result_dtype(dtype))
-    multiply(Grouped(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, blockwise))
+    down = Grouped(hidden.values, args.w2, results, ends, "ends", hidden.scales, args.w2_scale, blockwise)
+    multiply(down._replace(settled=True))
     routing.plan_combine(plan, results, places, args.topk_weights, args.factor, args.out)
 
 

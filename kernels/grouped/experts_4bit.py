@@ -1,7 +1,7 @@
 """The kernel of `fused_experts` with 4-bit weights: one plan for all of a layer's launches.
 
-It reorders the tokens' columns, sorts, multiplies by the first weights, gates, multiplies by the second, and sums. The
-first product splits K when a few tokens would leave SMs idle.
+It sorts and reorders the tokens' columns, multiplies by the first weights, gates, multiplies by the second, and sums.
+The portable variant is here. Its first product splits K when a few tokens would leave SMs idle.
 """
 
 import torch
@@ -13,16 +13,15 @@ from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from ..formats import int4
 from ..gemm.portable import launch_portable
-from ..gemm.reorder import RUN, plan_reorder
-from ..gemm.weights.fp4 import Fp4
-from ..gemm.weights.int4 import Int4
+from ..gemm.weights.nibbles import STEP, Nibbles
 from . import layer_4bit, routing
-from .gating import ACTIVATIONS, plan_gating, rows_each
+from .gating import ACTIVATIONS, plan_gating
 from .layer import result_dtype
-from .layer_4bit import Layer, Problem, Weights
+from .layer_4bit import CODINGS, Layer, Problem, Weights, first_product
 from .operands import Grouped, product_of
+from .ring_4bit import RING
 from .schedule import Groups
-from .tiling import KNOBS, Tiling, Work
+from .tiling import KNOBS, Tiling
 
 _MOST_PARTIAL_ROWS = 1024
 _KNOBS = {
@@ -36,30 +35,22 @@ _KNOBS = {
 }
 
 
-def _up(problem: Problem) -> Work:
-    rows = cdiv(problem.m * problem.topk, problem.ep)
-    return Work(rows, problem.experts, rows_each(problem.activation) * problem.n, problem.k, 2)
-
-
 def _tilings(config: Config) -> tuple[Tiling, Tiling]:
     def tiling(block_n: int, stages: int) -> Tiling:
         # A thread holds its share of a step's unpacked weights as well as its sums.
-        warps = 8 if block_n * (config["BLOCK_M"] + RUN.value // 2) > 128 * 128 else 4
-        return Tiling(config["BLOCK_M"], 0, block_n, RUN.value, warps, stages, config["programs_per_sm"])
+        warps = 8 if block_n * (config["BLOCK_M"] + STEP // 2) > 128 * 128 else 4
+        return Tiling(config["BLOCK_M"], 0, block_n, STEP, warps, stages, config["programs_per_sm"])
 
     return tiling(config["UP_BLOCK_N"], config["num_stages"]), tiling(config["DOWN_BLOCK_N"], config["down_stages"])
 
 
 def _plan_product(plan: Plan, problem: Problem, rows: Grouped, weights: Weights, tiling: Tiling) -> None:
-    if problem.quant == "int4":
-        unpacked: Int4 | Fp4 = Int4.of(weights.codes, weights.scales, weights.zeros)
-    else:
-        unpacked = Fp4.of(weights.codes, weights.scales, rows.a.dtype)
-    if weights.global_scale is not None:
-        rows = rows._replace(scale_w=weights.global_scale[..., None])
-    product = product_of(rows, tiling.BLOCK_M, tiling.BLOCK_N, tiling.BLOCK_K)
-    groups = Groups.of(rows.sizes, "ends", problem.experts, product.K // tiling.BLOCK_K)._replace(SPLITS=rows.splits)
-    programs = tiling.programs(plan.device, _up(problem).rows, problem.experts, product.N * rows.splits)
+    unpacked = Nibbles.of(CODINGS[problem.quant], layer_4bit.scale_group(problem), rows.a.dtype, *weights[:3])
+    product = product_of(rows._replace(scale_w=weights.by_channel), tiling.BLOCK_M, tiling.BLOCK_N, tiling.BLOCK_K)
+    groups = Groups.of(rows.sizes, "ends", problem.experts, cdiv(product.K, tiling.BLOCK_K))._replace(
+        SPLITS=rows.splits
+    )
+    programs = tiling.programs(plan.device, first_product(problem).rows, problem.experts, product.N * rows.splits)
     launch_portable(
         plan, product._replace(weights=unpacked, tiles=groups), programs, tiling.num_warps, tiling.num_stages
     )
@@ -70,12 +61,12 @@ def _plan(plan: Plan, problem: Problem, args: Layer, config: Config) -> None:
         return
     (up_tiling, down_tiling), splits = _tilings(config), config["split_k"]
     pairs, dtype = problem.m * problem.topk, args.x.dtype
-    tokens = plan_reorder(plan, args.x)
-    ends, sources, places = routing.plan_route(plan, args.x, args.topk_ids, args.expert_map, problem.experts, None)
+    tokens = routing.Rows(plan, problem.m, problem.k, "none", dtype)
+    ends, sources, places = routing.plan_route(plan, args.x, args.topk_ids, args.expert_map, problem.experts, tokens)
 
     sums = plan.empty((splits, pairs, args.w1.shape[1]), result_dtype(dtype) if splits == 1 else torch.float32)
     _plan_product(
-        plan, problem, Grouped(tokens, args.w1, sums, ends, sources=sources, splits=splits), args.up, up_tiling
+        plan, problem, Grouped(tokens.values, args.w1, sums, ends, sources=sources, splits=splits), args.up, up_tiling
     )
     hidden = plan_gating(plan, sums, ends, args.w1_bias, problem.activation, args.limit, dtype)
 
@@ -102,15 +93,15 @@ def _valid(problem: Problem, config: Config, device: Device) -> bool:
 
 def _splits(problem: Problem, device: Device) -> int:
     """The most that keep to three programs an SM, each with at least four steps."""
-    work = _up(problem)
+    work = first_product(problem)
     tiles = min(work.rows, work.groups) * cdiv(work.n, 128)
-    most = min(3 * device.sm_count // max(tiles, 1), work.k // (4 * RUN.value))
+    most = min(3 * device.sm_count // max(tiles, 1), work.k // (4 * STEP))
     return max(splits for splits in _KNOBS["split_k"] if splits <= max(most, 1))
 
 
 def _fitted(problem: Problem, device: Device, block_m: int, splits: int) -> Config:
     """The deepest pipelines and the most splits that are valid."""
-    down_stages = min(cdiv(problem.n, RUN.value) + 1, 3)
+    down_stages = min(cdiv(problem.n, STEP) + 1, 3)
     candidates = (
         dict(zip(_KNOBS, (block_m, width, width, split_k, stages, min(down_stages, stages), 0), strict=True))
         for split_k in (splits, 1)
@@ -121,7 +112,7 @@ def _fitted(problem: Problem, device: Device, block_m: int, splits: int) -> Conf
 
 
 def _heuristic(problem: Problem, device: Device) -> Config:
-    return _fitted(problem, device, _up(problem).block_m, _splits(problem, device))
+    return _fitted(problem, device, first_product(problem).block_m, _splits(problem, device))
 
 
 def _batch_invariant(problem: Problem, device: Device) -> Config:
@@ -165,6 +156,7 @@ FUSED_EXPERTS_4BIT = declare(
         },
         check_problem=layer_4bit.check,
         variants=(
+            RING,
             Variant(name="triton", knobs=_KNOBS, plan=_plan, heuristic=_heuristic, valid=_valid, shortlist=_shortlist),
         ),
         batch_invariant=_batch_invariant,

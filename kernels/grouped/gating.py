@@ -1,7 +1,7 @@
 """From the first product of a 4-bit MoE layer to the input of the second: a bias, clamps, an activation and a gate.
 
-This is a launch of its own, since an epilogue treats gates and ups alike and cannot reorder its output. It also adds
-the partial sums of a product that split K.
+In the portable pipeline this is a launch of its own, since an epilogue there treats gates and ups alike and cannot
+reorder its output. It also adds the partial sums of a product that split K. The ring's consumer shares its functions.
 """
 
 import math
@@ -14,11 +14,12 @@ import triton.language as tl
 
 from ..core.arguments import Constant, Varying
 from ..core.matrix import Matrix, load_floats, matrix
-from ..core.numerics import cast, widen
+from ..core.numerics import cast, rounded, widen
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from ..gemm.activations import activate
-from ..gemm.reorder import programs_for, reordered, runs_of_program, whole_runs
+from ..gemm.epilogue import by_channel
+from ..gemm.reorder import programs_for, reordered, runs_of
 from ..gemm.split_k import sum_partials
 from .layer import result_dtype
 from .schedule import padded
@@ -77,7 +78,7 @@ def _biased(sums: _Sums, rows: tl.tensor, columns: tl.tensor, live: tl.tensor) -
 
 
 @triton.jit
-def _gate(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def apply_gate(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     gate, up = tl.minimum(gate, limit), tl.maximum(tl.minimum(up, limit), -limit)
     if ACTIVATION == "swigluoai" or ACTIVATION == "swigluoai_uninterleave":
         gate, up = activate(gate, "gelu_sigmoid"), up + 1.0
@@ -89,21 +90,25 @@ def _gate(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, ACTIVATION: tl.const
 
 
 @triton.jit
+def squared_relu(x: tl.tensor) -> tl.tensor:
+    x = activate(x, "relu")
+    return x * x
+
+
+@triton.jit
 def gating_kernel(
     sums: _Sums, out_ptr: tl.tensor, limit: tl.tensor, N: tl.tensor, ACTIVATION: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     await_inputs(PDL)
-    rows, columns, places = runs_of_program(N)
-    routed = rows < tl.load(sums.ends + sums.experts - 1)
-    live = routed & (columns < N)
+    rows, columns = runs_of(tl.program_id(0), N)
+    live = rows < tl.load(sums.ends + sums.experts - 1)
     if ACTIVATION == "relu2_no_mul":
-        x = activate(_biased(sums, rows, columns, live), "relu")
-        x *= x
+        x = squared_relu(_biased(sums, rows, columns, live))
     else:
         gates = 2 * columns if ACTIVATION == "swigluoai" else columns
         ups = gates + 1 if ACTIVATION == "swigluoai" else gates + N
-        x = _gate(_biased(sums, rows, gates, live), _biased(sums, rows, ups, live), limit, ACTIVATION)
-    tl.store(out_ptr + places, reordered(cast(x, out_ptr.dtype.element_ty)), routed)
+        x = apply_gate(_biased(sums, rows, gates, live), _biased(sums, rows, ups, live), limit, ACTIVATION)
+    tl.store(out_ptr + rows * N + columns, reordered(cast(x, out_ptr.dtype.element_ty)), live)
 
 
 def plan_gating(
@@ -120,6 +125,22 @@ def plan_gating(
     n, experts = width // rows_each(activation), len(ends)
     rounding = tl.bfloat16 if result_dtype(dtype) == torch.bfloat16 else tl.float32
     source = _Sums(sums, matrix(bias), ends, experts, capacity, width, splits, rounding, padded(experts))
-    out = plan.empty((capacity, whole_runs(n)), dtype)
+    out = plan.empty((capacity, n), dtype)
     plan.launch(gating_kernel, (programs_for(out),), source, out, limit, n, activation)
     return out
+
+
+@triton.jit
+def _in_fp32(total: tl.tensor, scales: tl.tensor, bias: tl.tensor = None) -> tl.tensor:
+    return total * scales if bias is None else total * scales + bias
+
+
+@triton.jit
+def _in_bf16(total: tl.tensor, scales: tl.tensor, bias: tl.tensor = None) -> tl.tensor:
+    return _in_fp32(rounded(total * scales, tl.bfloat16), 1.0, bias)
+
+
+def rounded_then_biased(scales: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The vectors and function of an epilogue that gives the activation's input."""
+    vectors = by_channel(scales), *(() if bias is None else (by_channel(bias),))
+    return vectors, _in_bf16 if result_dtype(dtype) == torch.bfloat16 else _in_fp32

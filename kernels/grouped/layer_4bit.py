@@ -10,11 +10,15 @@ from tilefit.db.records import Cost
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES
 from ..formats import fp4, int4
+from ..gemm.weights.fp4 import MXFP4, NVFP4
+from ..gemm.weights.int4 import INT4
 from . import layer
 from .gating import DEFAULT_LIMITS, gated, rows_each
 from .inputs import touched_experts
+from .tiling import Work
 
-QUANTS = "int4", *fp4.GROUP
+CODINGS = {"int4": INT4, "mxfp4": MXFP4, "nvfp4": NVFP4}
+QUANTS = (*CODINGS,)
 TOLERANCE = layer.TOLERANCES["none"]
 
 
@@ -47,6 +51,11 @@ class Weights(NamedTuple):
     """[E, channels]"""
     bias: torch.Tensor | None
 
+    @property
+    def by_channel(self) -> torch.Tensor | None:
+        """The global scale as a grouped product takes it."""
+        return None if self.global_scale is None else self.global_scale[..., None]
+
 
 class Layer(NamedTuple):
     x: torch.Tensor
@@ -76,6 +85,15 @@ class Layer(NamedTuple):
         return Weights(self.w2, self.w2_scale, self.w2_zp, self.g2_alphas, self.w2_bias)
 
 
+def scale_group(problem: Problem) -> int:
+    return fp4.GROUP.get(problem.quant, problem.group)
+
+
+def first_product(problem: Problem) -> Work:
+    rows = math.ceil(problem.m * problem.topk / problem.ep)
+    return Work(rows, problem.experts, rows_each(problem.activation) * problem.n, problem.k, 2)
+
+
 def check(problem: Problem) -> None:
     layer.check(problem)
     if problem.quant != "int4" and (problem.group != 32 or problem.zeros):
@@ -87,10 +105,10 @@ def check(problem: Problem) -> None:
 def _draw_weights(problem: Problem, draw: Draw, rows: int, columns: int) -> Weights:
     experts, dtype, groups = problem.experts, DTYPES[problem.dtype], columns // problem.group
     codes = draw.integers((experts, rows, columns // 2), torch.uint8, 0, 256)
-    zeros = draw.integers((experts, rows // 2, groups), torch.uint8, 0, 256) if problem.zeros else None
+    zeros = draw.integers((experts, groups, rows // 2), torch.uint8, 0, 256).mT if problem.zeros else None
     if problem.quant == "int4":
         unit = columns**-0.5
-        scales, global_scale = draw.uniform((experts, rows, groups), dtype, 0.1 * unit, 0.3 * unit), None
+        scales, global_scale = draw.uniform((experts, groups, rows), dtype, 0.1 * unit, 0.3 * unit).mT, None
     else:
         scales, global_scale = fp4.draw_scales(draw, (experts, rows, columns), problem.quant)
     return Weights(codes, scales, zeros, global_scale, draw.normal((experts, rows), dtype) if problem.bias else None)

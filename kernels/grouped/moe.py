@@ -144,6 +144,9 @@ def fused_experts(
     uint8 `w1_zp [E, N, K / g]` and `w2_zp [E, K / 2, N / g]`, with the even row in each byte's low nibble. NVFP4's
     global scales are fp32 multipliers: `g1_alphas` is `[E]` or `[E, 2N]`, and `g2_alphas` is `[E]` or `[E, K]`.
 
+    Hopper's fast kernels need the scales and zeros with their rows adjacent in memory, as `s.mT.contiguous().mT` gives
+    them. Otherwise the layer takes up to twice as long, and a warning says so once.
+
     Only 4-bit weights take the float biases `w1_bias [E, 2N]` and `w2_bias [E, K]`, and these activations:
 
     | `activation` | Rows of `w1` | Intermediate |
@@ -155,9 +158,9 @@ def fused_experts(
 
     `gemm1_clamp_limit` first clamps `gate` from above and `up` from both sides. `silu` may have one, and for the two
     `swigluoai` it is 7 unless given. The product with `w1` is rounded like an expert's result before its bias is added,
-    and `w2_bias` is part of that result. With `N` and `K` rounded up to multiples of 128, the workspace is at most
-    `M · topk · (2K + 6N + 9 + E / 64) + 2 · M · K + 4E` bytes, with `4K + 10N` in fp16, and for a few tokens up to
-    `8192 · N` more. These layers are tuned and overridden as `fused_experts_4bit`.
+    and `w2_bias` is part of that result. The workspace is at most
+    `M · topk · (2K + 6N + 9 + E / 64) + 2 · M · K + 512 · N + 4E` bytes, with `4K + 10N` in fp16, and for a
+    few tokens up to `8192 · N` more. These layers are tuned and overridden as `fused_experts_4bit`.
     """
     factor = 1.0 if routed_scaling_factor is None else float(routed_scaling_factor)
     extras = w1_zp, w2_zp, g1_alphas, g2_alphas, w1_bias, w2_bias

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..core.matrix import matrix
-from ..core.plan import Plan
+from ..core.plan import Plan, fits_tma
 from ..formats.blockwise import block_scales
 from ..formats.fp8 import BLOCK, SCALE_BLOCK
 from ..gemm.epilogues.scaled import scaled
@@ -17,6 +17,8 @@ from ..gemm.product import Output, Product, Tokens
 from ..gemm.weights.plain import Plain
 from .schedule import Depths, Groups, padded
 from .tiling import Tiling
+
+_PREFETCHED_BYTES = 16 << 20
 
 
 class Grouped(NamedTuple):
@@ -47,6 +49,8 @@ class Grouped(NamedTuple):
     rounding: tl.dtype | None = None
     splits: int = 1
     """With more than one, `out` is [splits, M, N] and gets the partial sum over each range of K."""
+    settled: bool = False
+    """Whether an earlier product of the same plan has waited for `sizes` and `w`."""
 
 
 def product_of(args: Grouped, block_m: int, block_n: int, block_k: int) -> Product:
@@ -72,9 +76,12 @@ def plan_rows(plan: Plan, args: Grouped, tiling: Tiling, expected_rows: int) -> 
         weights = tile_descriptors(plan, args.w.mT, tiling.BLOCK_N, read)
         product = product._replace(weights=product.weights._replace(TRANSPOSED=True))
     groups = Groups.of(args.sizes, args.sizes_are, len(args.w), triton.cdiv(product.K, tiling.BLOCK_K))
-    product = product.by_tma(tokens, weights)._replace(TAIL_M=tiling.TAIL_M, tiles=groups._replace(SPLITS=args.splits))
+    groups = groups._replace(SPLITS=args.splits, SETTLED=args.settled)
+    product = product.by_tma(tokens, weights)._replace(TAIL_M=tiling.TAIL_M, tiles=groups)
     if args.out.numel():
         programs = tiling.programs(plan.device, max(expected_rows, 1), len(args.w), product.N * args.splits)
+        if args.settled and fits_tma(args.w):
+            product = product._replace(prefetch_bytes=_PREFETCHED_BYTES // (programs * tiling.BLOCK_N * 128) * 128)
         warps, stages = tiling.num_warps, tiling.num_stages
         launch_portable(plan, product, programs, warps, stages, tiling.BLOCK_K // read, num_stages=stages)
 

@@ -1,4 +1,8 @@
-"""The launches around an MoE layer's two products: sorting and quantizing before, and the weighted sum after."""
+"""The launches around an MoE layer's two products: sorting and quantizing before, and the weighted sum after.
+
+A product admits the next launch only once the sort has ended, so those behind it read the routing before they wait.
+They read it from L2, since until the wait L1 may hold an earlier call's.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..core.matrix import Matrix, at, load_floats, matrix
+from ..core.matrix import Matrix, at, matrix
 from ..core.numerics import cast, widen
-from ..core.overlap import await_inputs
+from ..core.overlap import FEW_ROWS, admit_kernel_behind, admit_then_await, await_kernel_ahead
 from ..core.plan import Plan
 from ..formats.fp8 import SCALE_BLOCK
 from ..formats.scaling import quantize
 from ..gemm.activations import silu
+from ..gemm.reorder import reordered
 from ..gemm.split_k import sum_partials
 from .sorting import Sort, begin_sort, plan_end_of_sort
 
@@ -59,15 +64,17 @@ def route_kernel(
     COUNT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first programs sort, and the rest quantize tokens."""
-    await_inputs(PDL)
+    """The first programs sort, and the rest quantize tokens, or without scales reorder them for 4-bit weights."""
+    admit_then_await(PDL)
     if tl.program_id(0) < sort.programs:
         begin_sort(sort, tl.program_id(0))
     elif codes_ptr is not None:
         groups = _groups(tl.program_id(0) - sort.programs, sort.tokens, K, WIDTH, COUNT)
-        _store_quantized(
-            load_floats(x, 0, groups.row, groups.columns, groups.live, ""), groups, codes_ptr, scales_ptr, K
-        )
+        values = tl.load(at(x, 0, groups.row, groups.columns), groups.live, other=0.0)
+        if scales_ptr is None:
+            tl.store(codes_ptr + groups.row * K + groups.columns, reordered(values), groups.live)
+        else:
+            _store_quantized(values, groups, codes_ptr, scales_ptr, K)
 
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["rows_ptr"])
@@ -85,8 +92,9 @@ def hidden_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Does for the intermediate what the first product could not: adding partial sums with SiLU, and quantizing."""
-    await_inputs(PDL)
-    groups = _groups(tl.program_id(0), tl.load(rows_ptr), K, WIDTH, COUNT)
+    admit_kernel_behind(PDL)
+    groups = _groups(tl.program_id(0), tl.load(rows_ptr, cache_modifier=".cg"), K, WIDTH, COUNT)
+    await_kernel_ahead(PDL)
     _, _, row, columns, live = groups
     if SPLITS == 1:
         x = tl.load(x_ptr + row * K + columns, live, other=0.0)
@@ -101,6 +109,31 @@ def hidden_kernel(
 
 
 @triton.jit
+def _token_and_columns(K: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    token, block = tl.program_id(0) // tl.cdiv(K, BLOCK), tl.program_id(0) % tl.cdiv(K, BLOCK)
+    return token.to(tl.int64), (block * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+
+
+@triton.jit
+def spread_kernel(
+    x: Matrix,  # [tokens, K]
+    places_ptr: tl.tensor,
+    rows_ptr: tl.tensor,  # [tokens · TOPK, K], sorted by expert
+    K: tl.tensor,
+    TOPK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Copies each token to its rows, reordered for 4-bit weights."""
+    admit_then_await(PDL)
+    token, columns = _token_and_columns(K, BLOCK)
+    values = reordered(tl.load(at(x, 0, token, columns), columns < K))
+    for choice in tl.static_range(TOPK):
+        place = tl.load(places_ptr + token * TOPK + choice).to(tl.int64)
+        tl.store(rows_ptr + place * K + columns, values, columns < tl.where(place >= 0, K, 0))
+
+
+@triton.jit
 def combine_kernel(
     rows_ptr: tl.tensor,  # [tokens · TOPK, K], sorted by expert
     places_ptr: tl.tensor,
@@ -110,22 +143,28 @@ def combine_kernel(
     K: tl.tensor,
     TOPK: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
-    token = (tl.program_id(0) // tl.cdiv(K, BLOCK)).to(tl.int64)
-    columns = (tl.program_id(0) % tl.cdiv(K, BLOCK) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+    CACHE: tl.constexpr = ".cg" if EARLY else ""
+    admit_kernel_behind(PDL)
+    await_kernel_ahead(PDL and not EARLY)
+    token, columns = _token_and_columns(K, BLOCK)
+    choices: tl.tuple = ()
+    for choice in tl.static_range(TOPK):
+        place = tl.load(places_ptr + token * TOPK + choice, cache_modifier=CACHE).to(tl.int64)
+        choices += ((place, widen(tl.load(at(weights, 0, token, choice), cache_modifier=CACHE))),)
+    await_kernel_ahead(PDL and EARLY)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOPK):
-        place = tl.load(places_ptr + token * TOPK + choice).to(tl.int64)
-        weight = widen(tl.load(at(weights, 0, token, choice)))
+        place, weight = choices[choice]
         row = widen(tl.load(rows_ptr + place * K + columns, columns < tl.where(place >= 0, K, 0), other=0.0))
         total += row * tl.where(place >= 0, weight, 0.0)
     tl.store(at(out, 0, token, columns), cast(total * factor, out.ptr.dtype.element_ty), columns < K)
 
 
 class Rows:
-    """Workspace for a product's input: plain rows, or fp8 with a scale for each 128 columns or for each row."""
+    """Workspace for a product's input: rows of `dtype`, or fp8 with a scale for each 128 columns or for each row."""
 
     def __init__(self, plan: Plan, rows: int, k: int, quant: str, dtype: torch.dtype) -> None:
         self._width = triton.next_power_of_2(k) if quant == "fp8" else SCALE_BLOCK.value
@@ -152,7 +191,9 @@ def plan_route(
     programs, sizes = into.shared_out(_QUANTIZED_PER_PROGRAM) if into else (0, {"WIDTH": 0, "COUNT": 0})
     quantized = (into.values, into.scales) if into else (None, None)
     arguments = sort, matrix(x), *quantized, x.shape[1]
-    plan.launch(route_kernel, (sort.programs + programs,), *arguments, **sizes, num_warps=_WARPS)
+    plan.launch(
+        route_kernel, (sort.programs + programs,), *arguments, **sizes, num_warps=_WARPS, makes_room=sort.counts is None
+    )
     plan_end_of_sort(plan, sort)
     return sort.ends, sort.sources, sort.places
 
@@ -165,6 +206,12 @@ def plan_hidden(plan: Plan, x: torch.Tensor, ends: torch.Tensor, into: Rows, rou
     plan.launch(hidden_kernel, (programs,), *arguments, SPLITS=splits, ROUNDING=rounding, **sizes, num_warps=_WARPS)
 
 
+def plan_spread(plan: Plan, x: torch.Tensor, places: torch.Tensor, rows: torch.Tensor) -> None:
+    tokens, k = x.shape
+    programs = tokens * triton.cdiv(k, _SUMMED_PER_PROGRAM)
+    plan.launch(spread_kernel, (programs,), matrix(x), places, rows, k, len(places) // tokens, _SUMMED_PER_PROGRAM)
+
+
 def plan_combine(
     plan: Plan, rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, factor: float, out: torch.Tensor
 ) -> None:
@@ -175,4 +222,5 @@ def plan_combine(
         *(rows, places, matrix(weights, varying=True), matrix(out), factor, k),
         TOPK=weights.shape[1],
         BLOCK=_SUMMED_PER_PROGRAM,
+        EARLY=tokens <= FEW_ROWS.value,
     )

@@ -22,12 +22,14 @@ def group_bounds(product: Product, index: tl.tensor, limit: tl.tensor) -> tuple[
     """Where the groups in `index` start and end, on an axis of length `limit`. Those past the last are empty."""
     known = index < product.tiles.groups
     starts = index * 0
+    CACHE: tl.constexpr = ".cg" if product.tiles.SETTLED else ""  # Until the wait, L1 may hold an earlier call's.
     if product.tiles.sizes is None:
         ends = tl.where(known, limit, 0)
     else:
-        ends = tl.load(at(product.tiles.sizes, 0, 0, index), known, other=0).to(tl.int32)
+        ends = tl.load(at(product.tiles.sizes, 0, 0, index), known, 0, cache_modifier=CACHE).to(tl.int32)
         if product.tiles.SIZES == "ends":
-            starts = tl.load(at(product.tiles.sizes, 0, 0, index - 1), known & (index > 0), other=0).to(tl.int32)
+            before = at(product.tiles.sizes, 0, 0, index - 1)
+            starts = tl.load(before, known & (index > 0), 0, cache_modifier=CACHE).to(tl.int32)
         elif product.tiles.SIZES == "counts":
             starts = tl.cumsum(ends, 0) - ends
             ends += starts
@@ -110,8 +112,13 @@ class Groups(NamedTuple):
     PADDED: Constant
     SPLITS: Constant = 1
     band: Varying = tl.constexpr(8)
+    SETTLED: Constant = False
+    """Whether the sizes and weights may be read before the wait, because the kernel ahead has waited for them."""
+    PIECE: Constant = 0
+    """Rows, in the ring."""
     tickets: Any = None
     """The counter from which the ring's programs take their tiles."""
+    SHARES_WEIGHTS: Constant = False
     survey: Constant = _survey_rows
     locate: Constant = _locate_rows
 
@@ -130,5 +137,6 @@ class Depths(NamedTuple):
     PADDED: Constant
     M: Any
     """Specialized, unlike the product's, since these tokens are usually contiguous along it."""
+    SETTLED: Constant = False
     survey: Constant = _survey_depths
     locate: Constant = _locate_depths

@@ -16,8 +16,8 @@ from ..core.overlap import await_inputs
 from ..core.plan import Plan
 from .schedule import padded
 
-_PER_STEP = tl.constexpr(2048)
-_MOST_IN_ONE_LAUNCH = 2 * _PER_STEP.value
+_SHORT_STEP, _LONG_STEP = 256, 2048
+_MOST_IN_ONE_LAUNCH = 2 * _LONG_STEP
 _CHUNK, _COMPARED = tl.constexpr(512), tl.constexpr(64)
 _COUNTS_PER_STEP = tl.constexpr(16384)
 
@@ -41,6 +41,8 @@ class Sort(NamedTuple):
     mapped: Varying
     TOPK: Constant
     PADDED: Constant
+    STEP: Constant
+    """How many pairs a program reads at once, if one launch sorts."""
 
     @classmethod
     def of(cls, plan: Plan, ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> "Sort":
@@ -50,7 +52,8 @@ class Sort(NamedTuple):
             programs, width = triton.cdiv(ids.numel(), _CHUNK.value), padded(experts)
             counts = plan.empty((programs, width), torch.int32)
         sizes = programs, len(ids), experts, 0 if expert_map is None else len(expert_map), ids.shape[1], width
-        return cls(matrix(ids), matrix(expert_map), ends, sources, places, counts, *sizes)
+        step = _SHORT_STEP if ids.numel() <= _SHORT_STEP else _LONG_STEP
+        return cls(matrix(ids), matrix(expert_map), ends, sources, places, counts, *sizes, step)
 
 
 @triton.jit
@@ -64,12 +67,12 @@ def _local_experts(sort: Sort, pairs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _find_rows(sort: Sort, expert: tl.tensor) -> None:
-    lanes = tl.arange(0, _PER_STEP)
+    lanes = tl.arange(0, sort.STEP)
     earlier = tl.zeros_like(lanes)
-    for first in range(0, sort.tokens * sort.TOPK, _PER_STEP):
+    for first in range(0, sort.tokens * sort.TOPK, sort.STEP):
         earlier += (_local_experts(sort, first + lanes) < expert).to(tl.int32)
     end = tl.sum(earlier, 0)
-    for first in range(0, sort.tokens * sort.TOPK, _PER_STEP):
+    for first in range(0, sort.tokens * sort.TOPK, sort.STEP):
         pairs = first + lanes
         ids = _local_experts(sort, pairs)
         mine = ids == expert

@@ -12,8 +12,9 @@ from ..core.plan import Descriptor, Plan, Unsupported, fits_tma
 from ..core.spec import Config, Problem, Variant
 from ..gemm.ring.kernel import Roles, launch_ring
 from ..gemm.ring.stages import STEP_BYTES
-from .hopper import PIECE, consume_gated, consume_groups, produce_groups
+from .hopper import PIECE, consume_gated, consume_groups
 from .operands import Grouped, plan_depths, plan_rows, product_of
+from .ring_schedule import produce_groups
 from .schedule import Groups
 from .tiling import KNOBS, Tiling, Work, guess, invariant
 
@@ -68,6 +69,12 @@ def _all_rows(tensor: torch.Tensor, rows: int) -> tuple[Descriptor]:
     return (descriptor(tensor.flatten(0, -2), rows, STEP_BYTES.value // tensor.element_size()),)
 
 
+def ring_groups(plan: Plan, args: Grouped, steps: int, piece: int, band: int, surveyed: int = 32) -> Groups:
+    """The producer looks at `surveyed` groups at once."""
+    groups = Groups.of(args.sizes, args.sizes_are, len(args.w), steps)._replace(SETTLED=args.settled, PIECE=piece)
+    return groups._replace(skipped=tl.constexpr(0), PADDED=surveyed, band=band, tickets=plan.counters(1))
+
+
 def plan_ring(plan: Plan, problem: Problem, args: Grouped, config: Config) -> None:
     experts, k, is_quantized = len(args.w), args.w.shape[2], args.scale_out is not None
     if not (args.out.element_size() == 2 or is_quantized) or args.out.shape[-1] % 8 or not fits_tma(args.out):
@@ -78,8 +85,7 @@ def plan_ring(plan: Plan, problem: Problem, args: Grouped, config: Config) -> No
         raise Unsupported("gathered rows must lie within 2³¹ elements of each other")
     halves = 1 + args.gated
     product = product_of(args, _PIECES // halves * PIECE.value, 128, STEP_BYTES.value // args.w.element_size())
-    groups = Groups.of(args.sizes, args.sizes_are, experts, triton.cdiv(k, product.BLOCK_K))
-    groups = groups._replace(skipped=tl.constexpr(0), PADDED=0, band=config["band"], tickets=plan.counters(1))
+    groups = ring_groups(plan, args, triton.cdiv(k, product.BLOCK_K), PIECE.value, config["band"])
     product = product.by_tma(_all_rows(args.a, PIECE.value), _all_rows(args.w, product.BLOCK_N) * halves)
     consume, staging = consume_gated if args.gated else consume_groups, int(not is_quantized)
     roles = Roles(consume, config["num_stages"], 168, 2, staging, PIECES=_PIECES // halves, produce=produce_groups)

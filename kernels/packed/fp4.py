@@ -19,13 +19,17 @@ from ..formats import fp4
 from ..gemm.epilogue import Epilogue
 from ..gemm.epilogues.scaled import scaled
 from ..gemm.operands import ROUNDED_ONCE
-from ..gemm.reorder import RUN, plan_reorder, whole_runs
-from ..gemm.weights.fp4 import Fp4
+from ..gemm.reorder import plan_reorder
+from ..gemm.weights.fp4 import CODINGS
+from ..gemm.weights.nibbles import STEP, Nibbles
+from ..gemm.weights.nibbles_ring import NibbleStages, nibble_stages
+from .ring import HALF_TILES, Tiling, ring
 from .schedule import Packed, Shape
 from .variants import batch_invariant, dense, fused
 
 # The weights are exact, so only the output is rounded.
 _TOLERANCES = {"fp16": Close(rms=4e-4, worst=2e-3), "bf16": ROUNDED_ONCE}
+_RING_TILES = Tiling(8, 64, 4, 0.12), Tiling(8, 128, 4, 0.19), *HALF_TILES
 
 
 class Fp4Problem(NamedTuple):
@@ -48,11 +52,8 @@ class Fp4Args(NamedTuple):
 
 
 def _shape(problem: Fp4Problem) -> Shape:
-    return Shape(problem.m, problem.n, problem.k, 4, 2, 32)  # NVFP4's scales are loaded in pairs.
-
-
-def _reordered_shape(problem: Fp4Problem) -> Shape:
-    return _shape(problem)._replace(k=whole_runs(problem.k))
+    """As for GPTQ's groups of 32, whose scale is as large as NVFP4's two."""
+    return Shape(problem.m, problem.n, problem.k, 4, 2, 32, along_k=True)
 
 
 def _epilogue(args: Fp4Args) -> Epilogue:
@@ -63,16 +64,21 @@ def _reordered_tokens(plan: Plan, problem: Fp4Problem, args: Fp4Args) -> torch.T
     return plan_reorder(plan, args.a)
 
 
-def _reordered_weights(problem: Fp4Problem, args: Fp4Args, config: Config) -> Fp4:
-    return Fp4.of(args.weight, args.scales, args.a.dtype)
+def _reordered_weights(problem: Fp4Problem, args: Fp4Args, config: Config) -> Nibbles:
+    return Nibbles.of(CODINGS[problem.quant], fp4.GROUP[problem.quant], args.a.dtype, args.weight, args.scales)
+
+
+def _staged(problem: Fp4Problem, args: Fp4Args, config: Config) -> NibbleStages:
+    tiling = config["num_warps"], config["BLOCK_N"], config["BLOCK_K"]
+    return nibble_stages(CODINGS[problem.quant], args.weight[None], args.scales[None], None, 1, *tiling)
 
 
 def _tokens(plan: Plan, problem: Fp4Problem, args: Fp4Args) -> torch.Tensor:
     return args.a
 
 
-def _weights(problem: Fp4Problem, args: Fp4Args, config: Config) -> Fp4:
-    return Fp4.of(args.weight, args.scales, args.a.dtype, reordered=False)
+def _weights(problem: Fp4Problem, args: Fp4Args, config: Config) -> Nibbles:
+    return _reordered_weights(problem, args, config)._replace(REORDERED=False)
 
 
 def _check_problem(problem: Fp4Problem) -> None:
@@ -103,6 +109,7 @@ def _dense_peer(problem: Fp4Problem, args: Fp4Args) -> Callable[[], object]:
     return lambda: torch.mm(args.a, weights.T)
 
 
+_REORDERED = Packed(_shape, _reordered_tokens, _epilogue)
 FP4_GEMM = declare(
     Kernel(
         name="fp4_w4a16_gemm",
@@ -115,15 +122,16 @@ FP4_GEMM = declare(
         choices={"quant": (*fp4.GROUP,), "dtype": ("bf16", "fp16")},
         check_problem=_check_problem,
         variants=(
+            ring(_REORDERED, _staged, lambda problem: _RING_TILES if problem.n % 16 == 0 else (), num_warps=(4, 8)),
             dense(Packed(_shape, _tokens, _epilogue), _weights, lambda problem: 768),
             fused(
-                Packed(_reordered_shape, _reordered_tokens, _epilogue),
+                _REORDERED,
                 _reordered_weights,
-                shortest=RUN.value,
+                shortest=STEP,
                 num_warps=(4, 8),
             ),
         ),
-        batch_invariant=batch_invariant(_reordered_shape, RUN.value),
+        batch_invariant=batch_invariant(_shape, STEP),
         make_args=_make_args,
         reference=_reference,
         outputs=lambda problem: {"out": _TOLERANCES[problem.dtype]},
@@ -133,6 +141,7 @@ FP4_GEMM = declare(
             Fp4Problem(3, 70, 352, bias=True),
             Fp4Problem(19, 68, 160, dtype="fp16"),
             Fp4Problem(5, 33, 96, "mxfp4"),
+            Fp4Problem(7, 80, 608),
         ),
         usual=(
             *(Fp4Problem(m, 4096, 14336) for m in (1, 16, 128, 4096)),
@@ -202,8 +211,9 @@ def fp4_w4a16_gemm(
     is applied to the fp32 sum, so NVFP4 weights are exact. MXFP4 weights are rounded to the dtype of `a`, and must fit
     its range. In bf16 they are exact; in fp16 their scales must be at most 2^15, and those below 2^-24 count as 0.
 
-    Weights and scales that are not contiguous are read much more slowly. Workspace: a copy of `a`, its rows padded to
-    a multiple of 128, and at most 512 KiB an SM for partial sums; or `2 · N · K` bytes for `W` in the `dense` variant,
-    which is for batches of a few hundred rows or more.
+    Hopper's fastest kernel needs `N` to be a multiple of 16, and the scales' rows adjacent in memory, as
+    `weight_scale.T.contiguous().T` gives them. Weights that are not contiguous are read much more slowly. Workspace: a
+    copy of `a`, and at most 512 KiB an SM for partial sums; or `2 · N · K` bytes for `W` in the `dense` variant, which
+    is for batches of a few hundred rows or more.
     """
     return _OPERATOR(a, weight, weight_scale, global_scale, bias)

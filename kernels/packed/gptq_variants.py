@@ -18,17 +18,12 @@ from ..gemm.stream import WARP_K
 from ..gemm.weights.gptq import Gptq
 from ..gemm.weights.gptq_ring import GptqStages, gptq_stages
 from ..gemm.weights.gptq_stream import GptqStream
-from .ring import Tiling, ring
+from .ring import HALF_TILES, ring
 from .schedule import Packed, Shape, require_aligned
 from .stream import stream
 from .variants import dense, fused, scale_span, unpaired
 
 _GATHERED = tl.constexpr(1024)
-_RING_TILES = (
-    *(Tiling(16, 64, 4, 0.13), Tiling(16, 128, 4, 0.2), Tiling(32, 64, 4, 0.145), Tiling(32, 128, 8, 0.285)),
-    *(Tiling(64, 64, 4, 0.165), Tiling(64, 128, 4, 0.245), Tiling(128, 64, 4, 0.22)),
-    *(Tiling(128, 128, 4, 0.365), Tiling(128, 128, 8, 0.395), Tiling(256, 128, 8, 0.59)),
-)
 
 
 class GptqArgs(NamedTuple):
@@ -108,7 +103,7 @@ def _suits_gluon(problem: Problem) -> bool:
 _PACKED = Packed(shape_of, _tokens, _epilogue)
 VARIANTS = (
     stream(_PACKED, _streamed, best_up_to=16, takes=_suits_gluon),
-    ring(_PACKED, _staged, lambda problem: _RING_TILES if _suits_gluon(problem) else (), num_warps=(4, 8)),
+    ring(_PACKED, _staged, lambda problem: HALF_TILES if _suits_gluon(problem) else (), num_warps=(4, 8)),
     dense(_PACKED, _portable, lambda problem: 256 if maps_groups(problem) else 768),
     fused(_PACKED, _portable, _fitted, num_warps=(4, 8)),
 )

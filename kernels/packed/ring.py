@@ -13,6 +13,7 @@ from ..gemm.grid import plan_join
 from ..gemm.ring.kernel import Roles, launch_ring
 from ..gemm.ring.stages import STEP_BYTES
 from ..gemm.ring.unpacking import consume_unpacking
+from ..gemm.weights.nibbles_ring import longest_step
 from .schedule import Packed, Shape, WeightsOf, require_aligned
 from .variants import JOINS, warps_of
 
@@ -26,20 +27,32 @@ class Tiling(NamedTuple):
     block_n: int
     warps: int
     step_us: float
-    """What one step costs its SM, as measured on an H100."""
+    """What 128 bytes of each token cost its SM, as measured on an H100."""
+
+
+HALF_TILES = (
+    *(Tiling(16, 64, 4, 0.13), Tiling(16, 128, 4, 0.2), Tiling(32, 64, 4, 0.145), Tiling(32, 128, 8, 0.285)),
+    *(Tiling(64, 64, 4, 0.165), Tiling(64, 128, 4, 0.245), Tiling(128, 64, 4, 0.22)),
+    *(Tiling(128, 128, 4, 0.365), Tiling(128, 128, 8, 0.395), Tiling(256, 128, 8, 0.59)),
+)
+"""Those for tokens of 16 bits."""
 
 
 def _with_step(shape: Shape, config: Config) -> Config:
-    return config | {"BLOCK_K": STEP_BYTES.value // shape.activation_bytes}
+    step = longest_step(config["BLOCK_M"]) if shape.along_k else STEP_BYTES.value // shape.activation_bytes
+    return config | {"BLOCK_K": step}
 
 
-def _registers(config: Config) -> int:
-    small = config["BLOCK_M"] <= 32
+def _registers(shape: Shape, config: Config) -> int:
+    small = config["BLOCK_M"] <= 32 and not (shape.along_k and config["BLOCK_N"] > 16 * warps_of(config))
     return (80 if small else 128) if warps_of(config) == 4 else (104 if small else 168)
 
 
 def _shared_bytes(shape: Shape, config: Config) -> int:
     block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
+    if shape.along_k:
+        stage = _with_step(shape, config)["BLOCK_K"] * (2 * block_m + block_n * 9 // 16)
+        return config["num_stages"] * (stage + 16) + 256
     if shape.activation_bytes == 1:
         # The sums change layout on their way out.
         weights, scales, scratch = block_n * 64, 2 * block_n, block_n * min(4 * block_m, 128)
@@ -50,7 +63,7 @@ def _shared_bytes(shape: Shape, config: Config) -> int:
 
 def _resident(shape: Shape, config: Config, device: Device) -> int:
     """How many programs fit an SM."""
-    by_registers = 2048 // (_registers(config) * (warps_of(config) + 4))
+    by_registers = 2048 // (_registers(shape, config) * (warps_of(config) + 4))
     return min(by_registers, (device.shared_memory + 1024) // (_shared_bytes(shape, config) + 1024))
 
 
@@ -65,7 +78,9 @@ def _estimate_us(shape: Shape, tile: Tiling, tiled: Config, device: Device) -> f
         waves += -waves % resident  # Programs that share an SM end together, and some SM then gets a full set more.
     step_us = max(tile.step_us * crowding, (rows + 3 * (tile.block_m - rows)) * _ROW_US)
     join_us = (splits > 1) * (1.1 + splits * -(-shape.m // tile.block_m) * rows * shape.n / 4.5e5)
-    loop_us = -(-shape.steps(tiled) // splits) * step_us
+    loop_us = (
+        -(-shape.steps(tiled) // splits) * step_us * (tiled["BLOCK_K"] * shape.activation_bytes // STEP_BYTES.value)
+    )
     return _FIT.us(waves, loop_us, tile.block_m * tile.block_n, shape.n * shape.k / 2, join_us)
 
 
@@ -104,11 +119,12 @@ def ring(
 
     def plan_ring(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
         tiling = _with_step(shape_of(problem), config)
-        product = packed.product(plan, problem, args, weights_of(problem, args, config), tiling)
+        product = packed.product(plan, problem, args, weights_of(problem, args, tiling), tiling)
         require_aligned(product.tokens.matrix.ptr, contiguous=False)
         tokens = descriptor(product.tokens.matrix.ptr, product.BLOCK_M, product.BLOCK_K)
         product = product.by_tma((tokens,), product.weights.descriptors)
-        roles = Roles(consume_unpacking, config["num_stages"], _registers(config))
+        product = product._replace(LOADS_EARLY=shape_of(problem).along_k)  # Behind the launch that reorders.
+        roles = Roles(consume_unpacking, config["num_stages"], _registers(shape_of(problem), config))
         launch_ring(plan, product, product.tiles.units, roles, warps_of(config))
         plan_join(plan, product)
 
@@ -118,7 +134,8 @@ def ring(
         return known and shape.n * shape.k < 2**35 and _resident(shape, config, device) > 0
 
     def ranked(problem: Problem, device: Device) -> list[Config]:
-        fitting = tuple(tile for tile in tiles_of(problem) if tile.block_m < 2 * max(problem.m, 16))
+        least = min((tile.block_m for tile in tiles_of(problem)), default=0)
+        fitting = tuple(tile for tile in tiles_of(problem) if tile.block_m < 2 * max(problem.m, least))
         return [config for config in _ranked(shape_of(problem), fitting, device) if valid(problem, config, device)]
 
     def shortlist(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
@@ -142,7 +159,7 @@ def ring(
         return estimates[0] / estimates[-1] if estimates else 1.0
 
     knobs: dict[str, Sequence[Any]] = {
-        "BLOCK_M": (16, 32, 64, 128, 256),
+        "BLOCK_M": (8, 16, 32, 64, 128, 256),
         "BLOCK_N": (64, 128, 256),
         **more,
         "num_stages": _DEPTHS,

@@ -26,6 +26,8 @@ class Shape(NamedTuple):
     activation_bytes: int
     group: int
     """How many consecutive `k` share a scale."""
+    along_k: bool = False
+    """Whether the weights' rows run along K, so that they need reordered tokens."""
 
     def tiles(self, config: Config) -> int:
         return -(-self.m // config["BLOCK_M"]) * -(-self.n // config["BLOCK_N"])

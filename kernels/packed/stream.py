@@ -10,7 +10,8 @@ from .schedule import Packed, Shape, WeightsOf, require_aligned
 
 _WARP_CHANNELS = 32
 _WARPS_PER_SM = 16
-_OVERLAPS = (("early", 4), ("late", 4), ("late", 8), ("late", 12))
+# Timed alone, `early` can win. In a model the next product then prefetches too soon, which cost a layer up to 5%.
+_OVERLAPS = (("late", 4), ("late", 8), ("late", 12))
 
 
 def _tiling(config: Config) -> Config:

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from triton import cdiv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...core.arguments import Constant
 from ...core.plan import Plan, Unsupported, span
 from ..product import Product, named_by_parts
+from .gather import ROWS_PER_WARP
 from .producer import produce_grid
 from .stages import allocate
 
@@ -48,6 +50,7 @@ def _play(ROLE: gl.constexpr, arguments: gl.tuple) -> None:
 
 @gluon.jit(repr=named_by_parts("ring"))
 def _ring_kernel(product: Product, roles: Roles, PDL: gl.constexpr) -> None:
+    PRODUCERS: gl.constexpr = max(product.COPYING_THREADS // 32, 1)
     ring = allocate(product, roles.STAGES, roles.PIECES, roles.CONSUMERS)
     staging = _staging(product, roles)
     if roles.CONSUMERS == 1:
@@ -56,7 +59,7 @@ def _ring_kernel(product: Product, roles: Roles, PDL: gl.constexpr) -> None:
                 (_play, (roles.consume, (product, ring, staging, FIRST, PDL))),
                 (_play, (roles.produce, (product, ring, PDL))),
             ],
-            [1],
+            [PRODUCERS],
             [_PRODUCER_REGISTERS],
         )
     else:
@@ -66,7 +69,7 @@ def _ring_kernel(product: Product, roles: Roles, PDL: gl.constexpr) -> None:
                 (_play, (roles.consume, (product, ring, _staging(product, roles), SECOND, PDL))),
                 (_play, (roles.produce, (product, ring, PDL))),
             ],
-            [4, 1],
+            [4, PRODUCERS],
             [(3 * roles.REGISTERS - _PRODUCER_REGISTERS) // 16 * 8, _PRODUCER_REGISTERS],
         )
 
@@ -75,5 +78,8 @@ def launch_ring(plan: Plan, product: Product, programs: int, roles: Roles, warps
     for scales in (product.tokens.scales, product.weights.scales) if product.SEGMENT else ():
         if span(scales.matrix.ptr) >= 2**31:
             raise Unsupported("the scales must lie within 2³¹ elements")
-    product = product._replace(THREADS_COPY=bool(product.SEGMENT) or product.tokens.sources is not None)
+    gathers = product.tokens.sources is not None
+    if gathers or product.SEGMENT:
+        producers = min(cdiv(product.BLOCK_M, ROWS_PER_WARP), 4) if gathers else 1
+        product = product._replace(COPYING_THREADS=32 * producers)
     plan.launch(_ring_kernel, (programs,), product, roles, num_warps=warps, maxnreg=roles.REGISTERS, **options)

@@ -12,8 +12,6 @@ from ..product import Product
 STEP_BYTES = gl.constexpr(128)
 """Of each row of tokens, in one stage."""
 NOTE_WORDS = gl.constexpr(4)
-WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
-"""A value for each of the producer's threads."""
 
 
 class Ring(NamedTuple):
@@ -34,6 +32,12 @@ class Ring(NamedTuple):
 class Cursor(NamedTuple):
     slot: gl.tensor
     phase: gl.tensor
+
+
+@gluon.jit
+def by_thread(COUNT: gl.constexpr, EACH: gl.constexpr = 1) -> gl.tensor:
+    """Indices, of which each of a role's threads has `EACH` in a row."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -62,7 +66,7 @@ def allocate(product: Product, STAGES: gl.constexpr, PIECES: gl.constexpr, CONSU
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for slot in gl.static_range(STAGES):
-        mbarrier.init(ring.full.index(slot), count=33 if product.THREADS_COPY else 1)
+        mbarrier.init(ring.full.index(slot), count=1 + product.COPYING_THREADS)
         mbarrier.init(ring.empty.index(slot), count=CONSUMERS)
     fence_async_shared()
     return ring
@@ -78,6 +82,11 @@ def first_stage(FILLING: gl.constexpr = False) -> Cursor:
 def advance(ring: Ring, cursor: Cursor) -> Cursor:
     wraps = cursor.slot == ring.full.shape[0] - 1
     return Cursor(gl.where(wraps, 0, cursor.slot + 1), cursor.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def previous_slot(ring: Ring, cursor: Cursor) -> gl.tensor:
+    return gl.where(cursor.slot == 0, ring.full.shape[0], cursor.slot) - 1
 
 
 @gluon.jit

@@ -1,49 +1,76 @@
-"""The consumer of weights that are unpacked in registers. They are the left operand, and a program takes one tile.
+"""The consumer of weights that are unpacked in registers. They are the left operand.
 
-A step is two chunks. Each is unpacked while the wgmma of the one before still runs. The format has:
+A step is two or more chunks. Each is unpacked while the wgmma of the one before still runs. The format has:
 
-- `read(product, ring, slot)`: the two chunks of a stage, still packed.
-- `unpack(chunk)`: `[channels, BLOCK_K / 2]`, the channels in any order, each value in the thread that needs it.
+- `read(product, ring, slot)`: the chunks of a stage, still packed.
+- `unpack(product, chunk)`: `[channels, a chunk's k]`, the channels in any order, each in the thread that needs it.
 - `arrange(product, acc)`: from sums `[channels in that order, tokens]` to `[tokens, channels]`, laid out for storing.
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...core.overlap import await_kernel_ahead
 from ..epilogue import fetch, finish
 from ..grid import grid_tile
 from ..product import Product
 from ..tile import channels_of, rows_of
-from .stages import Ring, advance, await_full, first_stage, release
-from .wgmma import zero_sum
+from .stages import Cursor, Ring, advance, await_full, first_stage, previous_slot, release
+from .wgmma import wait_for, zero_sum
+
+
+@gluon.jit
+def sum_unpacked(
+    product: Product,
+    ring: Ring,
+    cursor: Cursor,
+    steps: gl.tensor,
+    HEIGHTS: gl.constexpr,
+) -> tuple[gl.tuple, Cursor]:
+    """A sum for each run of rows, since wgmma's width is a power of two here. The last stage is left to release."""
+    sums: gl.tuple = ()
+    for j in gl.static_range(len(HEIGHTS)):
+        sums += (zero_sum(ring, HEIGHTS[j], product.BLOCK_N),)
+    LAYOUTS: gl.constexpr = _left_layouts(sums.type, 32 // ring.tokens.dtype.primitive_bitwidth)
+    # If the loop might not run, the zeros would reach the last wait, and ptxas would wait after every wgmma.
+    gl.assume(steps > 0)
+    for step in range(steps):
+        await_full(ring, cursor)
+        chunks = product.weights.read(product, ring, cursor.slot)
+        for i in gl.static_range(len(chunks)):
+            weights = product.weights.unpack(product, chunks[i])
+            pending: gl.tuple = ()
+            for j in gl.static_range(len(HEIGHTS)):
+                tokens = ring.tokens.index(cursor.slot).slice(j * HEIGHTS[0], HEIGHTS[j]).permute((1, 0))
+                left = gl.convert_layout(weights, LAYOUTS[j], assert_trivial=True)
+                pending += (
+                    warpgroup_mma(left, tokens.slice(i * left.shape[1], left.shape[1]), sums[j], is_async=True),
+                )
+            sums = wait_for(len(pending), pending)
+            if i == 0:
+                release(ring, previous_slot(ring, cursor), step > 0)
+        cursor = advance(ring, cursor)
+    return wait_for(0, sums), cursor
+
+
+@gluon.constexpr_function
+def _left_layouts(sums: Any, width: int) -> tuple[Any, ...]:
+    return tuple(gl.DotOperandLayout(0, each.layout, width) for each in sums.types)
 
 
 @gluon.jit
 def consume_unpacking(
     product: Product, ring: Ring, staging: gl.shared_memory_descriptor, CONSUMER: gl.constexpr, PDL: gl.constexpr
 ) -> None:
-    CHUNK: gl.constexpr = product.BLOCK_K // 2
-    acc = zero_sum(ring, product.BLOCK_M, product.BLOCK_N)
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // ring.tokens.dtype.primitive_bitwidth)
+    """Takes one tile of a grid."""
     tile = grid_tile(product, gl.program_id(0))
-    cursor = first_stage()
     await_kernel_ahead(PDL)
-    # If the loop might not run, the zeros would reach the last wait, and ptxas would wait after every wgmma.
-    gl.assume(tile.end - tile.first > 0)
-    for step in range(tile.end - tile.first):
-        await_full(ring, cursor)
-        chunks = product.weights.read(product, ring, cursor.slot)
-        tokens = ring.tokens.index(cursor.slot).permute((1, 0))
-        for i in gl.static_range(2):
-            weights = gl.convert_layout(product.weights.unpack(chunks[i]), LEFT, assert_trivial=True)
-            acc = warpgroup_mma_wait(1, (warpgroup_mma(weights, tokens.slice(i * CHUNK, CHUNK), acc, is_async=True),))
-            if i == 0:
-                release(ring, gl.where(cursor.slot == 0, ring.full.shape[0], cursor.slot) - 1, step > 0)
-        cursor = advance(ring, cursor)
-
-    total = product.weights.arrange(product, warpgroup_mma_wait(0, (acc,)))
+    steps = tile.end - tile.first
+    sums, _ = sum_unpacked(product, ring, first_stage(), steps, (product.BLOCK_M,))
+    total = product.weights.arrange(product, sums[0])
     offs_m = gl.arange(0, product.BLOCK_M, gl.SliceLayout(1, total.type.layout))[:, None]
     offs_n = gl.arange(0, product.BLOCK_N, gl.SliceLayout(0, total.type.layout))[None, :]
     finish(product, tile, total, fetch(product, tile, rows_of(tile, offs_m), channels_of(tile, offs_n)), offs_m, offs_n)

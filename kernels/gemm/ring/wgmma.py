@@ -24,6 +24,13 @@ def zero_sum(ring: Ring, WIDTH: gl.constexpr, ROWS: gl.constexpr = 64) -> gl.ten
 
 
 @gluon.jit
+def wait_for(RUNNING: gl.constexpr, pending: gl.tuple) -> gl.tuple:
+    """Until at most so many wgmma still run. Gluon's own wait gives no tuple for a single sum."""
+    sums = warpgroup_mma_wait(RUNNING, pending)
+    return (sums,) if len(pending) == 1 else sums
+
+
+@gluon.jit
 def operands(ring: Ring, slot: gl.tensor, ROW: gl.constexpr, HALF: gl.constexpr = 0) -> gl.tuple:
     PIECE: gl.constexpr = ring.tokens.shape[1]
     PIECES: gl.constexpr = ring.tokens.shape[0] // ring.full.shape[0]

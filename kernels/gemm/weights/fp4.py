@@ -1,25 +1,15 @@
-"""Unpacking MXFP4 and NVFP4 weights in Triton.
+"""The codings of MXFP4 and NVFP4 weights.
 
 e2m1's three low bits, set where a half value's exponent meets its mantissa, give the code's value times a power of
 two, its subnormal included: 2^-14 in fp16 and 2^-126 in bf16. The multiplication by the scale takes that out again.
 """
 
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
-from ...core.arguments import Constant
-from ...core.matrix import Matrix
 from ...core.numerics import INTERPRETED, cast, widen
 from ...formats.ue8m0 import power_of_two
-from ..product import Product
-from ..tile import Tile
-from .nibbles import SPAN, as_items, as_operand, read_spans, read_words, tile_channels
-
-# e4m3 scales are small enough to carry all but this much of the power of two, which the sums then make up.
-_NVFP4_SHORTFALL = tl.constexpr(128.0)
+from .nibbles import Coding
 
 
 @triton.constexpr_function
@@ -68,53 +58,58 @@ def _scaled_pair(words: tl.tensor, scales: tl.tensor, LOWEST: tl.constexpr, UNDO
 
 
 @triton.jit
-def _e4m3_scales(items: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Both bytes of each item along a new last axis, times all of the codes' power of two but `_NVFP4_SHORTFALL`."""
-    # A sign-extended byte, less its spare copy of the sign, is the fp16 of its value / 256. sm_80 cannot convert fp8.
-    halves = (tl.join(items << 24, items << 16) >> 17 & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
-    return cast(halves.to(tl.float32) * (2.0**127 if tl.bfloat16 == DTYPE else 2.0**15), DTYPE)
-
-
-@triton.jit
-def _read(product: Product, tile: Tile, channels: tl.tensor, k0: tl.tensor, k_end: tl.tensor) -> tl.tensor:
-    MX: tl.constexpr = product.weights.MX
-    GROUPS: tl.constexpr = product.BLOCK_K // (32 if MX else 16)
-    items = read_spans(product, tile, product.weights.scales, channels, k0, SPAN, 8 if MX else 16)
-    if MX:
-        scales = cast(power_of_two(items & 255), product.weights.DTYPE)
-    else:
-        scales = _e4m3_scales(items, product.weights.DTYPE)
-    scales = scales.reshape(product.BLOCK_N, GROUPS, 1)
-    words = read_words(product, tile, channels, k0).reshape(product.BLOCK_N, GROUPS, 4 if MX else 2)
+def _pairs(words: tl.tensor, scales: tl.tensor, UNDO_BIAS: tl.constexpr) -> tl.tuple:
     pairs: tl.tuple = ()
     for i in tl.static_range(4):
-        # UE8M0 takes up all of bf16's range, which leaves a scale no room for the codes' power of two.
-        pairs += (_scaled_pair(words >> i // 2 * 8, scales, i % 2 * 4, MX),)
-    return as_operand(product, pairs)
+        pairs += (_scaled_pair(words >> i // 2 * 8, scales, i % 2 * 4, UNDO_BIAS),)
+    return pairs
+
+
+@triton.constexpr_function
+def _widening_assembly(e4m3: bool) -> str:
+    """Four bytes to their factors in bf16, two at a time."""
+    if e4m3:  # A sign-extended byte, moved up and rid of its spare signs, is the bf16 of its value · 2^-120.
+        selectors = 0x9180, 0xB3A2
+        times = "mov.b32 z, 0x80008000; mov.b32 c, {}; fma.rn.bf16x2 t, t, c, z;"
+        steps = f"shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; {times.format(0x7B807B80)} {times.format(0x7B007B00)}"
+    else:
+        selectors, steps = (0x4140, 0x4342), "shl.b32 t, t, 7; mov.b32 c, 0x00400040; max.bf16x2 t, t, c;"
+    halves = (f"prmt.b32 t, w, 0, {selector}; {steps} mov.b32 ${i}, t;" for i, selector in enumerate(selectors))
+    return f"{{ .reg .b32 w, t, c, z; mov.b32 w, $2; {' '.join(halves)} }}"
 
 
 @triton.jit
-def _arrange(product: Product, acc: tl.tensor) -> tl.tensor:
-    return acc.T if product.weights.MX else widen(acc.T) * _NVFP4_SHORTFALL
+def _mx_factors(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE and not INTERPRETED:
+        factors = tl.inline_asm_elementwise(_widening_assembly(False), "=r,=r,r", [stored], tl.bfloat16, True, 4)
+    else:
+        factors = cast(power_of_two(stored.to(tl.int32)), DTYPE)
+    return factors
 
 
-class Fp4(NamedTuple):
-    """The format for the portable pipeline, in steps of whole runs. NVFP4's global scale is left to the epilogue."""
+@triton.jit
+def _mx_pairs(words: tl.tensor, factors: tl.tensor) -> tl.tuple:
+    """UE8M0 takes up all of bf16's range, which leaves a factor no room for the codes' power of two."""
+    return _pairs(words, factors, True)
 
-    codes: Matrix
-    scales: Matrix
-    K: Any
-    """Of the weights, which may be less than that of reordered tokens."""
-    MX: Constant
-    DTYPE: Constant
-    REORDERED: Constant
-    """Whether a step comes in the order of `reorder.py`. A dot is slow on any other."""
-    UNPACKS: Constant = True
-    prepare: Constant = tile_channels
-    read: Constant = _read
-    arrange: Constant = _arrange
 
-    @classmethod
-    def of(cls, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype, reordered: bool = True) -> "Fp4":
-        half = tl.bfloat16 if dtype == torch.bfloat16 else tl.float16
-        return cls(as_items(codes), as_items(scales), 2 * codes.shape[-1], scales.dtype == torch.uint8, half, reordered)
+@triton.jit
+def _nv_factors(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """They include all of the codes' power of two but the shortfall."""
+    if tl.bfloat16 == DTYPE and not INTERPRETED:
+        factors = tl.inline_asm_elementwise(_widening_assembly(True), "=r,=r,r", [stored], tl.bfloat16, True, 4)
+    else:  # sm_80 cannot convert fp8. These are the fp16 of the values / 256.
+        halves = (stored.to(tl.int32) << 24 >> 17 & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
+        factors = cast(halves.to(tl.float32) * (2.0**127 if tl.bfloat16 == DTYPE else 2.0**15), DTYPE)
+    return factors
+
+
+@triton.jit
+def _nv_pairs(words: tl.tensor, factors: tl.tensor) -> tl.tuple:
+    return _pairs(words, factors, False)
+
+
+MXFP4 = Coding(_mx_factors, _mx_pairs)
+NVFP4 = Coding(_nv_factors, _nv_pairs, SHORTFALL=128.0)
+"""Its global scale is left to the epilogue."""
+CODINGS = {"mxfp4": MXFP4, "nvfp4": NVFP4}

@@ -22,10 +22,10 @@ def _scale_pair_assembly(bits: int, bf16: bool) -> str:
     """Sets a code into the mantissa of 1024 (128 in bf16), takes away the zero set likewise, and scales."""
     code = f"lop3.b32 t, $2, {((1 << bits) - 1) * 0x10001}, {0x43004300 if bf16 else 0x64006400}, 0xea;"
     if bf16:  # Before Hopper bf16 has nothing but fma.
-        scaled = "mov.b32 c, 0xbf80bf80; fma.rn.bf16x2 t, $3, c, t; mov.b32 c, 0x80008000; fma.rn.bf16x2 t, t, $4, c;"
+        scaled = "mov.b32 c, 0xbf80bf80; fma.rn.bf16x2 t, $3, c, t; mov.b32 c, 0x80008000; fma.rn.bf16x2 t, t, s, c;"
     else:
-        scaled = "sub.f16x2 t, t, $3; mul.f16x2 t, t, $4;"
-    return f"{{ .reg .b32 t, c; {code} {scaled} mov.b32 {{$0, $1}}, t; }}"
+        scaled = "sub.f16x2 t, t, $3; mul.f16x2 t, t, s;"
+    return f"{{ .reg .b32 t, c, s; mov.b32 s, {{$4, $4}}; {code} {scaled} mov.b32 {{$0, $1}}, t; }}"
 
 
 @triton.jit
@@ -41,11 +41,10 @@ def scale_pairs(pairs: tl.tensor, zeros: tl.tensor, scales: tl.tensor, BITS: tl.
     else:
         BF16: tl.constexpr = scales.dtype == tl.bfloat16
         zero_pairs = zeros * 0x10001 + (0x43004300 if BF16 else 0x64006400)
-        scale_twice = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
         even, odd = tl.inline_asm_elementwise(
             _scale_pair_assembly(BITS, BF16),
-            "=h,=h,r,r,r",
-            [pairs, zero_pairs, scale_twice],
+            "=h,=h,r,r,h",
+            [pairs, zero_pairs, scales],
             (scales.dtype, scales.dtype),
             is_pure=True,
             pack=1,

@@ -77,7 +77,7 @@ def _read(product: Product, ring: Ring, slot: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _unpack(chunk: gl.tuple) -> gl.tensor:
+def _unpack(product: Product, chunk: gl.tuple) -> gl.tensor:
     words, group = chunk
     BLOCK_N: gl.constexpr = words.shape[0]
     PAIRS: gl.constexpr = _pairs_layout(gl.num_warps(), BLOCK_N, 4)
@@ -90,8 +90,8 @@ def _unpack(chunk: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _arrange(product: Product, acc: gl.tensor) -> gl.tensor:
-    LAYOUT: gl.constexpr = _output_layout(gl.num_warps(), product.BLOCK_M, product.BLOCK_N)
+def by_token(product: Product, acc: gl.tensor) -> gl.tensor:
+    LAYOUT: gl.constexpr = _output_layout(gl.num_warps(), acc.shape[1], acc.shape[0])
     return gl.convert_layout(in_channel_order(acc, gl.num_warps()), LAYOUT, assert_trivial=True)
 
 
@@ -103,7 +103,7 @@ class GptqStages(NamedTuple):
     corners: Constant = _corners
     read: Constant = _read
     unpack: Constant = _unpack
-    arrange: Constant = _arrange
+    arrange: Constant = by_token
 
 
 def gptq_stages(

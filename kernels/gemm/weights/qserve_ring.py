@@ -38,7 +38,7 @@ def _read(product: Product, ring: Ring, slot: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _unpack(chunk: gl.tuple) -> gl.tensor:
+def _unpack(product: Product, chunk: gl.tuple) -> gl.tensor:
     return unpack_words(chunk[0], chunk[1:]).reshape(chunk[0].shape[0], _STEP // 2)
 
 

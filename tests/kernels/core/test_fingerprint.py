@@ -26,7 +26,12 @@ def fingerprints():
     [
         (ring_plans, "FOLDED_BYTES", 1000, {(kernel, "folded") for kernel in DENSE}),
         (ring_plans, "SHARED_BYTES", 1000, {(kernel, "gluon") for kernel in DENSE}),
-        (ring, "_registers", row_kernels._stream, {("gptq_gemm", "ring"), ("qserve_gemm", "ring")}),
+        (
+            ring,
+            "_registers",
+            row_kernels._stream,
+            {(f"{name}_gemm", "ring") for name in ("gptq", "qserve", "fp4_w4a16")},
+        ),
         (gptq_ring, "_STEP", tl.constexpr(32), {("gptq_gemm", "ring")}),
         (zero_point, "_apply", plain.transposed, {name for name in VARIANTS if name[0] == "qserve_gemm"}),
     ],

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilefit.kernels import fused_experts, override, reload
+from tilefit.kernels.core.device import identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.tolerance import Close
 from tilefit.kernels.formats import int4
@@ -59,7 +60,7 @@ def test_activations_and_a_bias_that_split_sums_get_once(activation, limit, spli
     alphas = {"g1_alphas": args.g1_alphas[:, 0], "g2_alphas": args.g2_alphas[:, 0]}
     spread = {name: each[:, None].expand_as(getattr(args, name)) for name, each in alphas.items()}
     reference(problem, args._replace(limit=limit or torch.inf, **spread))
-    with override("fused_experts_4bit", split_k=splits):
+    with override("fused_experts_4bit", variant="triton", split_k=splits):
         got = run(problem, args, gemm1_clamp_limit=limit, **alphas)
     assert Close(6e-4, 3e-3)(got, args.out) is None
 
@@ -72,9 +73,40 @@ def test_int4_groups_and_zeros_with_skipped_choices_in_place(device, group, coun
         topk_ids=torch.tensor([[1, -1], [-1, 2], [1, 1]], device=device), factor=2.5
     )
     reference(problem, args)
-    with override("fused_experts_4bit", DOWN_BLOCK_N=256):
+    with override("fused_experts_4bit", variant="triton", DOWN_BLOCK_N=256):
         assert run(problem, args, routed_scaling_factor=2.5, out=args.x) is args.x
     assert TOLERANCE(args.x, args.out) is None and not args.x[1].any()
+
+
+def test_scales_and_zeros_in_a_checkpoints_layout(device):
+    problem = Problem(3, 32, 96, 2, 2, "int4", zeros=True)
+    args = make_args(problem, Draw(device))
+    reference(problem, args)
+    stored = {name: getattr(args, name).contiguous() for name in ("w1_scale", "w2_scale", "w1_zp", "w2_zp")}
+    assert TOLERANCE(run(problem, args, **stored), args.out) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("problem", "tile", "gather"),
+    [
+        (Problem(700, 352, 2880, 4, 2, activation="swigluoai", bias=True), (256, 128), "ahead"),
+        (Problem(500, 384, 896, 3, 2, "int4", 2, 128, True, "gelu", dtype="fp16", mapped=True), (128, 256), "ahead"),
+        (Problem(300, 928, 672, 5, 3, "nvfp4", activation="relu2_no_mul"), (128, 256), "inside"),
+        (Problem(200, 192, 448, 160, 6, "int4", group=64, zeros=True), (16, 64), "inside"),
+        (Problem(90, 96, 352, 6, 2, "nvfp4", activation="swigluoai_uninterleave", bias=True), (64, 128), "inside"),
+    ],
+    ids=str,
+)
+def test_the_rings_tiles_of_every_height(problem, tile, gather, device):
+    if identify(device).arch != 90:
+        pytest.skip("the ring is for Hopper")
+    args = make_args(problem, Draw(device))
+    args.topk_ids[::7, 0] = -1
+    reference(problem, args)
+    knobs = {"BLOCK_M": tile[0], "BLOCK_N": tile[1], "programs_per_sm": 1, "down_programs_per_sm": 1, "gather": gather}
+    with override("fused_experts_4bit", variant="ring", **knobs):
+        assert TOLERANCE(run(problem, args), args.out) is None
 
 
 @pytest.mark.parametrize(
