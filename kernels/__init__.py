@@ -10,11 +10,13 @@ from .grouped.blockwise import grouped_fp8_blockwise_mm
 from .grouped.inductor import inductor_options
 from .grouped.moe import fused_experts
 from .grouped.npu_form import npu_grouped_matmul
+from .grouped.topk import topk_softmax
 from .grouped.torch_form import grouped_mm
 from .movement.kv_cache import concat_and_cache_kv
 from .movement.mla_cache import concat_and_cache_mla
 from .movement.rope import qk_norm_rope
 from .movement.shuffle import shuffle_rows
+from .movement.silu import silu_and_mul
 from .packed.awq import awq_dequantize
 from .packed.fp4 import fp4_w4a16_gemm
 from .packed.gptq import awq_gemm, gptq_gemm
@@ -31,13 +33,14 @@ from .quantization.groups import (
     sgl_per_token_group_quant_fp8,
     sgl_per_token_group_quant_int8,
 )
-from .quantization.norm import add_rms_norm_quant
+from .quantization.norm import add_rms_norm, add_rms_norm_quant
 from .quantization.per_token import sgl_per_token_quant_fp8
 from .quantization.scatter import per_token_quant_fp8_ue8m0_scatter
 from .quantization.swiglu import swiglu_quant
 from .traffic import record
 
 __all__ = [
+    "add_rms_norm",
     "add_rms_norm_quant",
     "awq_dequantize",
     "awq_gemm",
@@ -79,5 +82,7 @@ __all__ = [
     "sgl_per_token_group_quant_int8",
     "sgl_per_token_quant_fp8",
     "shuffle_rows",
+    "silu_and_mul",
     "swiglu_quant",
+    "topk_softmax",
 ]

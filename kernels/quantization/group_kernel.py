@@ -186,6 +186,7 @@ def _plan(plan: Plan, problem: GroupQuant, args: GroupArgs, config: Config) -> N
         BLOCK_M=tile.rows,
         BLOCK_G=block_g,
         BLOCK_K=stream.unit,
+        makes_room=True,
     )
 
 

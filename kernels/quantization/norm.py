@@ -14,7 +14,7 @@ from ..core.dtypes import DTYPES, FP8, HALF, NAMES
 from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Config, Kernel
-from ..core.tolerance import Close, Codes, exact
+from ..core.tolerance import Close, Codes, Tolerance, exact
 from ..formats.fp8 import BLOCK
 from ..formats.scaling import quantize_rows_reference
 from .group_spec import empty_scales
@@ -25,16 +25,21 @@ from .row_kernels import WIDEST_WHOLE
 def _reference(problem: NormQuant, args: NormArgs) -> None:
     total = args.x.float() + args.residual.float()
     normed = F.rms_norm(total, (problem.k,), args.weight.float(), args.eps)
-    codes, scales = quantize_rows_reference(normed.unflatten(1, (-1, problem.group or problem.k)), args.q.dtype)
     args.total.copy_(total)
-    args.q.copy_(codes.flatten(1))
-    args.s.copy_(scales)
+    if args.s is None:
+        args.q.copy_(normed)
+    else:
+        codes, scales = quantize_rows_reference(normed.unflatten(1, (-1, problem.group or problem.k)), args.q.dtype)
+        args.q.copy_(codes.flatten(1))
+        args.s.copy_(scales)
 
 
 def _make_args(problem: NormQuant, draw: Draw) -> NormArgs:
     m, k, group = problem[:3]
     dtype = DTYPES[problem.dtype]
     inputs = draw.normal((m, k), dtype), draw.normal((m, k), dtype), draw.uniform((k,), dtype, 0.5, 1.5)
+    if problem.quant == "none":
+        return NormArgs(*inputs, draw.empty((m, k), dtype), draw.empty((m, k), dtype), None)
     scales = empty_scales(draw, "column", 1, m, k // group)[0] if group else draw.empty((m, 1), torch.float32)
     return NormArgs(*inputs, draw.empty((m, k), dtype), draw.empty((m, k), DTYPES[problem.quant]), scales)
 
@@ -44,11 +49,21 @@ def _check(problem: NormQuant) -> None:
         raise ValueError(f"k must be at most {WIDEST_WHOLE}, got {problem.k}")
     if problem.group and problem.k % problem.group:
         raise ValueError(f"group must divide k={problem.k}, got {problem.group}")
+    if problem.group and problem.quant == "none":
+        raise ValueError(f"group must be 0 with quant=none, got {problem.group}")
+
+
+def _outputs(problem: NormQuant) -> dict[str, Tolerance]:
+    if problem.quant == "none":
+        step = torch.finfo(DTYPES[problem.dtype]).eps
+        return {"total": exact, "q": Close(step / 4, step)}
+    return {"total": exact, "q": Codes(0.005), "s": Close(1e-5, 1e-5)}
 
 
 def _cost(problem: NormQuant) -> Cost:
     m, k, group = problem[:3]
-    return Cost(m * (7 * k + 4 * (k // (group or k))) + 2 * k)
+    written = 2 * k if problem.quant == "none" else k + 4 * (k // (group or k))
+    return Cost(m * (6 * k + written) + 2 * k)
 
 
 def _batch_invariant(problem: NormQuant, device: Device) -> Config:
@@ -59,20 +74,20 @@ def _batch_invariant(problem: NormQuant, device: Device) -> Config:
 NORM_QUANT: Kernel = declare(
     Kernel(
         name="norm_quant",
-        summary="The residual add and RMSNorm, then 8-bit codes with a scale for each row or group of columns",
-        operators={"add_rms_norm_quant": {}},
+        summary="The residual add and RMSNorm, and optionally 8-bit codes with a scale for each row or group",
+        operators={"add_rms_norm_quant": {}, "add_rms_norm": {"group": 0, "quant": "none"}},
         problem=NormQuant,
         batch="m",
         sizes=("k",),
         incidental=("dtype", "quant"),
-        choices={"group": (0, BLOCK), "dtype": ("bf16", "fp16"), "quant": ("fp8", "int8")},
+        choices={"group": (0, BLOCK), "dtype": ("bf16", "fp16"), "quant": ("fp8", "int8", "none")},
         check_problem=_check,
         min_arch=lambda problem: 89 if problem.quant == "fp8" else 80,
         variants=(WHOLE,),
         batch_invariant=_batch_invariant,
         make_args=_make_args,
         reference=_reference,
-        outputs=lambda problem: {"total": exact, "q": Codes(0.005), "s": Close(1e-5, 1e-5)},
+        outputs=_outputs,
         cost=_cost,
         peers={"torch": lambda problem, args: partial(_reference, problem, args)},
         examples=(
@@ -80,10 +95,31 @@ NORM_QUANT: Kernel = declare(
             NormQuant(5, 300, dtype="fp16"),
             NormQuant(7, 40, quant="int8"),
             NormQuant(2, 2304, BLOCK, "fp16", "int8"),
+            NormQuant(6, 200, quant="none"),
         ),
         usual=tuple(NormQuant(m, 7168, group) for group in (0, BLOCK) for m in (16, 512, 8192)),
     )
 )
+
+
+def _checked(input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> tuple[int, int]:
+    m, k = checks.tensor("input", input, HALF, ("T", "H"))
+    if not 0 < k <= WIDEST_WHOLE:
+        raise ValueError(f"input must have 1 to {WIDEST_WHOLE} columns, got shape {list(input.shape)}")
+    checks.tensor("residual", residual, input.dtype, (m, k))
+    checks.tensor("weight", weight, input.dtype, (k,))
+    return m, k
+
+
+def _bind_plain(
+    call: Binding, input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    summands = checks.rows("input", input, HALF), checks.rows("residual", residual, input.dtype, input.shape)
+    m, k = _checked(*summands, weight)
+    normed, total = call.empty(input.shape, input.dtype), call.empty(input.shape, input.dtype)
+    args = NormArgs(*summands, weight, total.view(m, k), normed.view(m, k), None, eps)
+    call.run(NORM_QUANT, NormQuant(m, k, 0, NAMES[input.dtype], "none"), args)
+    return normed, total
 
 
 def _bind(
@@ -97,11 +133,7 @@ def _bind(
     total: torch.Tensor | None = None,
 ) -> None:
     """A compiled model gives a new tensor as `total`, and keeps its residual."""
-    m, k = checks.tensor("input", input, HALF, ("T", "H"))
-    if not 0 < k <= WIDEST_WHOLE:
-        raise ValueError(f"input must have 1 to {WIDEST_WHOLE} columns, got shape {list(input.shape)}")
-    checks.tensor("residual", residual, input.dtype, (m, k))
-    checks.tensor("weight", weight, input.dtype, (k,))
+    m, k = _checked(input, residual, weight)
     checks.tensor("output_q", output_q, (FP8, torch.int8), (m, k))
     _, groups = checks.tensor("output_s", output_s, torch.float32, (m, "groups"))
     if groups != 1 and groups * BLOCK != k:
@@ -116,6 +148,19 @@ _operator = Operator(
     "(Tensor input, Tensor(a!) residual, Tensor weight, float eps, Tensor(b!) output_q, Tensor(c!) output_s) -> ()",
     _bind,
 )
+PLAIN_OPERATOR = Operator(
+    "add_rms_norm", "(Tensor input, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)", _bind_plain
+)
+
+
+def add_rms_norm(
+    input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values of `add_rms_norm_quant`, unquantized, and `input + residual`: two new tensors like `input`.
+
+    `input` and `residual` may also be contiguous `[..., H]`.
+    """
+    return PLAIN_OPERATOR(input, residual, weight, float(eps))
 
 
 def add_rms_norm_quant(

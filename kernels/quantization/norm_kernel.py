@@ -1,4 +1,4 @@
-"""The Triton kernel that adds the residual, normalizes and quantizes, with each row in registers."""
+"""The Triton kernel that adds the residual, normalizes and may quantize, with each row in registers."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..core.matrix import Matrix, at, load_floats, matrix
 from ..core.numerics import cast
-from ..core.overlap import await_inputs
+from ..core.overlap import FEW_ROWS, admit_kernel_behind, await_inputs, prefetch
 from ..core.plan import Plan
 from ..core.spec import Config
 from ..core.streaming import Stream, streaming_variant
@@ -32,8 +32,8 @@ class NormArgs(NamedTuple):
     total: torch.Tensor
     """Gets `x + residual`. It may be `residual`."""
     q: torch.Tensor
-    s: torch.Tensor
-    """`[m, groups]`."""
+    s: torch.Tensor | None
+    """`[m, groups]`, or None if `q` gets the values themselves."""
     eps: float = 1e-6
 
 
@@ -55,6 +55,12 @@ def _add_norm_quantize(
     EVICT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    # On an H100, an 8-bit product that starts this soon is spread unevenly over the SMs, and loses more than it gains.
+    if scales is None and m <= FEW_ROWS:
+        admit_kernel_behind(PDL)
+        sectors = tl.minimum(tl.arange(0, max(BLOCK_K // 16, 1)) * 16, k - 1)
+        prefetch(at(weights, 0, 0, sectors), PDL)
+        prefetch(at(residuals, 0, tl.minimum(tl.program_id(0) * BLOCK_M, m - 1), sectors), PDL)
     await_inputs(PDL)
     CODES: tl.constexpr = codes.ptr.dtype.element_ty
     GROUPS: tl.constexpr = BLOCK_K // GROUP
@@ -69,11 +75,14 @@ def _add_norm_quantize(
         tl.store(at(totals, 0, rows, lanes), cast(x, totals.ptr.dtype.element_ty), mask, eviction_policy=EVICT)
         y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / k + eps)
 
-        y = y.reshape(BLOCK_M * GROUPS, GROUP)
-        scale = tl.div_rn(tl.max(tl.abs(y), 1), 127.0 if CODES.is_int8() else FP8_MAX)
-        tl.store(at(codes, 0, rows, lanes), encode(y, scale, CODES).reshape(BLOCK_M, BLOCK_K), mask)
-        row, group = first + slots // GROUPS, slots % GROUPS
-        tl.store(at(scales, 0, row, group), scale, (row < m) & (group * GROUP < k))
+        if scales is None:
+            tl.store(at(codes, 0, rows, lanes), cast(y, CODES), mask)
+        else:
+            y = y.reshape(BLOCK_M * GROUPS, GROUP)
+            scale = tl.div_rn(tl.max(tl.abs(y), 1), 127.0 if CODES.is_int8() else FP8_MAX)
+            tl.store(at(codes, 0, rows, lanes), encode(y, scale, CODES).reshape(BLOCK_M, BLOCK_K), mask)
+            row, group = first + slots // GROUPS, slots % GROUPS
+            tl.store(at(scales, 0, row, group), scale, (row < m) & (group * GROUP < k))
 
 
 def _stream(problem: NormQuant) -> Stream:
@@ -93,6 +102,7 @@ def _plan(plan: Plan, problem: NormQuant, args: NormArgs, config: Config) -> Non
         GROUP=problem.group or tile.columns,
         BLOCK_M=tile.rows,
         BLOCK_K=tile.columns,
+        makes_room=args.s is not None,
     )
 
 

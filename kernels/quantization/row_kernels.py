@@ -125,6 +125,7 @@ def _plan(stream_of: Callable[[Problem], Stream], plan: Plan, problem: Problem, 
         BLOCK_L=triton.next_power_of_2(max(lists, 1)),
         BLOCK_M=tile.rows,
         BLOCK_K=tile.columns,
+        makes_room=True,
     )
 
 

@@ -2,6 +2,7 @@ import torch
 
 from calls import Call
 from tilefit.kernels.core.dtypes import FP8
+from tilefit.kernels.core.tolerance import Close, exact
 from tilefit.kernels.gemm.operands import ROUNDED_ONCE, UNROUNDED
 from tilefit.kernels.grouped import blockwise, layer, layer_4bit
 from tilefit.kernels.grouped.inputs import draw_counts, draw_ends
@@ -111,7 +112,13 @@ def experts_int4(draw, rows):
     return arguments_4bit(problem, layer_4bit.make_args(problem, draw)) | {"gemm1_clamp_limit": 1.5}
 
 
+def choice(draw, rows):
+    is_padding = draw.integers((rows,), torch.int32, 0, 4) == 0
+    return {"gating_output": draw.normal((rows, 24), BF16), "topk": 3, "is_padding": is_padding}
+
+
 CALLS = [
+    Call("topk_softmax", "padded", choice, tolerances=(Close(1e-5, 1e-5), exact)),
     Call("grouped_mm", "rows", by_rows, tolerances=(ROUNDED_ONCE,)),
     Call("grouped_mm", "depth", by_depth, tolerances=(UNROUNDED,)),
     Call("grouped_mm", "columns", by_columns, tolerances=(ROUNDED_ONCE,)),

@@ -39,6 +39,10 @@ def rope(draw, rows):
     }
 
 
+def silu(draw, rows):
+    return {"input": draw.normal((rows, 2 * 136), torch.bfloat16)}
+
+
 def shuffle(draw, rows):
     return {
         "input_tensor": draw.normal((rows, 256), torch.bfloat16),
@@ -54,5 +58,6 @@ CALLS = [
     ),
     Call("concat_and_cache_kv", "bf16", kv, ("kv_cache",), (exact,)),
     Call("qk_norm_rope", "partial", rope, tolerances=(Close(3e-3, 1e-2),) * 2),
+    Call("silu_and_mul", "bf16", silu, tolerances=(Close(2e-3, 8e-3),)),
     Call("shuffle_rows", "bf16", shuffle, tolerances=(exact,)),
 ]

@@ -39,12 +39,17 @@ def per_token(draw, rows):
     }
 
 
-def normed(draw, rows):
+def summands(draw, rows):
     return {
         "input": draw.normal((rows, 256), torch.bfloat16),
         "residual": draw.normal((rows, 256), torch.bfloat16),
         "weight": draw.uniform((256,), torch.bfloat16, 0.5, 1.5),
         "eps": 1e-5,
+    }
+
+
+def normed(draw, rows):
+    return summands(draw, rows) | {
         "output_q": marked(draw.empty((rows, 256), FP8)),
         "output_s": marked(draw.empty((rows, 2), torch.float32)),
     }
@@ -92,6 +97,7 @@ CALLS = [
         )
         for label, options in GROUP_OPTIONS.items()
     ),
+    Call("add_rms_norm", "bf16", summands, tolerances=(Close(2e-3, 8e-3), exact)),
     Call(
         "add_rms_norm_quant",
         "groups",
