@@ -16,13 +16,15 @@ FAMILIES = {
     "grouped": "fp8 MoE layers",
     "packed": "4-bit linear layers",
     "heads": "QK norm with RoPE and the KV cache write",
+    "norms": "norms and SiLU before unquantized inputs",
+    "routing": "the choice of experts",
     "fp4": "MXFP4 and NVFP4 linear layers",
     "packed_experts": "4-bit MoE layers",
     "tensor_experts": "fp8 MoE layers with per-tensor scales",
     "linear": "unquantized linear layers",
 }
-DEFAULT_FAMILIES = "products", "quantization", "grouped", "packed", "heads"
-"""What `1` stands for. The others have not been timed against an engine's own kernels, so a user must name them."""
+DEFAULT_FAMILIES = tuple(family for family in FAMILIES if family != "tensor_experts")
+"""What `1` stands for. The other one has not been timed against an engine's own kernels, so a user must name it."""
 _ALL = {"1", "true", "yes", "on", "all"}
 _NONE = {"0", "false", "no", "off", "none"}
 

@@ -1,4 +1,4 @@
-"""The compiler pass that moves what precedes our linear layers into their quantizers."""
+"""The compiler passes for what precedes our layers: it moves into their quantizers, or gets launches of ours."""
 
 import inspect
 import sys
@@ -9,6 +9,16 @@ import torch
 from . import direct_calls, graphs, norm_fusion, quantized_linear, rope_fusion, silu_fusion
 
 _LINEAR = quantized_linear.blockwise_linear.op, quantized_linear.per_token_linear.op
+_UNQUANTIZED_INPUTS = {
+    *("tilefit::awq_gemm", "tilefit::fp4_w4a16_gemm", "tilefit::few_tokens_linear"),
+    *("vllm::moe_forward", "vllm::moe_forward_shared"),
+}
+
+
+def prepare() -> None:
+    """Patterns cannot be traced once a compilation is under way."""
+    silu_fusion.patterns()
+    silu_fusion.unquantized_pattern(_is_read_unquantized)
 
 
 def fuse(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
@@ -21,6 +31,17 @@ def fuse(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
     silu_fusion.patterns().apply(graph)
     if norms:
         norm_fusion.fuse_norms(graph, norms)
+
+
+def replace_unquantized(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
+    """Only before layers that take their input as it is. Elsewhere the engine may fuse them with a quantizer."""
+    silu_fusion.unquantized_pattern(_is_read_unquantized).apply(graph)
+    if norms:
+        norm_fusion.replace_norms(graph, norms, _is_read_unquantized)
+
+
+def _is_read_unquantized(node: torch.fx.Node) -> bool:
+    return not _UNQUANTIZED_INPUTS.isdisjoint(graphs.readers(node))
 
 
 def _merges_leading_axes(node: Any) -> bool:

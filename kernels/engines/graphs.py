@@ -1,9 +1,11 @@
 """What our compiler passes share in reading and changing an FX graph."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node, map_arg
 
 VIEWS = torch.ops.aten.view.default, torch.ops.aten.reshape.default
@@ -12,6 +14,17 @@ VIEWS = torch.ops.aten.view.default, torch.ops.aten.reshape.default
 def examples(args: Any) -> Any:
     """With each node replaced by its fake tensor."""
     return map_arg(args, lambda node: node.meta["val"])
+
+
+def readers(node: Node) -> Iterator[str]:
+    """The names of the operators that read its values, through any views."""
+    for user in node.users:
+        # An operator that writes an argument is wrapped.
+        target = user.args[0] if isinstance(user.target, HigherOrderOperator) and user.args else user.target
+        if target in VIEWS:
+            yield from readers(user)
+        elif isinstance(target, OpOverload):
+            yield target.name()
 
 
 def insert_call(before: Node, function: Any, *args: Any) -> list[Node]:

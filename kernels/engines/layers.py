@@ -19,6 +19,7 @@ from tilefit.kernels.formats.fp8 import BLOCK
 EPS = 1e-10
 FP8_MAX = torch.finfo(FP8).max
 BLOCKWISE_KERNEL, FOUR_BIT_KERNEL, UNQUANTIZED_KERNEL = "blockwise_mm", "gptq_gemm", "bf16_mm"
+FP4_KERNEL, PACKED_EXPERTS_KERNEL = "fp4_w4a16_gemm", "fused_experts_4bit"
 FP4_STEP = 32
 """FP4 products take their inputs in multiples of this."""
 FP4_ARCH = 100
@@ -42,7 +43,7 @@ def unproven_kernels() -> tuple[str, ...]:
     catalog = current_chooser().catalog
     return tuple(
         name
-        for name in (BLOCKWISE_KERNEL, FOUR_BIT_KERNEL, UNQUANTIZED_KERNEL)
+        for name in (BLOCKWISE_KERNEL, FOUR_BIT_KERNEL, UNQUANTIZED_KERNEL, FP4_KERNEL, PACKED_EXPERTS_KERNEL)
         if any(is_locked(KERNELS[name], variant, _HOPPER, catalog) for variant in KERNELS[name].variants)
     )
 
@@ -125,14 +126,19 @@ def round_up_to_fp4_step(size: int) -> int:
     return size + -size % FP4_STEP
 
 
+def channels_adjacent(scales: torch.Tensor) -> torch.Tensor:
+    """A copy of `[..., channels, groups]` in the layout that the fast products of 4-bit rows read."""
+    return scales.mT.clone(memory_format=torch.contiguous_format).mT
+
+
 def prepared_nvfp4(layer: Any) -> dict[str, torch.Tensor]:
     """A linear layer's new parameters, by both engines' names. Warm-up compiles for a global scale for each channel."""
     weight, scales = layer.weight.data, layer.weight_scale.data
     prepared = {"weight_global_scale": layer.weight_global_scale.data.float().expand(len(weight)).contiguous()}
     if scales.shape[1] % 2:  # One more group, of zeros, makes a whole step.
         prepared["weight"] = F.pad(weight, (0, FP4_STEP // 4))
-        prepared["weight_scale"] = F.pad(scales.view(torch.uint8), (0, 1)).view(FP8)
-    return prepared
+        scales = F.pad(scales.view(torch.uint8), (0, 1)).view(FP8)
+    return prepared | {"weight_scale": channels_adjacent(scales)}
 
 
 def linear_fp4(

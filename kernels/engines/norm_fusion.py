@@ -1,12 +1,15 @@
-"""A graph pass that moves the residual add and RMSNorm into the quantizer of the linear layer that reads them."""
+"""Graph passes that move the residual add and RMSNorm into the next layer's quantizer, or into a launch of ours."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
+from tilefit.kernels.core.dtypes import HALF
+from tilefit.kernels.quantization.norm import PLAIN_OPERATOR
 from tilefit.kernels.quantization.row_kernels import WIDEST_WHOLE
 
 from .graphs import examples, insert_call
@@ -35,8 +38,18 @@ def fuse_norms(graph: Graph, ops: NormOps) -> None:
         x, *_, gated = linear.args
         # Values that nothing else reads can stay in registers.
         if not gated and len(x.users) == 1 and (norm := _norm_behind(x, ops)) and _fits_our_kernel(norm.arguments):
-            _fuse(norm, linear)
+            _replace(norm, linear, _NORMED[linear.target], *linear.args[1:-1])
     stable_topological_sort(graph)  # A sum may have had readers ahead of the linear layer.
+    graph.eliminate_dead_code()
+
+
+def replace_norms(graph: Graph, ops: NormOps, is_ours: Callable[[Node], bool]) -> None:
+    """Those whose values are `is_ours`. Inductor's own kernels would not overlap the launches around them."""
+    for values in [node for node in graph.nodes if node.target in (operator.getitem, ops.plain) and is_ours(node)]:
+        norm = _norm_behind(values, ops)
+        if norm and _fits_our_kernel(norm.arguments):
+            _replace(norm, values, PLAIN_OPERATOR.op)
+    stable_topological_sort(graph)
     graph.eliminate_dead_code()
 
 
@@ -54,13 +67,16 @@ def _fits_our_kernel(arguments: tuple[Any, ...]) -> bool:
     x, residual, gains, eps, *options = examples(arguments)
     if not all(isinstance(each, torch.Tensor) for each in (x, residual, gains)) or any(options):
         return False
-    alike = x.dtype == residual.dtype == gains.dtype and x.shape == residual.shape and gains.shape == x.shape[-1:]
+    alike = (
+        x.dtype == residual.dtype == gains.dtype in HALF and x.shape == residual.shape and gains.shape == x.shape[-1:]
+    )
     has_rows = x.dim() == 2 or (x.is_contiguous() and residual.is_contiguous())
     return alike and has_rows and isinstance(eps, float) and x.shape[-1] <= WIDEST_WHOLE
 
 
-def _fuse(norm: _Norm, linear: Node) -> None:
-    product, total = insert_call(linear, _NORMED[linear.target], *norm.arguments[:4], *linear.args[1:-1])
-    linear.replace_all_uses_with(product)
+def _replace(norm: _Norm, node: Node, ours: Any, *operands: Any) -> None:
+    """`ours` gives what `node` does, and the sum."""
+    result, total = insert_call(node, ours, *norm.arguments[:4], *operands)
+    node.replace_all_uses_with(result)
     for each in norm.totals:
         each.replace_all_uses_with(total)

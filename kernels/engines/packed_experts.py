@@ -8,14 +8,14 @@ from torch import Tensor
 from tilefit.kernels.formats import awq, int4
 from tilefit.kernels.grouped.layer_4bit import Weights
 
-from .layers import for_each_channel
+from .layers import channels_adjacent, for_each_channel
 
 Packing = Literal["rows", "columns", "awq"]
 """`rows` is `[E, N, K]`, with words along K. `columns` is its transpose, without zeros. AWQ's has words along N."""
 
 
 def takes_experts(group: int | None, n: int, k: int) -> bool:
-    """For FP4, `group` is 32: NVFP4's scales are read in pairs."""
+    """For FP4, `group` is 32: a run of reordered tokens."""
     return group is not None and group in int4.GROUPS and n % group == k % group == 0
 
 
@@ -24,20 +24,15 @@ def repacked(packing: Packing, weights: Weights) -> Weights:
     codes, scales, zeros, global_scale, bias = weights
     if packing == "awq":
         codes = _from_awq(codes, along_k=True)
-        zeros = None if zeros is None else _from_awq(zeros, along_k=False)
+        zeros = None if zeros is None else channels_adjacent(_from_awq(zeros, along_k=False))
     elif packing == "columns":
         codes = codes.mT.contiguous().view(torch.uint8)
     else:
         codes = codes.view(torch.uint8)
-        zeros = None if zeros is None else _dense(_dense(zeros.mT).view(torch.uint8).mT)
+        zeros = None if zeros is None else channels_adjacent(zeros).mT.view(torch.uint8).mT
     if global_scale is not None:
         global_scale = for_each_channel(global_scale, codes)
-    return Weights(codes, scales if packing == "rows" else _dense(scales.mT), zeros, global_scale, bias)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """Unlike `contiguous`, this also sets the stride of an axis of size 1."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return Weights(codes, channels_adjacent(scales if packing == "rows" else scales.mT), zeros, global_scale, bias)
 
 
 def _from_awq(words: Tensor, along_k: bool) -> Tensor:

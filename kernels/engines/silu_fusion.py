@@ -1,16 +1,19 @@
-"""Inductor patterns that move SiLU-and-multiply into the quantizer of the linear layer that reads it."""
+"""Inductor patterns for SiLU-and-multiply: into the quantizer of the layer that reads it, or a launch of ours."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only, register_replacement
+from torch._inductor.pattern_matcher import Match, PatternMatcherPass, fwd_only, register_replacement
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx import Node
 
-from tilefit.kernels.core.dtypes import FP8
+from tilefit.kernels.core.dtypes import FP8, HALF
 from tilefit.kernels.formats.fp8 import BLOCK
+from tilefit.kernels.movement import silu
 
 from .quantized_linear import blockwise_linear, per_token_linear
 
@@ -31,7 +34,7 @@ def _per_token_with_bias(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor
 def patterns() -> PatternMatcherPass:
     """Inductor traces each candidate again with its real tensors, so the examples' sizes and dtypes do not matter."""
     found = PatternMatcherPass("tilefit_silu_fusion")
-    with torch._guards.tracing(None), unset_fake_temporarily(), FakeTensorMode():
+    with _tracing_examples():
         x, weight = torch.empty(4, 2 * BLOCK, dtype=torch.bfloat16), torch.empty(BLOCK, BLOCK, dtype=FP8)
         _register(found, _blockwise, [x, weight, torch.empty(1, 1)])
         _register(found, _per_token, [x, weight, torch.empty(BLOCK, 1)])
@@ -39,10 +42,36 @@ def patterns() -> PatternMatcherPass:
     return found
 
 
+@functools.cache
+def unquantized_pattern(is_ours: Callable[[Node], bool]) -> PatternMatcherPass:
+    def fits(match: Match) -> bool:
+        x = match.kwargs["x"].meta["val"]
+        return (x.dim() == 2 or x.is_contiguous()) and x.dtype in HALF and is_ours(match.output_node())
+
+    def ours(x: Tensor) -> Tensor:
+        return silu.OPERATOR.op(x)
+
+    found = PatternMatcherPass("tilefit_silu")
+    with _tracing_examples():
+        x = torch.empty(4, 2 * BLOCK, dtype=torch.bfloat16)
+        register_replacement(_silu_and_mul, ours, [x], fwd_only, found, fits)  # type: ignore[arg-type]
+    return found
+
+
+@contextlib.contextmanager
+def _tracing_examples() -> Iterator[None]:
+    with torch._guards.tracing(None), unset_fake_temporarily(), FakeTensorMode():
+        yield
+
+
+def _silu_and_mul(x: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    return torch.nn.functional.silu(x[..., :half]) * x[..., half:]
+
+
 def _register(found: PatternMatcherPass, linear: Callable[..., Tensor], examples: list[Tensor]) -> None:
     def apart(x: Tensor, *operands: Tensor) -> Tensor:
-        half = x.shape[-1] // 2
-        return linear(torch.nn.functional.silu(x[..., :half]) * x[..., half:], *operands, gated=False)
+        return linear(_silu_and_mul(x), *operands, gated=False)
 
     def fused(x: Tensor, *operands: Tensor) -> Tensor:
         return linear(x, *operands, gated=True)

@@ -14,12 +14,15 @@ from tilefit.kernels.core.layouts import Key
 from tilefit.kernels.core.operator import Binding, Operator, bind_within
 from tilefit.kernels.core.plan import ALIGNMENT
 
-MOST_TOKENS = 256
+
+def most_tokens(n: int) -> int:
+    """For a layer of `n` outputs. With more, cuBLAS was up to a fifth faster on an H200, except on narrow routers."""
+    return 256 if n <= 512 else 64
 
 
 class _FewTokensOnly(Operator):
     def _run_keyed(self, key: Key, args: tuple[Any, ...], tensors: list[Tensor], addresses: list[int]) -> Any:
-        if args[0].shape[0] > MOST_TOKENS:
+        if args[0].shape[0] > most_tokens(args[1].shape[0]):
             return F.linear(*args)
         return super()._run_keyed(key, args, tensors, addresses)
 

@@ -8,7 +8,8 @@ from engine_layers import checkpoints
 from engine_layers.checkpoints import TOLERANCE, N, error, kernels_run, tokens
 from engine_layers.session import chosen_engine
 
-from tilefit.engines.unquantized_linear import MOST_TOKENS
+from tilefit.engines import DEFAULT_FAMILIES, FAMILIES
+from tilefit.engines.unquantized_linear import most_tokens
 
 engine = chosen_engine("sglang", "vllm")
 pytestmark = pytest.mark.usefixtures("serving")
@@ -40,7 +41,7 @@ def test_linear_layers_reach_our_kernels(make):
 
 
 def test_one_graph_leaves_an_unquantized_layer_to_the_engine_at_many_tokens():
-    checkpoint, inputs = checkpoints.unquantized(), [tokens(MOST_TOKENS + 1), tokens(MOST_TOKENS)]
+    checkpoint, inputs = checkpoints.unquantized(), [tokens(most_tokens(N) + 1), tokens(most_tokens(N))]
     layer = engine.linear(checkpoint)
     torch.compiler.reset()
     compiled = torch.compile(lambda x: layer(x)[0], fullgraph=True, backend="aot_eager")
@@ -64,7 +65,7 @@ def test_moe_layers_reach_our_kernels(make):
     experts, x, logits = checkpoints.experts(make), tokens(7), checkpoints.router_logits(7)
     with kernels_run() as kernels:
         result = engine.moe(experts)(x, logits)
-    assert kernels == {"fused_experts_4bit" if make in engine.PACKED_EXPERTS else "fused_experts"}
+    assert kernels - {"topk_softmax"} == {"fused_experts_4bit" if make in engine.PACKED_EXPERTS else "fused_experts"}
     assert error(result, checkpoints.moe(experts, x, *checkpoints.routed(logits))) < TOLERANCE
 
 
@@ -94,14 +95,17 @@ def test_nothing_is_patched_or_imported_without_the_variable(python):
     assert "tilefit (pid" not in output
 
 
-def test_a_moved_moe_hook_costs_one_warning_and_only_that_family(python):
+def test_a_moved_moe_hook_costs_only_the_families_that_need_it_with_a_warning_each(python):
     script = PRELUDE + "engine.move_a_hook(); engine.load_plugins(); print(engine.patches())"
     output = python("-c", script, TILEFIT_ENABLE="1")
-    warning, info = [line for line in output.splitlines() if "tilefit (pid" in line]
-    assert warning.startswith("WARNING") and "keeps its fp8 MoE layers" in warning
+    *warnings, info = [line for line in output.splitlines() if "tilefit (pid" in line]
     replaced, left = info.split("; left: ")
-    assert "4-bit linear layers" in replaced and "MoE" not in replaced and left.startswith("fp8 MoE layers")
-    unasked = python("-c", script, TILEFIT_ENABLE="products,quantization,packed,heads")
+    for family, warning in zip(engine.LOST_WITH_A_HOOK, warnings, strict=True):
+        assert warning.startswith("WARNING") and f"keeps its {FAMILIES[family]}," in warning
+        assert FAMILIES[family] not in replaced and f"{FAMILIES[family]}," in left
+    assert "4-bit linear layers" in replaced
+    others = ",".join(family for family in DEFAULT_FAMILIES if family not in engine.LOST_WITH_A_HOOK)
+    unasked = python("-c", script, TILEFIT_ENABLE=others)
     assert output.splitlines()[-1] == unasked.splitlines()[-1] != "[]"
 
 

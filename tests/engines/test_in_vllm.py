@@ -53,6 +53,26 @@ def test_the_heads_are_normed_and_rotated_as_by_vllms_own_operators(rotated):
         torch.testing.assert_close(got, want.bfloat16())
 
 
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_the_choice_of_experts_is_that_of_vllms_own_router_less_any_padding(renormalize):
+    from vllm.config import get_current_vllm_config
+    from vllm.forward_context import get_forward_context, set_forward_context
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+
+    ours, theirs = (
+        each(top_k=3, global_num_experts=12, renormalize=renormalize) for each in (FusedTopKRouter, CPURouter)
+    )
+    x, logits = tokens(5), torch.randn(5, 12)
+    wanted = theirs.select_experts(x, logits)
+    with set_forward_context(None, get_current_vllm_config(), num_tokens=5):
+        get_forward_context().is_padding = torch.arange(8) >= 4
+        weights, ids = ours.select_experts(x, logits)
+    order = wanted[0].argsort(1, descending=True)
+    torch.testing.assert_close(weights, wanted[0].gather(1, order))
+    assert ids.tolist() == [*wanted[1].gather(1, order)[:4].tolist(), [-1] * 3]
+
+
 def test_moe_applies_the_routed_scaling_factor_once():
     from vllm.model_executor.layers.fused_moe.layer import RoutedScaleMode
 

@@ -4,15 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from engine_layers import checkpoints
 from engine_layers.checkpoints import K, N, error, tokens
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tilefit import kernels
-from tilefit.engines import direct_calls, fusion, silu_fusion
+from tilefit.engines import direct_calls, fusion
 from tilefit.engines.norm_fusion import NormOps
 from tilefit.engines.quantized_linear import blockwise_linear, normed_per_token_linear, per_token_linear
+from tilefit.engines.unquantized_linear import linear as few_tokens
 
 pytestmark = pytest.mark.kernel
 
@@ -70,13 +72,16 @@ def norm(x: Tensor, gains: Tensor, eps: float) -> Tensor:
 norm.register_fake(lambda x, *others: torch.empty_like(x))
 
 
+NORMS = NormOps(torch.ops.tilefit_tests.norm.default, torch.ops.tilefit_tests.add_norm.default)
+
+
 def fuse(graph):
-    fusion.fuse(graph, NormOps(torch.ops.tilefit_tests.norm.default, torch.ops.tilefit_tests.add_norm.default))
+    fusion.fuse(graph, NORMS)
 
 
 def compiled_with_fusion(function, *inputs):
     """The results, and whether each quantizer that ran was a fused one, or else the norm's."""
-    silu_fusion.patterns()
+    fusion.prepare()
     torch._dynamo.reset()
     options = {"post_grad_custom_post_pass": fuse, "fx_graph_cache": False}
     compiled = torch.compile(function, fullgraph=True, options=options)
@@ -149,6 +154,30 @@ def test_a_norm_that_our_kernel_cannot_replace_stays(device, difference):
     graph = make_fx(block, tracing_mode="fake", _allow_non_fake_inputs=True)(tokens(5).to(device), gains).graph
     fuse(graph)
     assert "add_norm" in str(graph) and "normed_" not in str(graph)
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
+@pytest.mark.parametrize(
+    ("linear", "ours"), [(few_tokens, {"add_rms_norm", "silu_and_mul", "linear"}), (F.linear, set())]
+)
+def test_a_norm_and_a_silu_are_ours_only_before_our_unquantized_layers(device, linear, ours):
+    up, down, gains = (each.to(device).bfloat16() for each in (torch.randn(2 * K, K) / 16, torch.eye(K), torch.rand(K)))
+
+    def block(x):
+        normed, total = add_norm(x, x.flip(0), gains, 0.5)
+        return linear(silu_and_mul(linear(normed, up, None)), down, None), total
+
+    fusion.prepare()
+    torch._dynamo.reset()
+    options = {"post_grad_custom_post_pass": lambda graph: fusion.replace_unquantized(graph, NORMS)}
+    compiled, x = (
+        torch.compile(block, fullgraph=True, options=options | {"fx_graph_cache": False}),
+        tokens(5).to(device),
+    )
+    with kernels.record() as recording:
+        result, total = compiled(x)
+    assert {each["op"] for each in recording.problems} == ours
+    assert error(result.cpu(), block(x)[0].float().cpu()) < checkpoints.TOLERANCE and torch.equal(total, block(x)[1])
 
 
 @pytest.fixture

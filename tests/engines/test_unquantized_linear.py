@@ -7,7 +7,7 @@ import torch
 from engine_layers.checkpoints import TOLERANCE, K, N, error, kernels_run, tokens, unquantized
 
 from tilefit.engines import direct_calls
-from tilefit.engines.unquantized_linear import MOST_TOKENS, few_tokens_linear, linear, takes
+from tilefit.engines.unquantized_linear import few_tokens_linear, linear, most_tokens, takes
 
 pytestmark = pytest.mark.kernel
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.kernel
 def test_generated_code_chooses_at_each_call(device):
     checkpoint, bias = unquantized(), torch.randn(N).bfloat16()
     operands = checkpoint.tensors["weight"].to(device), bias.to(device)
-    inputs = [tokens(rows).to(device) for rows in (MOST_TOKENS + 1, MOST_TOKENS, 3)]
+    inputs = [tokens(rows).to(device) for rows in (most_tokens(N) + 1, most_tokens(N), 3)]
     torch.compiler.reset()
     torch._dynamo.mark_dynamic(inputs[0], 0)
     compiled = torch.compile(lambda x: linear(x, *operands), fullgraph=True, options={"fx_graph_cache": False})

@@ -154,8 +154,10 @@ def test_a_step_follows_one_path(shipped, engine):
 
     decode, prefill = layers(256), layers(512)
     assert prefill - decode == {"kv_b_proj"}
-    assert decode - prefill == (set() if engine else {"kv_b_absorbed"})
-    assert (layers(256, phase="prefill"), layers(512, phase="decode")) == (prefill, decode)
+    assert decode - prefill == {None: {"kv_b_absorbed"}, "vllm": {"router"}, "sglang": set()}[engine]
+    swapped = layers(256, phase="prefill"), layers(512, phase="decode")
+    by_size = {"router"} if engine == "vllm" else set()  # Its limit is on the tokens, in either phase.
+    assert swapped == (prefill | by_size, decode - by_size)
 
 
 def test_the_mlp_sees_the_tokens_of_all_attention_groups(shipped):
@@ -165,7 +167,8 @@ def test_the_mlp_sees_the_tokens_of_all_attention_groups(shipped):
     assert {rows[layer] for layer in ("gate_up_proj", "router", "experts", "shared_down_proj")} == {64}
 
 
-def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped):
+def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped, monkeypatch):
+    monkeypatch.setenv("TILEFIT_ENABLE", "packed,heads")
     (step,) = shipped.estimate("qwen3-30b-a3b", "h100", quant="awq", engine="vllm", batch_sizes=[1])
     assert [part["op"] for part in step["parts"]] == ["awq_gemm", "qk_norm_rope", "concat_and_cache_kv", "awq_gemm"]
     experts = "4-bit MoE layers (TILEFIT_ENABLE lacks packed_experts)"
@@ -175,11 +178,11 @@ def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped):
 
 
 def test_unquantized_layers_count_only_at_few_tokens(shipped, monkeypatch):
-    monkeypatch.setenv("TILEFIT_ENABLE", "1,linear")
-    few, many = shipped.estimate("llama-3.1-8b", "h100", engine="vllm", batch_sizes=[256, 257])
+    monkeypatch.setenv("TILEFIT_ENABLE", "heads,linear")
+    few, many = shipped.estimate("llama-3.1-8b", "h100", engine="vllm", batch_sizes=[64, 65])
     assert [part["op"] for part in few["parts"]] == ["linear", "concat_and_cache_kv", "linear", "linear", "linear"]
     assert [part["op"] for part in many["parts"]] == ["concat_and_cache_kv"]
-    assert "unquantized linear layers above 256 tokens" in many["left_out"]
+    assert "unquantized linear layers above 64 tokens" in many["left_out"]
 
 
 @pytest.mark.parametrize("device", ["h100", "h200"])

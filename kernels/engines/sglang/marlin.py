@@ -18,7 +18,7 @@ from tilefit.kernels.grouped.layer_4bit import Weights
 from .. import layers
 from ..packed_experts import Packing, repacked, takes_experts, weight_arguments
 from .eight_bit import expert_ranks
-from .support import runs_on
+from .support import is_fast_on, runs_on
 
 _MATRICES = "w13_", "w2_"
 
@@ -26,7 +26,8 @@ _MATRICES = "w13_", "w2_"
 def prepare_linear(layer: Any) -> Any:
     weight, scales = layer.weight, layer.weight_scale
     is_nvfp4 = scales.dtype == FP8 and 2 * weight.shape[1] == fp4.GROUP["nvfp4"] * scales.shape[1]
-    if not (is_nvfp4 and _takes_fp4(weight.device, getattr(layer, "params_dtype", None))):
+    takes = is_nvfp4 and _takes_fp4(weight.device, getattr(layer, "params_dtype", None))
+    if not (takes and is_fast_on(weight.device, layers.FP4_KERNEL)):
         return NotImplemented
     _store(layer, layers.prepared_nvfp4(layer))
     layer.workspace = None
@@ -93,12 +94,17 @@ def prepare_nvfp4_experts(layer: Any, group_size: int | None) -> Any:
     for prefix in _MATRICES:
         name, codes = f"{prefix}weight_scale_2", getattr(layer, f"{prefix}weight")
         _store(layer, {name: layers.for_each_channel(getattr(layer, name).data, codes)})
-    return None
+    return _turn_scales(layer)
 
 
 def prepare_mxfp4_experts(layer: Any) -> Any:
-    """We read them as they are. DeepSeek-V4's are in int8 and stay, since its method counts on Marlin's shapes."""
-    return None if _takes_fp4_experts(layer, "mxfp4") else NotImplemented
+    """DeepSeek-V4's are in int8 and stay, since its method counts on Marlin's shapes."""
+    return _turn_scales(layer) if _takes_fp4_experts(layer, "mxfp4") else NotImplemented
+
+
+def _turn_scales(layer: Any) -> None:
+    for name in (f"{prefix}weight_scale" for prefix in _MATRICES):
+        _store(layer, {name: layers.channels_adjacent(getattr(layer, name).data)})
 
 
 def _takes_fp4_experts(layer: Any, quant: str) -> bool:
@@ -128,6 +134,7 @@ def _takes_layer(layer: Any, device: torch.device) -> bool:
         and not (lora.enable_lora or lora.lora_paths or runtime_context.get_exec().moe.enable_paged_experts)
         and config.params_dtype in HALF
         and runs_on(device, config.params_dtype)
+        and is_fast_on(device, layers.PACKED_EXPERTS_KERNEL)
     )
 
 

@@ -51,7 +51,7 @@ class TilefitMxfp4Kernel(MxFp4LinearKernel):
         return weight_key == kMxfp4Static
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """We read the checkpoint's layout."""
+        replace_parameter(layer, "weight_scale", layers.channels_adjacent(layer.weight_scale.data))
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return layers.linear_fp4(x, layer.weight, layer.weight_scale, None, bias)

@@ -30,7 +30,7 @@ from tilefit.kernels.core.dtypes import HALF
 from tilefit.kernels.grouped.gating import ACTIVATIONS
 from tilefit.kernels.grouped.layer_4bit import Weights
 
-from ..layers import FP4_STEP, round_up_to_fp4_step
+from ..layers import FP4_STEP, PACKED_EXPERTS_KERNEL, round_up_to_fp4_step
 from ..packed_experts import Packing, repacked, takes_experts, weight_arguments
 from ..signatures import around, check_overrides
 from .experts import TilefitExperts
@@ -105,8 +105,8 @@ class TilefitPackedExperts(TilefitExperts):
         cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
     ) -> Verdict:
         width = moe_config.intermediate_size_per_partition
-        if weight_key.quant != "int4" and not supports_fp4()[0]:
-            return supports_fp4()
+        if weight_key.quant != "int4" and not (verdict := supports_fp4(kernel=PACKED_EXPERTS_KERNEL))[0]:
+            return verdict
         if not takes_experts(
             weight_key.group, round_up_to_fp4_step(width) if weight_key.padded else width, moe_config.hidden_dim
         ):
@@ -122,7 +122,7 @@ class TilefitPackedExperts(TilefitExperts):
 
     @staticmethod
     def _supports_current_device() -> bool:
-        return supports(torch.float16)[0]
+        return supports(torch.float16, kernel=PACKED_EXPERTS_KERNEL)[0]
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:

@@ -13,12 +13,12 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
 from vllm.platforms import current_platform
 
-from .. import fusion, layers, rope_fusion, silu_fusion
+from .. import fusion, layers, rope_fusion
 from ..direct_calls import call_directly
 from ..norm_fusion import NormOps
 from ..signatures import check_overrides
 from . import linear_kernels
-from .support import takes_heads
+from .support import runs_here, takes_heads
 
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"
@@ -40,6 +40,7 @@ _LINEAR_KERNELS: dict[str, dict[str, type]] = {
 _MODULES = {
     "grouped": "experts",
     "heads": "kv_cache",
+    "routing": "routing",
     "fp4": "fp4",
     "packed_experts": "packed_experts",
     "tensor_experts": "tensor_experts",
@@ -49,15 +50,18 @@ _MODULES = {
 
 class FusionPass(InductorPass):
     def __init__(self, config: Any, families: Collection[str]) -> None:
-        silu_fusion.patterns()  # They cannot be traced once a compilation is under way.
+        fusion.prepare()
         # Among ranks, vLLM fuses the norms into its all-reduce at some batch sizes.
         self._norms = _norm_ops() if config.parallel_config.tensor_parallel_size == 1 else None
         self._quantizes = "quantization" in families
+        self._replaces = "norms" in families and runs_here()
         self._rotates = "heads" in families and takes_heads(config)
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         if self._quantizes:
             fusion.fuse(graph, self._norms)
+        if self._replaces:
+            fusion.replace_unquantized(graph, self._norms)
         if self._rotates:
             rope_fusion.fuse_rope(graph, *_rope_ops())
 
@@ -78,7 +82,7 @@ def check(family: str) -> None:
     for name, kernel in _LINEAR_KERNELS.get(family, {}).items():
         getattr(linear, name)
         check_overrides(kernel)
-    if family == "quantization":
+    if family in ("quantization", "norms"):
         _norm_ops()
     if family == "heads":
         _rope_ops()
@@ -107,8 +111,8 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
     call_directly("blockwise_linear", "per_token_linear", "normed_blockwise_linear", "normed_per_token_linear")
-    call_directly("awq_gemm", "qk_norm_rope")
-    if "quantization" in routed or "heads" in routed:
+    call_directly("awq_gemm", "qk_norm_rope", "add_rms_norm", "silu_and_mul")
+    if {"quantization", "norms", "heads"} & {*routed}:
         PostGradPassManager.configure = configure_with_ours
     for family in routed:
         if family in _MODULES:

@@ -32,16 +32,20 @@ def supports(dtype: torch.dtype, arch: int | None = None, kernel: str = "") -> V
     return verdict(arch >= least or INTERPRETING, f"needs an NVIDIA GPU of sm_{least} or later")
 
 
-def supports_fp4(arch: int | None = None) -> Verdict:
+def supports_fp4(arch: int | None = None, kernel: str = layers.FP4_KERNEL) -> Verdict:
     if _cuda_arch(arch) >= layers.FP4_ARCH:
         return False, "would not use this GPU's FP4 tensor cores"
-    return supports(torch.float16, arch)
+    return supports(torch.float16, arch, kernel)
+
+
+def runs_here() -> bool:
+    """Whether our kernels that read no quantized weights do."""
+    return _cuda_arch() >= layers.least_arch(torch.float16) or INTERPRETING
 
 
 def takes_heads(config: Any = None) -> bool:
     """Gemma 4's layers differ in their heads, and its attention backend depends on what is installed."""
-    arch = _cuda_arch()
-    return (arch >= layers.least_arch(torch.float16) or INTERPRETING) and not model_type(config).startswith("gemma4")
+    return runs_here() and not model_type(config).startswith("gemma4")
 
 
 def _cuda_arch(given: int | None = None) -> int:

@@ -28,6 +28,9 @@ def patches():
     return sorted(target for target, plugin in owners if plugin == "tilefit")
 
 
+LOST_WITH_A_HOOK = ("grouped",)
+
+
 def move_a_hook():
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 

@@ -38,6 +38,9 @@ def patches():
     return sorted(name for name in names if "tilefit" in name.lower())
 
 
+LOST_WITH_A_HOOK = "grouped", "packed_experts"
+
+
 def move_a_hook():
     from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
 
@@ -108,15 +111,24 @@ def linear(checkpoint, bias=None):
 @contextlib.contextmanager
 def _experts_as_on_a_gpu():
     """There they may be ungated, are one operator that the compiler does not look into, and have Marlin for 4 bits."""
-    from vllm.model_executor.layers.fused_moe import config
+    from vllm.model_executor.layers.fused_moe import config, layer
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
     from vllm.model_executor.layers.fused_moe.oracle import int_wna16, mxfp4
+    from vllm.model_executor.layers.fused_moe.router import router_factory
     from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
     platform = mock.Mock(wraps=config.current_platform, is_cuda_alike=lambda: True, is_cpu=lambda: False)
+
+    def router(**options):
+        """A GPU's, if the plugin takes that. vLLM's own have no kernel here."""
+        with mock.patch.object(router_factory, "current_platform", platform):
+            chosen = router_factory.create_fused_moe_router(**options)
+        return chosen if "_compute_routing" in vars(chosen) else router_factory.create_fused_moe_router(**options)
+
     with (
         mock.patch.object(config, "current_platform", platform),
         mock.patch.object(moe_runner, "current_platform", platform),
+        mock.patch.object(layer, "create_fused_moe_router", router),
         mock.patch.object(MarlinExperts, "_supports_current_device", lambda: True),
         mock.patch.object(int_wna16, "_get_priority_backends", lambda: [int_wna16.WNA16MoEBackend.MARLIN]),
         mock.patch.object(mxfp4, "_get_priority_backends", lambda: [mxfp4.Mxfp4MoeBackend.MARLIN]),

@@ -115,7 +115,6 @@ def test_a_ranks_share_of_fp4_experts_is_padded(listed):
     [
         (compressed(W4A8=["Linear"]), None, "config_groups.W4A8 is not one of the presets"),
         (compressed(MXFP8=["Linear"]), None, "quantization_config gives only MXFP8"),
-        (compressed(NVFP4=["Linear"]), "sglang", "launches nothing, .*: MXFP4 and NVFP4 linear layers .*lacks fp4"),
         (FP8 | {"store_dtype": "mxfp4"}, None, "store_dtype is 'mxfp4'"),
         (GPTQ | {"is_marlin_format": True}, None, "is_marlin_format is True"),
         (GPTQ | {"format": "marlin"}, None, "format is 'marlin'"),
@@ -134,6 +133,12 @@ def test_a_ranks_share_of_fp4_experts_is_padded(listed):
 def test_refusals(listed, quantization, engine, message):
     with pytest.raises(ValueError, match=message):
         listed(SPARSE, quantization, engine=engine)
+
+
+def test_a_model_with_no_layer_in_the_enabled_families_is_refused(listed, monkeypatch):
+    monkeypatch.setenv("TILEFIT_ENABLE", "products")
+    with pytest.raises(ValueError, match=r"launches nothing, .*: MXFP4 and NVFP4 linear layers .*lacks fp4"):
+        listed(SPARSE, compressed(NVFP4=["Linear"]), engine="sglang")
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_a_warm_up_for_many_tokens_reaches_the_layers_that_are_ours_at_few(monke
     qkv = [job for job in jobs if job.problem.bias]
     assert [(job.op, job.problem[:3], job.count) for job in qkv] == [
         ("linear", (4, 4608, 3584), 28),
-        ("linear", (256, 4608, 3584), 0),
+        ("linear", (64, 4608, 3584), 0),
     ]
 
 

@@ -14,7 +14,7 @@ from .in_vllm import Sample, VllmWorker
 
 _ROUNDS = 5
 _START_SECONDS = 1800
-_BEFORE_ATTENTION = {"qk_norm_rope", "concat_and_cache_kv"}  # These are ours in any format.
+_IN_ANY_FORMAT = {"qk_norm_rope", "concat_and_cache_kv", "add_rms_norm", "topk_softmax"}
 _WHY = "`tilefit shapes --engine vllm` says whether TILEFIT_ENABLE lacks a family"
 
 
@@ -73,7 +73,7 @@ class Measurement(NamedTuple):
                     self.note(f"warning: {warning}")
                 if not started[PLUGIN].operators:
                     raise RuntimeError(f"the plugin left every layer to vLLM; {_WHY}. Its log is {engines.log(PLUGIN)}")
-                if started[PLUGIN].operators <= _BEFORE_ATTENTION:
+                if started[PLUGIN].operators <= _IN_ANY_FORMAT:
                     self.note(f"warning: the plugin left every product to vLLM; {_WHY}.")
             readings = {
                 (batch, arm): Readings(logprobs)

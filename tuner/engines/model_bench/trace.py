@@ -9,10 +9,10 @@ _IDLE_US = 10  # After a longer gap the GPU was waiting for the host, and not fo
 
 # The first match counts. Inductor names its kernels after their neighbours, and FlashAttention is built on CUTLASS.
 _PARTS = {
-    "norms, activations": r"^triton_(poi|red|per)|rms_?norm|rotary|^_norm_rope|^void vllm::act_and_mul|elementwise",
+    "norms, activations": r"^triton_(poi|red|per)|rms_?norm|rotary|^_norm_rope|(^_silu|::act)_and_mul|elementwise",
     "attention": r"flash|attn|attention|fmha|_mla|reshape_and_cache|^_cache_heads",
-    "routing": r"^(route|place|combine)_kernel|topk|moe_align|moe_sum|sort_expert",
-    "products": r"gemm|gemv|nvjet|cutlass|splitk|machete|marlin|humming|fused_moe|^tilefit_|^hidden_kernel",
+    "routing": r"^(route|place|spread|combine)_kernel|topk|moe_align|moe_sum|sort_expert",
+    "products": r"gemm|gemv|nvjet|cutlass|splitk|machete|marlin|humming|fused_moe|^tilefit_|^(hidden|gating|reorder)_",
     "quantization": r"quant",
 }
 

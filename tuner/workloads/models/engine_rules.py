@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from tilefit.engines.layers import FP4_STEP
 from tilefit.kernels.formats.fp8 import BLOCK
+from tilefit.kernels.grouped import topk
 from tilefit.kernels.products.unscaled import FUSED_A_SHAPE
 
 from ...parsing.values import shown
@@ -80,6 +81,14 @@ class Rules(ABC):
         """Our launches between the QKV product and attention."""
         return iter(())
 
+    def before_unquantized(self, part: Linear | Router) -> Step | None:
+        """Our launch that gives the input of a layer which takes it unquantized."""
+        return None
+
+    def chooses_experts(self, part: Router) -> bool:
+        """Whether the choice by its logits is ours."""
+        return False
+
     def inside_own_experts(self, part: Experts, weights: Format) -> Iterator[Step]:
         """Our launches within a MoE layer that stays with the engine."""
         return iter(())
@@ -110,6 +119,10 @@ class Vllm(Rules):
     _NORM_HEADS = "qwen3", "qwen3_moe", "exaone4"  # Each head has a plain RMSNorm, and then a plain rotation.
     _CHUNK_GATE = "glm", "phi3"  # Our pass knows only a gate that is sliced off.
     _ROUTE_IN_HALF = "deepseek_v2", "deepseek_v3", "kimi_k2"  # Though their reference code does so in fp32.
+    _ROUTE_BY_SOFTMAX = (
+        *("mixtral", "olmoe", "gpt_oss"),
+        *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5_moe"),
+    )
     _NOT_COMPILED = "deepseek_v32", "glm_moe_dsa", "qwen3_5", "qwen3_5_moe"
 
     def split(self) -> Split:
@@ -136,6 +149,18 @@ class Vllm(Rules):
         if part.role in ("down", "shared_down") and self.model_type in self._FUSE_ACTIVATION:
             return None
         return self._groups(part.k, scales="column", fused=fused)  # Whatever the checkpoint's `scale_fmt`.
+
+    def before_unquantized(self, part: Linear | Router) -> Step | None:
+        dtype = self.quantization.dtype
+        if isinstance(part, Router):
+            is_read = self._compiles_norm and self.model_type != "gemma4"
+            return step("add_rms_norm", k=part.hidden, dtype=dtype) if is_read else None
+        if part.after_norm and self._compiles_norm:
+            return step("add_rms_norm", k=part.k, dtype=dtype)
+        return step("silu_and_mul", k=part.k, dtype=dtype) if part.role == "down" and self._compiles_silu else None
+
+    def chooses_experts(self, part: Router) -> bool:
+        return self.model_type in self._ROUTE_BY_SOFTMAX and topk.takes(part.experts, part.topk)
 
     def before_attention(self, heads: Heads) -> Iterator[Step]:
         if self.model_type == "gemma4":

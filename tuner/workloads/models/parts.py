@@ -98,6 +98,7 @@ def unfused(module: str, n: int, k: int, **traits: Any) -> Linear:
 
 class Router(NamedTuple):
     experts: int
+    topk: int
     hidden: int
     fp32: bool
     bias: bool

@@ -4,7 +4,7 @@ from collections import Counter
 
 from tilefit.engines import FAMILIES
 from tilefit.engines.layers import takes_4bit
-from tilefit.engines.unquantized_linear import MOST_TOKENS, takes_width
+from tilefit.engines.unquantized_linear import most_tokens, takes_width
 from tilefit.kernels.core.dtypes import DTYPES
 
 from .engine_rules import Rules
@@ -18,6 +18,7 @@ from .source import ModelConfig
 from .steps import Lowered, Step, lower, step
 
 NEVER_OURS = "attention kernels", "the output layer"
+_UNQUANTIZED_INPUTS = "awq_gemm", "fp4_w4a16_gemm", "linear"
 
 
 def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
@@ -49,21 +50,38 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
             if others:
                 modules = ", ".join(module for module, _ in part.outputs)
                 raise ValueError(f"layer {layer} has {modules} in different formats, but {rules.name} fuses them")
-            yield from _linear(part, rules.width(n, weights), weights, rules)
+            launches = list(_linear(part, rules.width(n, weights), weights, rules))
+            if any(isinstance(each, Step) and each.op in _UNQUANTIZED_INPUTS for each in launches):
+                yield from _in_family("norms", rules.before_unquantized(part), rules)
+            yield from launches
             if part.heads and (steps := list(rules.before_attention(part.heads))):
                 yield from steps if "heads" in rules.families else [_not_enabled("heads")]
         case Experts():
             yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
-        case Router() if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
-            yield from _lowered(Linear(part.name, (("mlp.gate", part.experts),), part.hidden), layer, rules)
-        case Router() if rules.offers_router(part):
-            yield from _unquantized("routers", part.experts, part.hidden, part.bias, rules)
         case Router():
-            yield "routers"
+            yield from _router(part, layer, rules)
         case LatentCache() | Absorption():
             yield "latent attention's cache and weight absorption"
         case Unlisted():
             yield part.name
+
+
+def _in_family(family: str, launch: Step | None, rules: Rules) -> Lowered:
+    if launch:
+        yield launch if family in rules.families else _not_enabled(family)
+
+
+def _router(part: Router, layer: int, rules: Rules) -> Lowered:
+    yield from _in_family("norms", rules.before_unquantized(part), rules)
+    if rules.quantizes_routers and rules.quantization.of(layer, "mlp.gate") != NONE:
+        yield from _lowered(Linear(part.name, (("mlp.gate", part.experts),), part.hidden), layer, rules)
+    elif rules.offers_router(part):
+        yield from _unquantized("routers", part.experts, part.hidden, part.bias, rules)
+    else:
+        yield "routers"
+    if rules.chooses_experts(part):
+        choice = step("topk_softmax", experts=part.experts, topk=part.topk, dtype=rules.quantization.dtype)
+        yield from _in_family("routing", choice, rules)
 
 
 def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
@@ -92,8 +110,8 @@ def _unquantized(name: str, n: int, k: int, bias: bool, rules: Rules) -> Lowered
     elif "linear" not in rules.families:
         yield _not_enabled("linear", name)
     else:
-        yield step("linear", n=n, k=k, out=rules.quantization.dtype, bias=bias)._replace(most_tokens=MOST_TOKENS)
-        yield f"{name} above {MOST_TOKENS} tokens"
+        yield step("linear", n=n, k=k, out=rules.quantization.dtype, bias=bias)._replace(most_tokens=most_tokens(n))
+        yield f"{name} above {most_tokens(n)} tokens"
 
 
 def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:

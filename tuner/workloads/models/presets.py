@@ -48,10 +48,30 @@ def _deepseek(heads: int, experts: int, dense_layers: int) -> dict[str, Any]:
     }
 
 
+def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
+    unquantized = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return _decoder("gpt_oss", layers, hidden=2880, mlp=2880, heads=64, kv_heads=8) | {
+        "head_dim": 64,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": unquantized},
+    }
+
+
+def _int4_experts() -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+    ignored = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+    scheme = {"format": "pack-quantized", "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+    return {"quantization_config": {"quant_method": "compressed-tensors", **scheme, "ignore": ignored}}
+
+
 PRESETS: dict[str, dict[str, Any]] = {
     "deepseek-v3": _deepseek(heads=128, experts=256, dense_layers=3) | blockwise_fp8(61),
     "deepseek-r1": _deepseek(heads=128, experts=256, dense_layers=3) | blockwise_fp8(61),
     "kimi-k2": _deepseek(heads=64, experts=384, dense_layers=1) | blockwise_fp8(61),
+    "kimi-k2.5": _deepseek(heads=64, experts=384, dense_layers=1) | _int4_experts() | {"dtype": "bfloat16"},
+    "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
+    "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
     "llama-3.1-8b": _decoder("llama", layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8),
     "llama-3.3-70b": _decoder("llama", layers=80, hidden=8192, mlp=28672, heads=64, kv_heads=8),
     "mixtral-8x7b": _mixtral(layers=32, hidden=4096, mlp=14336, heads=32),

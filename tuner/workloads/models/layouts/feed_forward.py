@@ -50,7 +50,7 @@ def mixture(text: Section, family: Family, split: Split) -> Iterator[Part]:
     hidden, total, topk = text.size("hidden_size"), text.size(count_key), text.size(topk_key)
     if topk > total:
         raise text.unsupported(topk_key, f"at most {count_key} ({total})")
-    yield Router(total, hidden, family.fp32_router, family.expert_bias)
+    yield Router(total, topk, hidden, family.fp32_router, family.expert_bias)
     routed = Experts(
         module=_within(family, f"experts.0.{family.expert_matrix}"),
         local=split.experts.of(text, count_key),
