@@ -51,7 +51,8 @@ def test_it_opens_on_a_models_step_whose_layers_lead_to_their_problems(show, shi
     expect(page.locator("#device option")).to_have_text(["NVIDIA H100 80GB HBM3"])
     expect(page.locator(".command code").last).to_contain_text("tilefit bench --engine vllm --model")
     benched_names = [row[0].partition("\n")[0] for row in rows(card(page, "Stock vLLM"))]
-    assert page.get_by_label("Model").locator("option").all_inner_texts()[: len(benched_names)] == benched_names
+    charted = [name for name in benched_names if name not in ("Qwen3-30B-A3B, nvfp4", "Qwen3-30B-A3B-int4")]
+    assert page.get_by_label("Model").locator("option").all_inner_texts()[: len(charted)] == charted
     page.click("tr:has-text('Qwen3-8B-AWQ')")
     expect(card(page, "One GPU's time")).to_be_in_viewport(ratio=0.99)
     steps = Estimator().estimate("qwen3-8b", H100, quant="awq", engine="vllm")

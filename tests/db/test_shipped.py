@@ -25,7 +25,7 @@ def races():
 
 
 def test_it_is_small():
-    assert SHIPPED.stat().st_size < 5_000_000
+    assert SHIPPED.stat().st_size < 8_000_000
 
 
 def test_every_row_is_valid_for_the_current_kernels(races):

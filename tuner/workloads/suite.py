@@ -11,13 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.registry import find
+from tilefit.kernels.grouped.experts_4bit import FUSED_EXPERTS_4BIT
 
 from ..results import Benched
 from . import Job, select
 
 RECORDED_ON = "h100-80gb-hbm3"
 
-# The plugins launch these operators' kernels. No engine calls the others, so they are in no overall mean.
+# An overall mean is over these: the plugins launch their kernels, and the suite has a peer of vLLM's for each.
 CALLED_BY_ENGINES = frozenset(
     {
         *("fp8_blockwise_scaled_mm", "fp8_scaled_mm", "int8_scaled_mm", "cutlass_scaled_mm", "gptq_gemm", "awq_gemm"),
@@ -100,6 +101,8 @@ def _packed() -> Iterator[Entry]:
     for (m, n, k), (peer, us) in _FOUR_BIT.items():
         yield _entry("GPTQ", "gptq_gemm", peer, us, m=m, n=n, k=k)
         yield _entry("AWQ", "awq_gemm", peer, us, borrowed=True, m=m, n=n, k=k)
+    for m in (1, 16, 128, 4096):
+        yield _entry("FP4", "fp4_w4a16_gemm", m=m, n=4096, k=14336)
     for m, times in _QSERVE.items():
         for op, us in zip(("qserve_w4a8_per_chn_gemm", "qserve_w4a8_per_group_gemm"), times, strict=True):
             yield _entry("QServe", op, "sgl-kernel", us, m=m, n=4096, k=14336)
@@ -127,6 +130,8 @@ def _experts() -> Iterator[Entry]:
     for n, k, experts in ((256, 7168, 256), (768, 2048, 128)):  # DeepSeek-V3 at TP 8, and Qwen3-30B-A3B
         for m in (16, 64, 256, 2048, 8192):
             yield _entry("MoE layer", "fused_experts", m=m, n=n, k=k, experts=experts, topk=8)
+    for problem in FUSED_EXPERTS_4BIT.usual:
+        yield _entry("4-bit MoE layer", "fused_experts_4bit", **problem._asdict())
 
 
 def entries() -> list[Entry]:
