@@ -81,9 +81,9 @@ class Rules(ABC):
         """Our launches between the QKV product and attention."""
         return iter(())
 
-    def before_unquantized(self, part: Linear | Router) -> Step | None:
-        """Our launch that gives the input of a layer which takes it unquantized."""
-        return None
+    def before_unquantized(self, part: Linear | Router) -> Iterator[Step]:
+        """Our launch, if any, that gives the input of a layer which takes it unquantized."""
+        return iter(())
 
     def chooses_experts(self, part: Router) -> bool:
         """Whether the choice by its logits is ours."""
@@ -150,14 +150,15 @@ class Vllm(Rules):
             return None
         return self._groups(part.k, scales="column", fused=fused)  # Whatever the checkpoint's `scale_fmt`.
 
-    def before_unquantized(self, part: Linear | Router) -> Step | None:
+    def before_unquantized(self, part: Linear | Router) -> Iterator[Step]:
         dtype = self.quantization.dtype
         if isinstance(part, Router):
-            is_read = self._compiles_norm and self.model_type != "gemma4"
-            return step("add_rms_norm", k=part.hidden, dtype=dtype) if is_read else None
-        if part.after_norm and self._compiles_norm:
-            return step("add_rms_norm", k=part.k, dtype=dtype)
-        return step("silu_and_mul", k=part.k, dtype=dtype) if part.role == "down" and self._compiles_silu else None
+            if self._compiles_norm and self.model_type != "gemma4":
+                yield step("add_rms_norm", k=part.hidden, dtype=dtype)
+        elif part.after_norm and self._compiles_norm:
+            yield step("add_rms_norm", k=part.k, dtype=dtype)
+        elif part.role == "down" and self._compiles_silu:
+            yield step("silu_and_mul", k=part.k, dtype=dtype)
 
     def chooses_experts(self, part: Router) -> bool:
         return self.model_type in self._ROUTE_BY_SOFTMAX and topk.takes(part.experts, part.topk)

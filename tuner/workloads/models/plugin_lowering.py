@@ -1,6 +1,7 @@
 """The operators that our plugin launches for each part of a layer, and the parts that it leaves to the engine."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from tilefit.engines import FAMILIES
 from tilefit.engines.layers import takes_4bit
@@ -54,8 +55,8 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
             if any(isinstance(each, Step) and each.op in _UNQUANTIZED_INPUTS for each in launches):
                 yield from _in_family("norms", rules.before_unquantized(part), rules)
             yield from launches
-            if part.heads and (steps := list(rules.before_attention(part.heads))):
-                yield from steps if "heads" in rules.families else [_not_enabled("heads")]
+            if part.heads:
+                yield from _in_family("heads", rules.before_attention(part.heads), rules)
         case Experts():
             yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
         case Router():
@@ -66,9 +67,9 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
             yield part.name
 
 
-def _in_family(family: str, launch: Step | None, rules: Rules) -> Lowered:
-    if launch:
-        yield launch if family in rules.families else _not_enabled(family)
+def _in_family(family: str, launches: Iterable[Step], rules: Rules) -> Lowered:
+    if steps := list(launches):
+        yield from steps if family in rules.families else [_not_enabled(family)]
 
 
 def _router(part: Router, layer: int, rules: Rules) -> Lowered:
@@ -81,7 +82,7 @@ def _router(part: Router, layer: int, rules: Rules) -> Lowered:
         yield "routers"
     if rules.chooses_experts(part):
         choice = step("topk_softmax", experts=part.experts, topk=part.topk, dtype=rules.quantization.dtype)
-        yield from _in_family("routing", choice, rules)
+        yield from _in_family("routing", [choice], rules)
 
 
 def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
