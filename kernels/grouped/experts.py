@@ -4,7 +4,8 @@ It sorts and quantizes, multiplies by the gate and up weights with SiLU, multipl
 fp8 intermediate is quantized by the first product if a tile holds a whole scale group, else by a launch of its own.
 That launch also adds the partial sums when a few tokens would leave SMs idle, and the first product splits K.
 
-The `gluon` variant runs both products in the ring, whose tiles follow each expert's real load.
+The `gluon` variant runs both products in the ring, whose tiles follow each expert's real load. For a token or
+two there is `rowwise.py`.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from ..formats.fp8 import BLOCK
 from . import layer, routing
 from .layer import Layer, Problem
 from .operands import Grouped, plan_rows
+from .rowwise_variants import ROWWISE
 from .tiling import KNOBS, Tiling, Work, guess, invariant
 from .variants import HOPPER, plan_ring
 
@@ -167,6 +169,7 @@ FUSED_EXPERTS = declare(
         check_problem=layer.check,
         min_arch=lambda problem: 80 if problem.quant == "none" else 89,
         variants=(
+            ROWWISE,
             replace(HOPPER, plan=_plan_ring).by_shape(lambda problem: _works(problem)[0]),
             Variant(
                 name="triton",

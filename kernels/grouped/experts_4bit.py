@@ -20,6 +20,7 @@ from .layer import result_dtype
 from .layer_4bit import CODINGS, Layer, Problem, Weights, first_product
 from .operands import Grouped, product_of
 from .ring_4bit import RING
+from .rowwise_variants import ROWWISE_4BIT
 from .schedule import Groups
 from .tiling import KNOBS, Tiling
 
@@ -156,6 +157,7 @@ FUSED_EXPERTS_4BIT = declare(
         },
         check_problem=layer_4bit.check,
         variants=(
+            ROWWISE_4BIT,
             RING,
             Variant(name="triton", knobs=_KNOBS, plan=_plan, heuristic=_heuristic, valid=_valid, shortlist=_shortlist),
         ),
@@ -169,6 +171,6 @@ FUSED_EXPERTS_4BIT = declare(
             Problem(4, 96, 32, 1, 2, "nvfp4", ep=2, activation="relu2_no_mul", dtype="fp16", mapped=True),
             Problem(3, 64, 192, 1, 1, "int4", group=64, zeros=True),
         ),
-        usual=tuple(model._replace(m=m) for model in _MODELS for m in (16, 2048)),
+        usual=tuple(model._replace(m=m) for model in _MODELS for m in (1, 16, 2048)),
     )
 )

@@ -10,14 +10,14 @@ from tilefit.db.records import Cost
 from ..core.draw import Draw
 from ..core.dtypes import DTYPES
 from ..formats import fp4, int4
-from ..gemm.weights.fp4 import MXFP4, NVFP4
+from ..gemm.weights.fp4 import CODINGS as FP4_CODINGS
 from ..gemm.weights.int4 import INT4
 from . import layer
 from .gating import DEFAULT_LIMITS, gated, rows_each
 from .inputs import touched_experts
 from .tiling import Work
 
-CODINGS = {"int4": INT4, "mxfp4": MXFP4, "nvfp4": NVFP4}
+CODINGS = {"int4": INT4, **FP4_CODINGS}
 QUANTS = (*CODINGS,)
 TOLERANCE = layer.TOLERANCES["none"]
 

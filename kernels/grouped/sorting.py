@@ -22,11 +22,24 @@ _CHUNK, _COMPARED = tl.constexpr(512), tl.constexpr(64)
 _COUNTS_PER_STEP = tl.constexpr(16384)
 
 
-class Sort(NamedTuple):
+class Choices(NamedTuple):
     ids: Varying
     """`[tokens, TOPK]`"""
     expert_map: Varying
     """`[mapped]`, or None."""
+    tokens: Varying
+    experts: Varying
+    mapped: Varying
+    TOPK: Constant
+
+    @classmethod
+    def of(cls, ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> "Choices":
+        mapped = 0 if expert_map is None else len(expert_map)
+        return cls(matrix(ids), matrix(expert_map), len(ids), experts, mapped, ids.shape[1])
+
+
+class Sort(NamedTuple):
+    choices: Choices
     ends: Any
     """Of each expert's rows."""
     sources: Any
@@ -36,10 +49,6 @@ class Sort(NamedTuple):
     counts: Any
     """`[chunks, PADDED]`, or None if one launch sorts."""
     programs: Varying
-    tokens: Varying
-    experts: Varying
-    mapped: Varying
-    TOPK: Constant
     PADDED: Constant
     STEP: Constant
     """How many pairs a program reads at once, if one launch sorts."""
@@ -51,34 +60,38 @@ class Sort(NamedTuple):
         if ids.numel() > _MOST_IN_ONE_LAUNCH:
             programs, width = triton.cdiv(ids.numel(), _CHUNK.value), padded(experts)
             counts = plan.empty((programs, width), torch.int32)
-        sizes = programs, len(ids), experts, 0 if expert_map is None else len(expert_map), ids.shape[1], width
         step = _SHORT_STEP if ids.numel() <= _SHORT_STEP else _LONG_STEP
-        return cls(matrix(ids), matrix(expert_map), ends, sources, places, counts, *sizes, step)
+        return cls(Choices.of(ids, expert_map, experts), ends, sources, places, counts, programs, width, step)
 
 
 @triton.jit
-def _local_experts(sort: Sort, pairs: tl.tensor) -> tl.tensor:
+def local_experts(choices: Choices, pairs: tl.tensor, PAST_L1: tl.constexpr = False) -> tl.tensor:
     """The expert of each pair, or `experts` if it has none here."""
-    ids = tl.load(at(sort.ids, 0, pairs // sort.TOPK, pairs % sort.TOPK), pairs < sort.tokens * sort.TOPK, other=-1)
-    if sort.expert_map is not None:
-        ids = tl.load(at(sort.expert_map, 0, 0, ids), (ids >= 0) & (ids < sort.mapped), other=-1)
-    return tl.where((ids >= 0) & (ids < sort.experts), ids, sort.experts).to(tl.int32)
+    CACHE: tl.constexpr = ".cg" if PAST_L1 else ""
+    pointers = at(choices.ids, 0, pairs // choices.TOPK, pairs % choices.TOPK)
+    ids = tl.load(pointers, pairs < choices.tokens * choices.TOPK, other=-1, cache_modifier=CACHE)
+    if choices.expert_map is not None:
+        is_known = (ids >= 0) & (ids < choices.mapped)
+        ids = tl.load(at(choices.expert_map, 0, 0, ids), is_known, other=-1, cache_modifier=CACHE)
+    return tl.where((ids >= 0) & (ids < choices.experts), ids, choices.experts).to(tl.int32)
 
 
 @triton.jit
 def _find_rows(sort: Sort, expert: tl.tensor) -> None:
     lanes = tl.arange(0, sort.STEP)
     earlier = tl.zeros_like(lanes)
-    for first in range(0, sort.tokens * sort.TOPK, sort.STEP):
-        earlier += (_local_experts(sort, first + lanes) < expert).to(tl.int32)
+    for first in range(0, sort.choices.tokens * sort.choices.TOPK, sort.STEP):
+        earlier += (local_experts(sort.choices, first + lanes) < expert).to(tl.int32)
     end = tl.sum(earlier, 0)
-    for first in range(0, sort.tokens * sort.TOPK, sort.STEP):
+    for first in range(0, sort.choices.tokens * sort.choices.TOPK, sort.STEP):
         pairs = first + lanes
-        ids = _local_experts(sort, pairs)
+        ids = local_experts(sort.choices, pairs)
         mine = ids == expert
         places = end + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(sort.sources + places, pairs // sort.TOPK, mine)
-        skipped = (ids == tl.where(expert == 0, sort.experts, -1)) & (pairs < sort.tokens * sort.TOPK)
+        tl.store(sort.sources + places, pairs // sort.choices.TOPK, mine)
+        skipped = (ids == tl.where(expert == 0, sort.choices.experts, -1)) & (
+            pairs < sort.choices.tokens * sort.choices.TOPK
+        )
         tl.store(sort.places + pairs, tl.where(mine, places, -1), mine | skipped)
         end += tl.sum(mine.to(tl.int32), 0)
     tl.store(sort.ends + expert, end)
@@ -90,11 +103,11 @@ def _rank_chunk(sort: Sort, chunk: tl.tensor) -> None:
     lanes, counts = tl.arange(0, _COMPARED), tl.zeros((sort.PADDED,), tl.int32)
     for first in range(0, _CHUNK, _COMPARED):
         pairs = chunk * _CHUNK + first + lanes
-        ids = _local_experts(sort, pairs)
+        ids = local_experts(sort.choices, pairs)
         ranks = tl.sum(((ids[:, None] == ids[None, :]) & (lanes[:, None] < lanes[None, :])).to(tl.int32), 0)
         bins = tl.minimum(ids, sort.PADDED - 1)
-        tl.store(sort.places + pairs, ranks + tl.gather(counts, bins, 0), ids < sort.experts)
-        counts += tl.histogram(bins, sort.PADDED, ids < sort.experts)
+        tl.store(sort.places + pairs, ranks + tl.gather(counts, bins, 0), ids < sort.choices.experts)
+        counts += tl.histogram(bins, sort.PADDED, ids < sort.choices.experts)
     tl.store(sort.counts + chunk * sort.PADDED + tl.arange(0, sort.PADDED), counts)
 
 
@@ -113,8 +126,8 @@ def place_kernel(sort: Sort, PDL: tl.constexpr) -> None:
     STEP: tl.constexpr = max(_COUNTS_PER_STEP // sort.PADDED, 1)
     chunk, experts = tl.program_id(0), tl.arange(0, sort.PADDED)
     pairs = chunk * _CHUNK + tl.arange(0, _CHUNK)
-    ids = _local_experts(sort, pairs)
-    ranks = tl.load(sort.places + pairs, ids < sort.experts)
+    ids = local_experts(sort.choices, pairs)
+    ranks = tl.load(sort.places + pairs, ids < sort.choices.experts)
     totals, later = tl.zeros_like(experts), tl.zeros_like(experts)
     for first in range(0, sort.programs, STEP):
         chunks = (first + tl.arange(0, STEP))[:, None]
@@ -123,10 +136,14 @@ def place_kernel(sort: Sort, PDL: tl.constexpr) -> None:
         later += tl.sum(tl.where(chunks >= chunk, counts, 0), 0)
     ends = tl.cumsum(totals, 0)
     places = tl.gather(ends - later, tl.minimum(ids, sort.PADDED - 1), 0) + ranks
-    tl.store(sort.sources + places, pairs // sort.TOPK, ids < sort.experts)
-    tl.store(sort.places + pairs, tl.where(ids < sort.experts, places, -1), pairs < sort.tokens * sort.TOPK)
+    tl.store(sort.sources + places, pairs // sort.choices.TOPK, ids < sort.choices.experts)
+    tl.store(
+        sort.places + pairs,
+        tl.where(ids < sort.choices.experts, places, -1),
+        pairs < sort.choices.tokens * sort.choices.TOPK,
+    )
     if chunk == 0:
-        tl.store(sort.ends + experts, ends, experts < sort.experts)
+        tl.store(sort.ends + experts, ends, experts < sort.choices.experts)
 
 
 def plan_end_of_sort(plan: Plan, sort: Sort) -> None:
