@@ -14,7 +14,7 @@ from .grouped.topk import topk_softmax
 from .grouped.torch_form import grouped_mm
 from .movement.kv_cache import concat_and_cache_kv
 from .movement.mla_cache import concat_and_cache_mla
-from .movement.rope import qk_norm_rope
+from .movement.rope import qk_norm_rope, rope_and_cache_kv
 from .movement.shuffle import shuffle_rows
 from .movement.silu import silu_and_mul
 from .packed import gated as _gated_4bit  # noqa: F401  Declares a kernel that only the plugins launch.
@@ -79,6 +79,7 @@ __all__ = [
     "record",
     "register",
     "reload",
+    "rope_and_cache_kv",
     "sgl_per_token_group_quant_8bit",
     "sgl_per_token_group_quant_fp8",
     "sgl_per_token_group_quant_int8",
