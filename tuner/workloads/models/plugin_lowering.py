@@ -56,7 +56,7 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
                 yield from _in_family("norms", rules.before_unquantized(part), rules)
             yield from launches
             if part.heads:
-                yield from _in_family("heads", rules.before_attention(part.heads), rules)
+                yield from _in_family("heads", rules.before_attention(part.heads, layer), rules)
         case Experts():
             yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
         case Router():
