@@ -29,15 +29,15 @@ def build(tmp_path, name):
         yield build
 
 
-def launches_of_a_right_step(model):
+def launches_of_a_right_step(model, seed=0):
     """Also checks the hidden states, and each cache: what was written, and that nothing else was."""
     launched = []
     observers.append(launched.extend)
     try:
-        results = model.step(TOKENS, SLOTS)
+        results = model.step(TOKENS, SLOTS, seed)
     finally:
         observers.remove(launched.extend)
-    wanted = model.step(TOKENS, SLOTS, compiled=False)
+    wanted = model.step(TOKENS, SLOTS, seed, compiled=False)
     assert len(results) == 1 + LAYERS
     for got, want in zip(results, wanted, strict=True):
         assert error(got, want.float()) < ROUNDED_AT_EVERY_STEP
@@ -59,8 +59,9 @@ def test_one_launch_reads_the_product_in_place_and_adds_no_piece(build):
     assert sum(not piece.is_splitting_graph for piece in backend.piecewise_graphs) == LAYERS + 1
     assert len(backend.compiler_manager.loaded_artifacts) == 3  # The first, the last, and all between.
 
+    model.step(TOKENS, SLOTS)  # The next one is a replay, on other tokens.
     with mock.patch.object(kernels, FUSED, wraps=kernels.rope_and_cache_kv) as fused:
-        assert launches_of_a_right_step(model) == [FUSED] * LAYERS
+        assert launches_of_a_right_step(model, seed=1) == [FUSED] * LAYERS
     for query, key, value, *_ in (call.args for call in fused.call_args_list):
         assert len({each.untyped_storage().data_ptr() for each in (query, key, value)}) == 1
     assert len({call.args[6].data_ptr() for call in fused.call_args_list}) == 1  # No layer makes a table of its own.

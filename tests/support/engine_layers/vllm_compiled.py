@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from vllm import ir
+from vllm.compilation import backends
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -24,6 +25,23 @@ def _attend(query, key, value):
     return F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True).transpose(0, 1)
 
 
+class _LikeCudaGraph:
+    """A replay reads and writes the addresses that the piece had when it first ran at that size."""
+
+    def __init__(self, runnable, *configs):
+        self.runnable, self.captured = runnable, {}
+
+    def __call__(self, *args):
+        sizes = tuple(each for each in args if isinstance(each, int))
+        inputs, results = [each for each in args if isinstance(each, torch.Tensor)], self.runnable(*args)
+        first_inputs, outputs = self.captured.setdefault(sizes, (inputs, results))
+        assert [each.data_ptr() for each in inputs] == [each.data_ptr() for each in first_inputs]
+        for output, result in zip(outputs, results, strict=True):
+            if isinstance(output, torch.Tensor):
+                output.copy_(result)
+        return outputs
+
+
 def _config(folder, options):
     model = in_vllm._engine_config(folder).model_config
     model.enforce_eager = False
@@ -37,6 +55,7 @@ def _config(folder, options):
 class Model:
     def __init__(self, folder, options):
         self.config = _config(folder, options)
+        self.inputs = [torch.zeros(64, dtype=torch.int64) for _ in range(2)]
         with (
             set_current_vllm_config(self.config),
             set_default_torch_dtype(self.config.model_config.dtype),
@@ -53,10 +72,11 @@ class Model:
                     method.process_weights_after_loading(module)
         (self.compiled,) = (each for each in self.module.modules() if "compiled" in vars(each))
 
-    def step(self, tokens, slots, compiled=True):
+    def step(self, tokens, slots, seed=0, compiled=True):
         """The hidden states, and then each layer's cache. Without `slots` it is a profiling run, which has none."""
         caches = {} if slots is None else in_vllm.give_caches(self.config, PAGES)
-        ids, positions = torch.randint(256, (2, tokens), generator=torch.Generator().manual_seed(tokens)).unbind()
+        torch.manual_seed(seed)
+        ids, positions = (each.random_(256)[:tokens] for each in self.inputs)
         mapping = dict.fromkeys(caches, slots)
         with (
             set_current_vllm_config(self.config),
@@ -64,7 +84,7 @@ class Model:
             ir.enable_torch_wrap(compiled),
             torch.inference_mode(),
         ):
-            return self.module(ids.clone(), positions.clone()), *caches.values()
+            return self.module(ids, positions).clone(), *caches.values()
 
 
 @contextlib.contextmanager
@@ -80,6 +100,7 @@ def models(folder, fields):
     with (
         mock.patch.dict("os.environ", variables),
         mock.patch.object(FixFunctionalizationPass, "__call__"),  # It names operators of vLLM's CUDA extension.
+        mock.patch.object(backends, "wrap_with_cudagraph_if_needed", _LikeCudaGraph),
         in_vllm.as_flash_attention(_attend),
     ):
         yield build
