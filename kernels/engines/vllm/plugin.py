@@ -102,7 +102,7 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
     call_directly("blockwise_linear", "per_token_linear", "normed_blockwise_linear", "normed_per_token_linear")
-    call_directly("awq_gemm", "add_rms_norm", "silu_and_mul")
+    call_directly("quantized_mlp", "normed_quantized_mlp", "awq_gemm", "gated_awq_gemm", "add_rms_norm", "silu_and_mul")
     if {"quantization", "norms"} & {*routed}:
         PostGradPassManager.configure = configure_with_ours
     for family in routed:

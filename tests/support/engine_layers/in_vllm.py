@@ -273,7 +273,11 @@ def run_model(folder, batch_sizes):
 
     config = _engine_config(folder)
     with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), _without_attention(), torch.no_grad():
-        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu(), _requantizing():
+        # The model is compiled below, so the plugin must take this config's mode for vLLM's default.
+        as_compiled = mock.patch(
+            "tilefit.engines.vllm.support.CompilationMode", VLLM_COMPILE=config.compilation_config.mode
+        )
+        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu(), _requantizing(), as_compiled:
             model = initialize_model(config)
             _pass_over_its_own_experts(model)
             with _keeping_unquantized_weights():

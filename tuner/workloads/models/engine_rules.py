@@ -107,11 +107,9 @@ class Vllm(Rules):
     maps_experts = True
     shuffled_kinds = ("awq", "gptq")
 
-    # Models whose MLP has vLLM's own kernel do the SiLU and the down projection's group quantization in one.
-    _FUSE_ACTIVATION = (
-        *("llama", "llama4", "glm", "glm4", "phi3", "smollm3", "ernie4_5", "olmo", "olmo2", "olmo3"),
-        *("qwen2", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
-    )
+    # In these, vLLM's own kernel does the SiLU and the down projection's group quantization. Our plugin turns it down
+    # only in compiled models without experts.
+    _FUSE_ACTIVATION = "llama4", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"
     # Models whose norms our compiler pass leaves: they follow each block, are of another kind, or have fp32 weights.
     _KEEP_NORM = (
         *("olmo", "olmo2", "olmo3", "exaone4", "cohere", "cohere2", "phimoe"),
