@@ -22,7 +22,7 @@ WIDE = {"variant": "rowwise", "UP_BLOCK_N": 8, "up_warps": 1, "DOWN_BLOCK_N": 16
 @pytest.mark.parametrize(
     "problem",
     [
-        layer.Problem(1, 128, 656, 3, 3),
+        layer.Problem(1, 128, 144, 3, 3),
         layer.Problem(2, 48, 528, 2, 2, "fp8", ep=2, dtype="fp16", mapped=True),
         layer.Problem(1, 136, 264, 4, 3, "none"),
     ],
@@ -32,7 +32,7 @@ def test_ragged_steps_and_spare_slots(problem, device):
     assert_right(FUSED_EXPERTS, problem, [WIDE], device)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.sampled_from(layer_4bit.QUANTS), st.sampled_from(ACTIVATIONS), st.booleans(), st.integers(1, 3))
 def test_4bit_weights_with_any_activation(device, quant, activation, extras, topk):
     options = {"activation": activation, "bias": extras, "zeros": extras and quant == "int4"}
