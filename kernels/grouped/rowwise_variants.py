@@ -13,7 +13,6 @@ from ..core.device import Device
 from ..core.matrix import matrix
 from ..core.plan import Plan
 from ..core.spec import Args, Config, Problem, Variant
-from ..formats import fp4
 from ..formats.fp8 import BLOCK
 from . import layer, layer_4bit
 from .gating import rows_each
@@ -30,6 +29,7 @@ _KNOBS = {
 _MOST_TOKENS = 16
 _MOST_LOADS = 32  # Of each thread, which holds every one in four registers.
 _BEST_WEIGHTS = 128  # For each thread, as measured on an H100.
+_MOST_UNPACKED = 16 << 20
 
 
 class _Work(NamedTuple):
@@ -128,8 +128,10 @@ def _worth_trying(problem: Problem) -> list[Config]:
 
 
 def _heuristic(problem: Problem, device: Device) -> Config | None:
-    """FP4 takes too long to unpack without tensor cores to multiply. Other ranks' choices cost a slot all the same."""
-    most_tokens = 0 if problem.quant in fp4.GROUP else 1 if problem.quant == "int4" or problem.ep > 1 else 2
+    """Other ranks' choices cost a slot all the same."""
+    most_tokens = 1 if problem.ep > 1 else 2
+    if problem.quant in layer_4bit.QUANTS:  # Unpacking without tensor cores is slow, and only saves on launches.
+        most_tokens = int(problem.topk * problem.n * problem.k <= _MOST_UNPACKED)
     return next(iter(_worth_trying(problem)), None) if problem.m <= most_tokens else None
 
 
