@@ -123,7 +123,7 @@ def fused_experts(
 
     Blockwise weights need `N` to be a multiple of 128. `silu(gate) · up` is rounded to the tokens' dtype, and must
     fit its range. Each expert's result is rounded to bf16 for bf16 tokens, and kept in fp32 for fp16 ones. The
-    weighted sum is in fp32, in the order of the choices, times `routed_scaling_factor`.
+    weighted sum is in fp32, times `routed_scaling_factor`. All variants but `rowwise` add in the order of the choices.
 
     With experts shared among ranks, `expert_map` gives the local index of each id, or -1. If the ids are already
     local, `global_num_experts` says how many will be skipped, which affects only speed. A given `out`, which may be
