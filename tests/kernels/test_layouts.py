@@ -1,5 +1,7 @@
 """Every operator on the arguments that its peers get wrong: empty, strided, misaligned and invalid ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 from calling import (
@@ -24,6 +26,7 @@ from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FLOATS
 from tilefit.kernels.core.registry import OPERATORS
 from tilefit.kernels.core.tolerance import bits, exact
+from tilefit.kernels.grouped import rowwise_variants
 
 pytestmark = pytest.mark.kernel
 every_call = pytest.mark.parametrize("call", all_calls(), ids=lambda call: f"{call.op}-{call.label}")
@@ -54,12 +57,24 @@ def test_no_rows(call, device):
     check(call, call.make(Draw(device), 0))
 
 
+def check_every_layout(call, rows, device):
+    check(call, call.make(Draw(device), rows))
+    for seed, layout in enumerate(LAYOUTS.values()):
+        arguments = map_tensors(relaid, call.make(Draw(device, seed), rows))
+        check_relaid(call, arguments, dict.fromkeys(arguments, layout))
+
+
 @every_call
 def test_other_layouts_after_a_contiguous_call(call, device):
-    check(call, call.make(Draw(device), 4))
-    for seed, layout in enumerate(LAYOUTS.values()):
-        arguments = map_tensors(relaid, call.make(Draw(device, seed), 4))
-        check_relaid(call, arguments, dict.fromkeys(arguments, layout))
+    check_every_layout(call, 4, device)
+
+
+@pytest.mark.parametrize("call", [call for call in all_calls() if call.op == "fused_experts"], ids=lambda c: c.label)
+def test_other_layouts_of_an_moe_layer_that_runs_row_by_row(call, device, monkeypatch):
+    planned = mock.Mock(wraps=rowwise_variants._plan_both)
+    monkeypatch.setattr(rowwise_variants, "_plan_both", planned)
+    check_every_layout(call, 1, device)
+    assert planned.call_count > 1
 
 
 @every_call
