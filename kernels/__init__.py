@@ -12,18 +12,17 @@ from .grouped.moe import fused_experts
 from .grouped.npu_form import npu_grouped_matmul
 from .grouped.topk import topk_softmax
 from .grouped.torch_form import grouped_mm
+from .mlp import gated_4bit, gated_8bit  # noqa: F401  They declare kernels that only the plugins launch.
 from .movement.kv_cache import concat_and_cache_kv
 from .movement.mla_cache import concat_and_cache_mla
 from .movement.rope import qk_norm_rope, rope_and_cache_kv
 from .movement.shuffle import shuffle_rows
 from .movement.silu import silu_and_mul
-from .packed import gated as _gated_4bit  # noqa: F401  Declares a kernel that only the plugins launch.
 from .packed.awq import awq_dequantize
 from .packed.fp4 import fp4_w4a16_gemm
 from .packed.gptq import awq_gemm, gptq_gemm
 from .packed.qserve import qserve_w4a8_per_chn_gemm, qserve_w4a8_per_group_gemm
 from .packed.shuffle import gptq_shuffle
-from .products import gated as _gated  # noqa: F401  Likewise.
 from .products.batched import bmm_fp8
 from .products.blockwise import fp8_blockwise_scaled_mm
 from .products.broadcast import cutlass_scaled_mm, cutlass_scaled_mm_vacc

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from tilefit.kernels.mlp import gated_4bit
 from tilefit.kernels.movement import silu
-from tilefit.kernels.packed import gated
 
 from .graphs import VIEWS, examples
 from .quantized_linear import blockwise_linear, per_token_linear
@@ -33,8 +33,8 @@ def fuse_4bit_gates(graph: Graph) -> None:
     for node in [each for each in graph.nodes if each.target is silu.OPERATOR.op]:
         if gate_up := _sole_source(node, torch.ops.tilefit.awq_gemm.default):
             with examples(node).fake_mode:
-                gate_up.meta["val"] = gated.OPERATOR.op(*examples(gate_up.args))
-            _retarget(gate_up, gated.OPERATOR.op)
+                gate_up.meta["val"] = gated_4bit.OPERATOR.op(*examples(gate_up.args))
+            _retarget(gate_up, gated_4bit.OPERATOR.op)
             view: Any = node.args[0]
             if view is not gate_up:  # It gives the rows their leading axes back.
                 view.args, view.meta["val"] = (gate_up, [*view.args[1][:-1], examples(node).shape[-1]]), examples(node)

@@ -9,9 +9,9 @@ from torch import Tensor
 from tilefit.kernels.core import checks
 from tilefit.kernels.core.dtypes import FP8, NAMES
 from tilefit.kernels.core.operator import Binding, Operator
+from tilefit.kernels.mlp.gated_8bit import GATED_MM, GatedArgs, GatedProblem
 from tilefit.kernels.products.blockwise import blocks
 from tilefit.kernels.products.broadcast import per_row
-from tilefit.kernels.products.gated import GATED_MM, GatedArgs, GatedProblem
 
 from .quantized_linear import NORM, Quantized, normalized, product, quantized
 

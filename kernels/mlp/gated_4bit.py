@@ -20,9 +20,9 @@ from ..core.registry import declare
 from ..core.spec import Config, Kernel, Variant
 from ..core.tolerance import Close
 from ..movement.silu import SILU_MUL, SiluArgs, SiluMul
-from .gptq import GPTQ_GEMM, GptqProblem, awq_problem, dequantized
-from .gptq_variants import DENSE, FUSED, GATING_RING, STREAM, GptqArgs, shape_of
-from .variants import batch_invariant
+from ..packed.gptq import GPTQ_GEMM, GptqProblem, awq_problem, dequantized
+from ..packed.gptq_variants import DENSE, FUSED, GATING_RING, STREAM, GptqArgs, shape_of
+from ..packed.variants import batch_invariant
 
 # A result has the errors of a gate and of an up, and each is magnified by the other's size.
 _TOLERANCES = {"fp16": Close(rms=1.2e-3, worst=1.2e-2), "bf16": Close(rms=1e-2, worst=8e-2)}

@@ -27,13 +27,13 @@ from ..formats.scaling import quantize_rows_reference
 from ..gemm.operands import Groups, Operands, Shape, draw_group_scales, draw_scales, reference
 from ..gemm.portable_configs import batch_invariant
 from ..gemm.product import Output
+from ..products.ring_plans import plan_gated
+from ..products.variants import FOLDED, HOPPER, PORTABLE
+from ..products.variants.gated import gated_variant
 from ..quantization.group_kernel import GroupArgs, GroupQuant
 from ..quantization.group_spec import GROUP_QUANT, empty_scales
 from ..quantization.per_token import TOKEN_QUANT, TokenQuant
 from ..quantization.row_kernels import RowArgs
-from .ring_plans import plan_gated
-from .variants import FOLDED, HOPPER, PORTABLE
-from .variants.gated import gated_variant
 
 # The variants round at different points, which moves about one code in twenty by a whole step: 6 to 12% in fp8.
 _TOLERANCES = {"q": Close(3.5e-2, 0.3), "s": Close(1e-2, 3e-2)}

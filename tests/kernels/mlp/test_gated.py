@@ -8,9 +8,9 @@ from tilefit.kernels.core.device import identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.program import Runner
 from tilefit.kernels.formats.fp8 import BLOCK, dequantized
-from tilefit.kernels.packed.gated import GATED_AWQ_GEMM
+from tilefit.kernels.mlp.gated_4bit import GATED_AWQ_GEMM
+from tilefit.kernels.mlp.gated_8bit import GATED_MM
 from tilefit.kernels.packed.gptq import GPTQ_GEMM
-from tilefit.kernels.products.gated import GATED_MM
 
 pytestmark = pytest.mark.kernel
 
