@@ -196,8 +196,8 @@ def test_a_shipped_batch_size_that_is_left_out_is_borrowed_closely(shipped, data
     store = Store(SHIPPED, read_only=True)
     kept = [race for m in (32, 128) for race in store.races(kernel="gptq_gemm") if race.problem["m"] == m]
     Store(database).add([*store.runs(), *(dataclasses.replace(race, triton=triton.__version__) for race in kept)])
-    (measured,) = shipped.estimate("qwen3-8b", "h100", quant="awq", batch_sizes=[64])
-    borrowed = estimate(database, "qwen3-8b", 64, "h100", quant="awq")
+    (measured,) = shipped.estimate("llama-3.1-8b", "h100", quant="gptq", batch_sizes=[64])
+    borrowed = estimate(database, "llama-3.1-8b", 64, "h100", quant="gptq")
     assert set(by_layer(borrowed, "source").values()) == {"borrowed"}
     assert borrowed["us"] == pytest.approx(measured["us"], rel=0.1)
 
