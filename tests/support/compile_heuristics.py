@@ -15,6 +15,8 @@ for name, kernel in KERNELS.items():
     problems = sorted((each for each in kernel.usual if kernel.min_arch(each) <= arch), key=kernel.cost)
     if name == "fused_experts" and arch == 89:  # fp16 tokens have fp32 results, and this card the least memory.
         problems.append(kernel.problem(4096, 768, 2048, 128, 8, "fp8", dtype="fp16"))
+    if name == "fused_experts" and arch == 80:  # It has no fp8, and no other usual problem runs row by row.
+        problems.insert(0, kernel.problem(1, 768, 2048, 128, 8, "none"))
     for variant in (each for each in kernel.variants if problems and each.runs_on(card)):
         guesses = [(each, guess) for each in problems if (guess := variant.heuristic(each, card)) is not None]
         guesses = guesses or [
