@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tilefit import kernels
 from tilefit.engines import quantized_linear
+from tilefit.engines.quantized_mlp import normed_quantized_mlp
 from tilefit.kernels.core.device import INTERPRETING
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.formats.fp8 import BLOCK
@@ -32,6 +33,12 @@ TOPICS = "objects", "execmodel", "types"
 def padded(x: Tensor, axes: int = 1) -> Tensor:
     """With zeros up to whole blocks along its last axes, which small models' sizes are not."""
     return F.pad(x, [each for size in x.shape[: -axes - 1 : -1] for each in (0, -size % BLOCK)])
+
+
+def padded_norm(norm: Any) -> tuple[Tensor, float]:
+    """Gains and an epsilon that undo what the padding does to the mean square."""
+    share = len(norm.weight) / len(padded(norm.weight))
+    return padded(norm.weight * math.sqrt(share)), norm.variance_epsilon * share
 
 
 class Projection:
@@ -50,20 +57,19 @@ class Projection:
         codes, scales = codes.round().to(torch.int8) if quant == "int8" else codes.to(FP8), scales[:, 0, :, 0]
         if quant == "fp8-block":
             self._plain, self._normed = quantized_linear.blockwise_linear, quantized_linear.normed_blockwise_linear
-            self._operands: tuple[Tensor | None, ...] = codes, scales
+            self.operands: tuple[Tensor | None, ...] = codes, scales
         else:
             self._plain, self._normed = quantized_linear.per_token_linear, quantized_linear.normed_per_token_linear
-            self._operands = codes.T, scales, None
+            self.operands = codes.T, scales, None
 
-    def __call__(self, x: Tensor, gated: bool = False) -> Tensor:
-        return self._plain(x, *self._operands, gated)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._plain(x, *self.operands, False)
 
     def after_norm(self, x: Tensor, residual: Tensor, norm: Any, fused: bool) -> tuple[Tensor, Tensor]:
         """The product and the new residual."""
-        share = len(norm.weight) / x.shape[1]  # These two undo what the padding does to the mean square.
-        gains, eps = padded(norm.weight * math.sqrt(share)), norm.variance_epsilon * share
+        gains, eps = padded_norm(norm)
         if fused:
-            return self._normed(x, residual, gains, eps, *self._operands)
+            return self._normed(x, residual, gains, eps, *self.operands)
         total = x.float() + residual.float()
         return self(F.rms_norm(total, gains.shape, gains.float(), eps).to(x.dtype)), total.to(x.dtype)
 
@@ -109,9 +115,13 @@ def quantized_logits(model: Any, ids: Tensor, quant: str, fused: bool) -> Tensor
         query, key, value = qkv.split(x)
         x = Projection(quant, attention.o_proj)(padded(attend(attention, query, key, value, table, fused)))
         up, down = Projection(quant, mlp.gate_proj, mlp.up_proj), Projection(quant, mlp.down_proj)
-        x, residual = up.after_norm(x, residual, layer.post_attention_layernorm, fused)
-        gate, value = x.chunk(2, 1)
-        x = down(x, gated=True) if fused else down(F.silu(gate) * value)
+        if fused:
+            norm, weights = padded_norm(layer.post_attention_layernorm), (*up.operands[:2], *down.operands[:2])
+            x, residual = normed_quantized_mlp(x, residual, *norm, *weights, quant == "fp8-block")
+        else:
+            x, residual = up.after_norm(x, residual, layer.post_attention_layernorm, fused)
+            gate, value = x.chunk(2, 1)
+            x = down(F.silu(gate) * value)
     return model.lm_head(decoder.norm((x + residual)[:, : model.config.hidden_size]))
 
 

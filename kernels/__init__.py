@@ -12,9 +12,10 @@ from .grouped.moe import fused_experts
 from .grouped.npu_form import npu_grouped_matmul
 from .grouped.topk import topk_softmax
 from .grouped.torch_form import grouped_mm
+from .mlp import gated_4bit, gated_8bit  # noqa: F401  They declare kernels that only the plugins launch.
 from .movement.kv_cache import concat_and_cache_kv
 from .movement.mla_cache import concat_and_cache_mla
-from .movement.rope import qk_norm_rope
+from .movement.rope import qk_norm_rope, rope_and_cache_kv
 from .movement.shuffle import shuffle_rows
 from .movement.silu import silu_and_mul
 from .packed.awq import awq_dequantize
@@ -77,6 +78,7 @@ __all__ = [
     "record",
     "register",
     "reload",
+    "rope_and_cache_kv",
     "sgl_per_token_group_quant_8bit",
     "sgl_per_token_group_quant_fp8",
     "sgl_per_token_group_quant_int8",

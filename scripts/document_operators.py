@@ -12,6 +12,7 @@ from tilefit.kernels.core.spec import Kernel
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 MARKER = "<!-- `make docs` writes everything below this line. -->"
+WIDTH = 120
 
 
 def function_entry(name: str) -> Iterator[str]:
@@ -21,7 +22,10 @@ def function_entry(name: str) -> Iterator[str]:
         return
     signature = inspect.signature(function)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    yield f"```python\n{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}\n```"
+    parameters = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    if len(name + parameters) > WIDTH:  # As ruff would, which formats the page's code too.
+        parameters = f"(\n    {parameters[1:-1]}\n)"
+    yield f"```python\n{name}{parameters}\n```"
     yield as_markdown(inspect.getdoc(function) or "")
 
 

@@ -29,9 +29,9 @@ PUBLIC = {
         fp8_blockwise_scaled_mm fp8_scaled_mm fused_experts gptq_gemm gptq_pack gptq_shuffle grouped_fp8_blockwise_mm
         grouped_mm inductor_options int8_scaled_mm linear npu_grouped_matmul override per_token_quant_fp8_ue8m0
         per_token_quant_fp8_ue8m0_scatter qk_norm_rope qserve_pack_per_chn qserve_pack_per_group
-        qserve_w4a8_per_chn_gemm qserve_w4a8_per_group_gemm record register reload sgl_per_token_group_quant_8bit
-        sgl_per_token_group_quant_fp8 sgl_per_token_group_quant_int8 sgl_per_token_quant_fp8 shuffle_rows silu_and_mul
-        swiglu_quant topk_softmax
+        qserve_w4a8_per_chn_gemm qserve_w4a8_per_group_gemm record register reload rope_and_cache_kv
+        sgl_per_token_group_quant_8bit sgl_per_token_group_quant_fp8 sgl_per_token_group_quant_int8
+        sgl_per_token_quant_fp8 shuffle_rows silu_and_mul swiglu_quant topk_softmax
     """,
     "tuner": "bench patch_triton study tune warmup",
     "dashboards": "benchmarks coverage trials winners",

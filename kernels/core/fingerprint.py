@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -42,6 +43,8 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[str]:
     if isinstance(value, functools.partial):
         yield _constant(value.args)
         yield from _pieces((value.func, *value.args), seen)
+    elif dataclasses.is_dataclass(value) and hasattr(value, "variants"):  # A kernel that runs as a step of this plan.
+        yield from _pieces(tuple(variant.plan for variant in value.variants), seen)
     elif isinstance(value, tuple):
         for each in (type(value), *value):
             yield from _pieces(each, seen)

@@ -169,6 +169,11 @@ class Kernel:
         guesses = ((each, each.heuristic(problem, device)) for each in self.variants if each.runs_on(device))
         return [{"variant": variant.name, **guess} for variant, guess in guesses if guess is not None]
 
+    def plan_guess(self, plan: Plan, problem: Problem, args: Args) -> None:
+        """Declares the heuristic's launches, as a step in another kernel's plan."""
+        config = self.heuristics(problem, plan.device)[0]
+        self.variant(config["variant"]).plan(plan, problem, args, config)
+
     def fallbacks(self, problem: Problem, device: Device) -> Iterable[Config]:
         """More valid configs, for a kernel whose heuristics may not compile."""
         return ()

@@ -15,7 +15,7 @@ FAMILIES = {
     "quantization": "activation quantization",
     "grouped": "fp8 MoE layers",
     "packed": "4-bit linear layers",
-    "heads": "QK norm with RoPE and the KV cache write",
+    "heads": "QK norm, RoPE and the KV cache write",
     "norms": "norms and SiLU before unquantized inputs",
     "routing": "the choice of experts",
     "fp4": "MXFP4 and NVFP4 linear layers",

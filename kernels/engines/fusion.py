@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from . import direct_calls, graphs, norm_fusion, quantized_linear, rope_fusion, silu_fusion
+from . import direct_calls, gate_fusion, graphs, norm_fusion, quantized_linear, quantized_mlp, rope_fusion, silu_fusion
 
 _LINEAR = quantized_linear.blockwise_linear.op, quantized_linear.per_token_linear.op
 _UNQUANTIZED_INPUTS = {
-    *("tilefit::awq_gemm", "tilefit::fp4_w4a16_gemm", "tilefit::few_tokens_linear"),
+    *("tilefit::awq_gemm", "tilefit::gated_awq_gemm", "tilefit::fp4_w4a16_gemm", "tilefit::few_tokens_linear"),
     *("vllm::moe_forward", "vllm::moe_forward_shared"),
 }
 
@@ -29,6 +29,7 @@ def fuse(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
             layer.meta.pop("eager_input_vals", None)  # Inductor would give the input the view's strides.
     graph.eliminate_dead_code()
     silu_fusion.patterns().apply(graph)
+    gate_fusion.fuse_8bit_mlps(graph)
     if norms:
         norm_fusion.fuse_norms(graph, norms)
 
@@ -36,6 +37,7 @@ def fuse(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
 def replace_unquantized(graph: torch.fx.Graph, norms: norm_fusion.NormOps | None) -> None:
     """Only before layers that take their input as it is. Elsewhere the engine may fuse them with a quantizer."""
     silu_fusion.unquantized_pattern(_is_read_unquantized).apply(graph)
+    gate_fusion.fuse_4bit_gates(graph)
     if norms:
         norm_fusion.replace_norms(graph, norms, _is_read_unquantized)
 
@@ -54,5 +56,6 @@ def _merges_leading_axes(node: Any) -> bool:
 
 def source() -> str:
     """Of all that shapes a compiled graph, for the key of a cache."""
-    modules = sys.modules[__name__], direct_calls, graphs, norm_fusion, quantized_linear, rope_fusion, silu_fusion
+    passes = gate_fusion, norm_fusion, rope_fusion, silu_fusion
+    modules = sys.modules[__name__], direct_calls, graphs, quantized_linear, quantized_mlp, *passes
     return "".join(map(inspect.getsource, modules))

@@ -14,8 +14,13 @@ from tilefit.kernels.quantization.row_kernels import WIDEST_WHOLE
 
 from .graphs import examples, insert_call
 from .quantized_linear import blockwise_linear, normed_blockwise_linear, normed_per_token_linear, per_token_linear
+from .quantized_mlp import normed_quantized_mlp, quantized_mlp
 
-_NORMED = {blockwise_linear.op: normed_blockwise_linear.op, per_token_linear.op: normed_per_token_linear.op}
+_NORMED = {
+    blockwise_linear.op: normed_blockwise_linear.op,
+    per_token_linear.op: normed_per_token_linear.op,
+    quantized_mlp.op: normed_quantized_mlp.op,
+}
 
 
 class NormOps(NamedTuple):
@@ -35,10 +40,11 @@ class _Norm(NamedTuple):
 
 def fuse_norms(graph: Graph, ops: NormOps) -> None:
     for linear in [node for node in graph.nodes if node.target in _NORMED]:
-        x, *_, gated = linear.args
+        x, *operands = linear.args
+        gated = linear.target is not quantized_mlp.op and operands.pop()
         # Values that nothing else reads can stay in registers.
         if not gated and len(x.users) == 1 and (norm := _norm_behind(x, ops)) and _fits_our_kernel(norm.arguments):
-            _replace(norm, linear, _NORMED[linear.target], *linear.args[1:-1])
+            _replace(norm, linear, _NORMED[linear.target], *operands)
     stable_topological_sort(graph)  # A sum may have had readers ahead of the linear layer.
     graph.eliminate_dead_code()
 

@@ -41,6 +41,12 @@ def check_init_sets(theirs: Any, attribute: str) -> None:
         raise HookMoved(f"{theirs.__name__} no longer has {attribute}")
 
 
+def check_takes(operator: Any, parameters: str) -> None:
+    """For a PyTorch operator whose calls a graph pass reads by position."""
+    if (names := [each.name for each in operator._schema.arguments]) != parameters.split():
+        raise HookMoved(f"{operator.name()} now takes {', '.join(names)}")
+
+
 def after_init(theirs: Any, ours: Callable[[Any], None]) -> None:
     """Calls `ours` with each instance of the class `theirs`, once it is built."""
     build = theirs.__init__

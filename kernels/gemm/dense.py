@@ -45,7 +45,7 @@ def scheduled(
     splits = max(1, triton.cdiv(steps, max(1, triton.cdiv(steps, config["split_k"]))))
     product = on_grid(plan, product, steps, config["band"], splits, spare=spare)
     programs = plan.device.programs(product.tiles.units, config["programs_per_sm"])
-    rows = min(shape.batch * shape.n * splits, max(programs, 1) * product.BLOCK_N)
+    rows = min(shape.batch * product.N * splits, max(programs, 1) * product.BLOCK_N)
     promotes = shape.promotes(config["split_k"]) and plan.device.arch == 90
     product = product._replace(PROMOTE=promotes, prefetch_bytes=prefetch_share(args, config, rows))
     return product, {"programs": programs, "paired": splits == 1 and shape.m > product.BLOCK_M}

@@ -14,7 +14,7 @@ from ..core.arguments import Constant, Varying
 from ..core.matrix import at, matrix
 from ..core.numerics import cast, widen
 from ..formats.scaling import quantize
-from .activations import activate
+from .activations import activate, silu
 from .product import Product
 from .split_k import join, store_partial
 from .tile import Axis, Tile, channels_of, rows_of
@@ -42,6 +42,8 @@ class Epilogue(NamedTuple):
     ACTIVATION: Constant = "none"
     GATED: Constant = False
     """The weights have 2N rows, and the second half's result multiplies the activated first half's."""
+    INTERLEAVED: Constant = False
+    """The channels are gates and ups in turn. `N` counts both, and the output has SiLU-and-multiply of each pair."""
 
 
 @triton.jit
@@ -74,7 +76,18 @@ def evaluate(product: Product, total: tl.tensor, values: tl.tuple, ACTIVATED: tl
 
 
 @triton.jit
+def _pairs(values: tl.tensor, like: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd columns, in the shape of `like`."""
+    return tl.split(tl.broadcast(values, like)[0].reshape(like.shape[0], like.shape[1] // 2, 2))
+
+
+@triton.jit
 def store(product: Product, tile: Tile, result: tl.tensor, rows: Axis, channels: Axis) -> None:
+    if product.epilogue.INTERLEAVED:
+        gates, ups = _pairs(result, result)
+        rows = Axis(_pairs(rows.index, result)[0], _pairs(rows.live, result)[0])
+        channels = Axis(_pairs(channels.index, result)[0] >> 1, _pairs(channels.live, result)[0])
+        result = silu(gates) * ups
     if product.out.scales is None:
         rounded = cast(result, product.out.matrix.ptr.dtype.element_ty)
     else:

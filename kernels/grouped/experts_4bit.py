@@ -171,9 +171,6 @@ FUSED_EXPERTS_4BIT = declare(
             Problem(4, 96, 32, 1, 2, "nvfp4", ep=2, activation="relu2_no_mul", dtype="fp16", mapped=True),
             Problem(3, 64, 192, 1, 1, "int4", group=64, zeros=True),
         ),
-        usual=(
-            *(model._replace(m=m) for model in _MODELS for m in (16, 2048)),
-            *(model._replace(m=1) for model in _MODELS[:2]),
-        ),
+        usual=tuple(model._replace(m=m) for model in _MODELS for m in (1, 16, 2048)),
     )
 )

@@ -4,16 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ..core.matrix import at
-from ..core.numerics import rounded
 from ..core.overlap import await_kernel_ahead
-from ..formats.scaling import quantize
 from ..gemm.activations import activate
 from ..gemm.product import Product
-from ..gemm.ring.pieces import chunk_of, evaluate_piece, fetch_for_piece
+from ..gemm.ring.pieces import chunk_of, evaluate_piece, fetch_for_piece, store_quantized, store_runs
 from ..gemm.ring.stages import Cursor, Ring, advance, await_full, first_stage, release
-from ..gemm.ring.wgmma import operands, promoted_step, wait_for, zero_sum
-from ..gemm.tile import Tile, channels_of, moved, rows_of
+from ..gemm.ring.wgmma import halves_at, operands, pieces_from, promoted_sums, wait_for, zero_sum
+from ..gemm.tile import Tile, moved
 from .ring_schedule import next_note
 from .schedule import group_tile
 
@@ -21,11 +18,11 @@ PIECE = gl.constexpr(64)
 
 
 @gluon.jit
-def _add_step(sums: gl.tuple, ring: Ring, cursor: Cursor, ROW: gl.constexpr, APART: gl.constexpr) -> gl.tuple:
+def _add_step(sums: gl.tuple, ring: Ring, cursor: Cursor, PLACES: gl.constexpr) -> gl.tuple:
     await_full(ring, cursor)
     pending: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        left, right = operands(ring, cursor.slot, ROW + i * APART, i % len(ring.weights))
+        left, right = operands(ring, cursor.slot, PLACES[i][0], PLACES[i][1])
         pending += (warpgroup_mma(left, right, sums[i], is_async=True),)
     added = wait_for(0, pending)
     release(ring, cursor.slot)
@@ -33,27 +30,15 @@ def _add_step(sums: gl.tuple, ring: Ring, cursor: Cursor, ROW: gl.constexpr, APA
 
 
 @gluon.jit
-def _multiply(
-    product: Product, ring: Ring, cursor: Cursor, tile: Tile, SUMS: gl.constexpr, ROW: gl.constexpr, APART: gl.constexpr
-) -> gl.tuple:
-    part = zero_sum(ring, product.BLOCK_N)
-    sums: gl.tuple = (part, part)[:SUMS]
-    for step in range(tile.end):
-        if product.SEGMENT:
-            sums, part, cursor = promoted_step(product, sums, part, ring, cursor, step, ROW, APART, None)
-        else:
-            sums, cursor = _add_step(sums, ring, cursor, ROW, APART)
+def _multiply(product: Product, ring: Ring, cursor: Cursor, tile: Tile, PLACES: gl.constexpr) -> gl.tuple:
+    if product.SEGMENT:
+        sums, cursor = promoted_sums(product, ring, cursor, tile, PLACES)
+    else:
+        zeros = zero_sum(ring, product.BLOCK_N)
+        sums = (zeros, zeros)[: len(PLACES)]
+        for _ in range(tile.end):
+            sums, cursor = _add_step(sums, ring, cursor, PLACES)
     return sums, cursor
-
-
-@gluon.jit
-def _store_runs(product: Product, piece: Tile, out: gl.tensor) -> None:
-    """Each thread holds runs of 16 bytes. The plan has checked that they are whole and aligned."""
-    RUN: gl.constexpr = 128 // out.dtype.primitive_bitwidth
-    rows = rows_of(piece, gl.arange(0, PIECE, gl.SliceLayout(1, out.type.layout))[:, None])
-    channels = channels_of(piece, gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :])
-    pointers = gl.multiple_of(at(product.out.matrix, piece.slab, rows.index, 0) + channels.index, [16, 16])
-    gl.store(gl.max_contiguous(pointers, [1, RUN]), out, gl.max_constancy(rows.live & channels.live, [1, RUN]))
 
 
 @gluon.jit
@@ -64,7 +49,7 @@ def _store(product: Product, piece: Tile, result: gl.tensor, staging: gl.shared_
     narrowed = result.to(staging.dtype)
     for chunk in gl.static_range(product.BLOCK_N // CHUNK):
         staging.index(0).store(chunk_of(narrowed, chunk, product.BLOCK_N // CHUNK))
-        _store_runs(product, moved(piece, 0, chunk * CHUNK), staging.index(0).load(LAYOUT))
+        store_runs(product, moved(piece, 0, chunk * CHUNK), staging.index(0).load(LAYOUT))
 
 
 @gluon.jit
@@ -80,7 +65,7 @@ def consume_groups(
         tile = group_tile(product, *note, 0)
         for two in gl.static_range(2):
             if (note.m_end - note.m0 > ROW + 2 * PIECE) == (two == 1):
-                sums, cursor = _multiply(product, ring, cursor, tile, 1 + two, ROW, 2 * PIECE)
+                sums, cursor = _multiply(product, ring, cursor, tile, pieces_from(ROW, 1 + two, 2 * PIECE))
                 for i in gl.static_range(len(sums)):
                     piece = moved(tile, ROW + 2 * PIECE * i, 0)
                     _store(
@@ -90,15 +75,6 @@ def consume_groups(
                         staging,
                     )
         note = next_note(ring, cursor)
-
-
-@gluon.jit
-def _store_quantized(product: Product, piece: Tile, result: gl.tensor) -> None:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
-    codes, scales = quantize(rounded(result, product.out.ROUNDING))
-    rows = rows_of(piece, gl.arange(0, PIECE, scales.type.layout))
-    gl.store(at(product.out.scales, 0, rows.index, piece.n0 // product.BLOCK_N), scales, rows.live)
-    _store_runs(product, piece, gl.convert_layout(codes, LAYOUT))
 
 
 @gluon.jit
@@ -113,12 +89,12 @@ def consume_gated(
     while note.m_end > 0:
         piece = moved(group_tile(product, *note, 0), ROW, 0)
         if piece.m0 < piece.m_end:
-            sums, cursor = _multiply(product, ring, cursor, piece, 2, ROW, 0)
+            sums, cursor = _multiply(product, ring, cursor, piece, halves_at(ROW))
             result = activate(sums[0], product.epilogue.ACTIVATION) * sums[1]
             if product.out.scales is None:
                 _store(product, piece, result, staging)
             else:
-                _store_quantized(product, piece, result)
+                store_quantized(product, piece, result)
         else:
             for _ in range(piece.end):
                 await_full(ring, cursor)

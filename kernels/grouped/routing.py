@@ -25,6 +25,7 @@ _WARPS = 8
 _QUANTIZED_PER_PROGRAM = 4096
 _ADDED_PER_PROGRAM = 1024
 _SUMMED_PER_PROGRAM = 1024
+_MOST_KEPT_BYTES = 16 << 20
 
 
 class _Groups(NamedTuple):
@@ -47,9 +48,13 @@ def _groups(program: tl.tensor, rows: tl.tensor, K: tl.tensor, WIDTH: tl.constex
 
 
 @triton.jit
-def _store_quantized(x: tl.tensor, groups: _Groups, codes_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.tensor) -> None:
+def _store_quantized(
+    x: tl.tensor, groups: _Groups, codes_ptr: tl.tensor, scales_ptr: tl.tensor, K: tl.tensor, KEPT: tl.constexpr = False
+) -> None:
     codes, scales = quantize(widen(x))
-    tl.store(codes_ptr + groups.row * K + groups.columns, codes, groups.live)
+    tl.store(
+        codes_ptr + groups.row * K + groups.columns, codes, groups.live, eviction_policy="evict_last" if KEPT else ""
+    )
     tl.store(scales_ptr + groups.numbers, scales, groups.are_live)
 
 
@@ -62,6 +67,7 @@ def route_kernel(
     K: tl.tensor,
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
+    KEPT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The first programs sort, and the rest quantize tokens, or without scales reorder them for 4-bit weights."""
@@ -69,12 +75,12 @@ def route_kernel(
     if tl.program_id(0) < sort.programs:
         begin_sort(sort, tl.program_id(0))
     elif codes_ptr is not None:
-        groups = _groups(tl.program_id(0) - sort.programs, sort.tokens, K, WIDTH, COUNT)
+        groups = _groups(tl.program_id(0) - sort.programs, sort.choices.tokens, K, WIDTH, COUNT)
         values = tl.load(at(x, 0, groups.row, groups.columns), groups.live, other=0.0)
         if scales_ptr is None:
             tl.store(codes_ptr + groups.row * K + groups.columns, reordered(values), groups.live)
         else:
-            _store_quantized(values, groups, codes_ptr, scales_ptr, K)
+            _store_quantized(values, groups, codes_ptr, scales_ptr, K, KEPT)
 
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["rows_ptr"])
@@ -147,6 +153,7 @@ def combine_kernel(
     PDL: tl.constexpr,
 ) -> None:
     CACHE: tl.constexpr = ".cg" if EARLY else ""
+    EVICT: tl.constexpr = "" if EARLY else "evict_first"  # Rows that are yet to be read then stay in L2.
     admit_kernel_behind(PDL)
     await_kernel_ahead(PDL and not EARLY)
     token, columns = _token_and_columns(K, BLOCK)
@@ -158,7 +165,11 @@ def combine_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOPK):
         place, weight = choices[choice]
-        row = widen(tl.load(rows_ptr + place * K + columns, columns < tl.where(place >= 0, K, 0), other=0.0))
+        row = widen(
+            tl.load(
+                rows_ptr + place * K + columns, columns < tl.where(place >= 0, K, 0), other=0.0, eviction_policy=EVICT
+            )
+        )
         total += row * tl.where(place >= 0, weight, 0.0)
     tl.store(at(out, 0, token, columns), cast(total * factor, out.ptr.dtype.element_ty), columns < K)
 
@@ -191,6 +202,8 @@ def plan_route(
     programs, sizes = into.shared_out(_QUANTIZED_PER_PROGRAM) if into else (0, {"WIDTH": 0, "COUNT": 0})
     quantized = (into.values, into.scales) if into else (None, None)
     arguments = sort, matrix(x), *quantized, x.shape[1]
+    # Each of a token's experts reads its codes again, and the weights in between would push them out of L2.
+    sizes["KEPT"] = quantized[1] is not None and sort.counts is not None and x.numel() <= _MOST_KEPT_BYTES
     plan.launch(
         route_kernel, (sort.programs + programs,), *arguments, **sizes, num_warps=_WARPS, makes_room=sort.counts is None
     )

@@ -39,10 +39,7 @@ class Choices(NamedTuple):
 
 
 class Sort(NamedTuple):
-    """It has the fields of `Choices` too, and stands in for them."""
-
-    ids: Varying
-    expert_map: Varying
+    choices: Choices
     ends: Any
     """Of each expert's rows."""
     sources: Any
@@ -52,10 +49,6 @@ class Sort(NamedTuple):
     counts: Any
     """`[chunks, PADDED]`, or None if one launch sorts."""
     programs: Varying
-    tokens: Varying
-    experts: Varying
-    mapped: Varying
-    TOPK: Constant
     PADDED: Constant
     STEP: Constant
     """How many pairs a program reads at once, if one launch sorts."""
@@ -68,8 +61,7 @@ class Sort(NamedTuple):
             programs, width = triton.cdiv(ids.numel(), _CHUNK.value), padded(experts)
             counts = plan.empty((programs, width), torch.int32)
         step = _SHORT_STEP if ids.numel() <= _SHORT_STEP else _LONG_STEP
-        choices = Choices.of(ids, expert_map, experts)
-        return cls(*choices[:2], ends, sources, places, counts, programs, *choices[2:], width, step)
+        return cls(Choices.of(ids, expert_map, experts), ends, sources, places, counts, programs, width, step)
 
 
 @triton.jit
@@ -88,16 +80,18 @@ def local_experts(choices: Choices, pairs: tl.tensor, PAST_L1: tl.constexpr = Fa
 def _find_rows(sort: Sort, expert: tl.tensor) -> None:
     lanes = tl.arange(0, sort.STEP)
     earlier = tl.zeros_like(lanes)
-    for first in range(0, sort.tokens * sort.TOPK, sort.STEP):
-        earlier += (local_experts(sort, first + lanes) < expert).to(tl.int32)
+    for first in range(0, sort.choices.tokens * sort.choices.TOPK, sort.STEP):
+        earlier += (local_experts(sort.choices, first + lanes) < expert).to(tl.int32)
     end = tl.sum(earlier, 0)
-    for first in range(0, sort.tokens * sort.TOPK, sort.STEP):
+    for first in range(0, sort.choices.tokens * sort.choices.TOPK, sort.STEP):
         pairs = first + lanes
-        ids = local_experts(sort, pairs)
+        ids = local_experts(sort.choices, pairs)
         mine = ids == expert
         places = end + tl.cumsum(mine.to(tl.int32), 0) - 1
-        tl.store(sort.sources + places, pairs // sort.TOPK, mine)
-        skipped = (ids == tl.where(expert == 0, sort.experts, -1)) & (pairs < sort.tokens * sort.TOPK)
+        tl.store(sort.sources + places, pairs // sort.choices.TOPK, mine)
+        skipped = (ids == tl.where(expert == 0, sort.choices.experts, -1)) & (
+            pairs < sort.choices.tokens * sort.choices.TOPK
+        )
         tl.store(sort.places + pairs, tl.where(mine, places, -1), mine | skipped)
         end += tl.sum(mine.to(tl.int32), 0)
     tl.store(sort.ends + expert, end)
@@ -109,11 +103,11 @@ def _rank_chunk(sort: Sort, chunk: tl.tensor) -> None:
     lanes, counts = tl.arange(0, _COMPARED), tl.zeros((sort.PADDED,), tl.int32)
     for first in range(0, _CHUNK, _COMPARED):
         pairs = chunk * _CHUNK + first + lanes
-        ids = local_experts(sort, pairs)
+        ids = local_experts(sort.choices, pairs)
         ranks = tl.sum(((ids[:, None] == ids[None, :]) & (lanes[:, None] < lanes[None, :])).to(tl.int32), 0)
         bins = tl.minimum(ids, sort.PADDED - 1)
-        tl.store(sort.places + pairs, ranks + tl.gather(counts, bins, 0), ids < sort.experts)
-        counts += tl.histogram(bins, sort.PADDED, ids < sort.experts)
+        tl.store(sort.places + pairs, ranks + tl.gather(counts, bins, 0), ids < sort.choices.experts)
+        counts += tl.histogram(bins, sort.PADDED, ids < sort.choices.experts)
     tl.store(sort.counts + chunk * sort.PADDED + tl.arange(0, sort.PADDED), counts)
 
 
@@ -132,8 +126,8 @@ def place_kernel(sort: Sort, PDL: tl.constexpr) -> None:
     STEP: tl.constexpr = max(_COUNTS_PER_STEP // sort.PADDED, 1)
     chunk, experts = tl.program_id(0), tl.arange(0, sort.PADDED)
     pairs = chunk * _CHUNK + tl.arange(0, _CHUNK)
-    ids = local_experts(sort, pairs)
-    ranks = tl.load(sort.places + pairs, ids < sort.experts)
+    ids = local_experts(sort.choices, pairs)
+    ranks = tl.load(sort.places + pairs, ids < sort.choices.experts)
     totals, later = tl.zeros_like(experts), tl.zeros_like(experts)
     for first in range(0, sort.programs, STEP):
         chunks = (first + tl.arange(0, STEP))[:, None]
@@ -142,10 +136,14 @@ def place_kernel(sort: Sort, PDL: tl.constexpr) -> None:
         later += tl.sum(tl.where(chunks >= chunk, counts, 0), 0)
     ends = tl.cumsum(totals, 0)
     places = tl.gather(ends - later, tl.minimum(ids, sort.PADDED - 1), 0) + ranks
-    tl.store(sort.sources + places, pairs // sort.TOPK, ids < sort.experts)
-    tl.store(sort.places + pairs, tl.where(ids < sort.experts, places, -1), pairs < sort.tokens * sort.TOPK)
+    tl.store(sort.sources + places, pairs // sort.choices.TOPK, ids < sort.choices.experts)
+    tl.store(
+        sort.places + pairs,
+        tl.where(ids < sort.choices.experts, places, -1),
+        pairs < sort.choices.tokens * sort.choices.TOPK,
+    )
     if chunk == 0:
-        tl.store(sort.ends + experts, ends, experts < sort.experts)
+        tl.store(sort.ends + experts, ends, experts < sort.choices.experts)
 
 
 def plan_end_of_sort(plan: Plan, sort: Sort) -> None:

@@ -61,12 +61,15 @@ def _hopper_promising(work: Work, config: Config, device: Device) -> bool:
     return rows >= _BUSY_ROWS / 4 and config["num_stages"] == 4 and (config["band"] == 4 or rows > 512)
 
 
-def _all_rows(tensor: torch.Tensor, rows: int) -> tuple[Descriptor]:
-    """A descriptor that runs through one matrix after another."""
+def _all_rows(tensor: torch.Tensor, rows: int, gated: bool = False) -> tuple[Descriptor]:
+    """A descriptor that runs through one matrix after another, or through their halves."""
     evenly_spaced = tensor.dim() == 2 or len(tensor) == 1 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
     if not (evenly_spaced and fits_tma(tensor) and fits_tma(tensor.flatten(0, -2))):
         raise Unsupported("the operands must have aligned, contiguous and evenly spaced rows")
-    return (descriptor(tensor.flatten(0, -2), rows, STEP_BYTES.value // tensor.element_size()),)
+    flat, step = tensor.flatten(0, -2), STEP_BYTES.value // tensor.element_size()
+    return (
+        descriptor(flat.unflatten(0, (2 * len(tensor), -1)), 2, rows, step) if gated else descriptor(flat, rows, step),
+    )
 
 
 def ring_groups(plan: Plan, args: Grouped, steps: int, piece: int, band: int, surveyed: int = 32) -> Groups:
@@ -86,7 +89,7 @@ def plan_ring(plan: Plan, problem: Problem, args: Grouped, config: Config) -> No
     halves = 1 + args.gated
     product = product_of(args, _PIECES // halves * PIECE.value, 128, STEP_BYTES.value // args.w.element_size())
     groups = ring_groups(plan, args, triton.cdiv(k, product.BLOCK_K), PIECE.value, config["band"])
-    product = product.by_tma(_all_rows(args.a, PIECE.value), _all_rows(args.w, product.BLOCK_N) * halves)
+    product = product.by_tma(_all_rows(args.a, PIECE.value), _all_rows(args.w, product.BLOCK_N, args.gated))
     consume, staging = consume_gated if args.gated else consume_groups, int(not is_quantized)
     roles = Roles(consume, config["num_stages"], 168, 2, staging, PIECES=_PIECES // halves, produce=produce_groups)
     launch_ring(plan, product._replace(tiles=groups), plan.device.sm_count, roles)

@@ -97,7 +97,7 @@ def _plan(plan: Plan, problem: KvCache, args: KvArgs, config: Config) -> None:
     )
 
 
-def _prepare_torch(problem: KvCache, args: KvArgs) -> Callable[[], None]:
+def prepare_torch(args: KvArgs) -> Callable[[], None]:
     """Finds the tokens that have a slot, which waits for the device, and returns the rest of the work."""
     (tokens,) = (args.slots >= 0).nonzero(as_tuple=True)
     slots, page = args.slots[tokens], args.cache.shape[2]
@@ -108,13 +108,17 @@ def _place(args: KvArgs, tokens: torch.Tensor, pages: torch.Tensor, rows: torch.
     args.cache[pages, :, rows] = torch.cat([args.key[tokens], args.value[tokens]], dim=2)
 
 
-def _make_args(problem: KvCache, draw: Draw) -> KvArgs:
-    m, heads, k = problem[:3]
-    dtype, pages = DTYPES[problem.dtype], triton.cdiv(m, _PAGE) + 1
-    slots = draw.permutation(pages * _PAGE, torch.int64)[:m]
+def draw_cache(problem: KvCache, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+    """An empty cache, and the tokens' slots."""
+    pages = triton.cdiv(problem.m, _PAGE) + 1
+    slots = draw.permutation(pages * _PAGE, torch.int64)[: problem.m]
     slots[2:3] = -1
-    cache = draw.empty((pages, _PAGE, heads, 2 * k), dtype).transpose(1, 2)
-    return KvArgs(draw.normal((m, heads, k), dtype), draw.normal((m, heads, k), dtype), cache, slots)
+    return draw.empty((pages, _PAGE, problem.heads, 2 * problem.k), DTYPES[problem.dtype]).transpose(1, 2), slots
+
+
+def _make_args(problem: KvCache, draw: Draw) -> KvArgs:
+    shape, dtype = problem[:3], DTYPES[problem.dtype]
+    return KvArgs(draw.normal(shape, dtype), draw.normal(shape, dtype), *draw_cache(problem, draw))
 
 
 KV_CACHE = declare(
@@ -129,19 +133,17 @@ KV_CACHE = declare(
         choices={"dtype": ("bf16", "fp16")},
         variants=(streaming_variant("tiled", _plan, _stream),),
         make_args=_make_args,
-        reference=lambda problem, args: _prepare_torch(problem, args)(),
+        reference=lambda problem, args: prepare_torch(args)(),
         outputs=lambda problem: {"cache": exact},
         cost=lambda problem: Cost(problem.m * (8 * problem.heads * problem.k + 8)),
-        peers={"torch": _prepare_torch},
+        peers={"torch": lambda problem, args: prepare_torch(args)},
         examples=(KvCache(9, 2, 64), KvCache(5, 3, 20, "fp16")),
         usual=tuple(map(KvCache, (16, 512, 8192))),
     )
 )
 
 
-def _bind(
-    call: Binding, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
-) -> None:
+def check_write(key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor) -> KvCache:
     rows, heads, k = checks.tensor("key", key, HALF, ("T", "H", "D"))
     checks.tensor("value", value, key.dtype, (rows, heads, k))
     checks.tensor("kv_cache", kv_cache, key.dtype, ("blocks", heads, "B", 2 * k))
@@ -150,7 +152,14 @@ def _bind(
         raise ValueError(f"key must have a row for each of slot_mapping's {m} entries, got {rows}")
     if m * heads >= 2**31:
         raise ValueError(f"key must have under 2³¹ heads in all, got shape {list(key.shape)}")
-    call.run(KV_CACHE, KvCache(m, heads, k, NAMES[key.dtype]), KvArgs(key, value, kv_cache, slot_mapping))
+    return KvCache(m, heads, k, NAMES[key.dtype])
+
+
+def _bind(
+    call: Binding, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+) -> None:
+    args = KvArgs(key, value, kv_cache, slot_mapping)
+    call.run(KV_CACHE, check_write(*args), args)
 
 
 _operator = Operator(

@@ -16,7 +16,7 @@ from ..core.spec import Kernel
 from ..core.tolerance import Close
 from ..formats.awq import unpack_awq
 from ..formats.gptq import WIDTHS, draw_words, group_size, unpack_columns, unpack_rows
-from .gptq_variants import VARIANTS, GptqArgs, maps_groups, shape_of
+from .gptq_variants import DENSE, FUSED, RING, STREAM, GptqArgs, maps_groups, shape_of
 from .shuffle import index_or_none
 from .variants import batch_invariant
 
@@ -63,7 +63,7 @@ def _make_args(problem: GptqProblem, draw: Draw) -> GptqArgs:
     )
 
 
-def _weights(problem: GptqProblem, args: GptqArgs) -> torch.Tensor:
+def dequantized(problem: GptqProblem, args: GptqArgs) -> torch.Tensor:
     """fp32 `[K, N]`, in the stored order of rows."""
     in_order = torch.arange(problem.k, device=args.a.device) // problem.group
     groups = args.g_idx if maps_groups(problem) else in_order
@@ -73,7 +73,7 @@ def _weights(problem: GptqProblem, args: GptqArgs) -> torch.Tensor:
 
 def _reference(problem: GptqProblem, args: GptqArgs) -> None:
     a = args.a[:, args.g_idx] if problem.act_order and problem.shuffled else args.a
-    args.out.copy_(a.float() @ _weights(problem, args))
+    args.out.copy_(a.float() @ dequantized(problem, args))
 
 
 def _cost(problem: GptqProblem) -> Cost:
@@ -83,7 +83,7 @@ def _cost(problem: GptqProblem) -> Cost:
 
 
 def _dense_peer(problem: GptqProblem, args: GptqArgs) -> Callable[[], object]:
-    weights = _weights(problem, args).T.to(args.a.dtype).contiguous().T
+    weights = dequantized(problem, args).T.to(args.a.dtype).contiguous().T
     return lambda: torch.mm(args.a, weights)
 
 
@@ -103,7 +103,7 @@ GPTQ_GEMM = declare(
         incidental=("dtype", "awq"),
         choices={"bits": WIDTHS, "dtype": ("fp16", "bf16")},
         check_problem=_check_problem,
-        variants=VARIANTS,
+        variants=(STREAM, RING, DENSE, FUSED),
         batch_invariant=batch_invariant(shape_of),
         make_args=_make_args,
         reference=_reference,
@@ -156,9 +156,8 @@ def _bind_gptq(
     return out
 
 
-def _bind_awq(
-    binding: Binding, a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
-) -> torch.Tensor:
+def awq_problem(a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> GptqProblem:
+    """Checks the arguments of `awq_gemm`."""
     m, k = checks.tensor("a", a, HALF, ("M", "K"))
     if k % 32:
         raise ValueError(f"a must have a multiple of 32 columns, got {k}")
@@ -169,9 +168,14 @@ def _bind_awq(
         )
     groups, _ = checks.tensor("scales", scales, a.dtype, ("G", n))
     checks.tensor("qzeros", qzeros, torch.int32, (groups, n // 8))
-    group = group_size("scales", groups, k)
-    out = binding.empty((m, n), a.dtype)
-    problem = GptqProblem(m, n, k, group=group, dtype=NAMES[a.dtype], awq=True)
+    return GptqProblem(m, n, k, group=group_size("scales", groups, k), dtype=NAMES[a.dtype], awq=True)
+
+
+def _bind_awq(
+    binding: Binding, a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
+) -> torch.Tensor:
+    problem = awq_problem(a, qweight, scales, qzeros)
+    out = binding.empty(problem[:2], a.dtype)
     binding.run(GPTQ_GEMM, problem, GptqArgs(a, qweight, qzeros, scales, None, out))
     return out
 

@@ -1,6 +1,8 @@
 """The GPTQ kernel's arguments, and its format in each pipeline."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,14 +13,14 @@ from ..core.device import Device
 from ..core.matrix import Matrix, at, matrix
 from ..core.overlap import await_inputs
 from ..core.plan import Plan
-from ..core.spec import Config, Problem
+from ..core.spec import Config, Problem, Variant
 from ..gemm.epilogue import Epilogue
 from ..gemm.epilogues.scaled import scaled
 from ..gemm.stream import WARP_K
 from ..gemm.weights.gptq import Gptq
 from ..gemm.weights.gptq_ring import GptqStages, gptq_stages
 from ..gemm.weights.gptq_stream import GptqStream
-from .ring import HALF_TILES, ring
+from .ring import HALF_TILES, Tiling, ring
 from .schedule import Packed, Shape, require_aligned
 from .stream import stream
 from .variants import dense, fused, scale_span, unpaired
@@ -85,9 +87,10 @@ def _portable(problem: Problem, args: GptqArgs, config: Config) -> Gptq:
     return Gptq(*tensors, *constants, config.get("num_warps", 0))
 
 
-def _staged(problem: Problem, args: GptqArgs, config: Config) -> GptqStages:
+def _staged(halves: int, problem: Problem, args: GptqArgs, config: Config) -> GptqStages:
     require_aligned(args.weight, args.zeros, args.scales)
-    return gptq_stages(args.weight, args.zeros, args.scales, problem.awq, problem.group, config["BLOCK_N"])
+    tile = halves, config["BLOCK_N"], config["BLOCK_K"]
+    return gptq_stages(args.weight, args.zeros, args.scales, problem.awq, problem.group, *tile)
 
 
 def _streamed(problem: Problem, args: GptqArgs, config: Config) -> GptqStream:
@@ -100,10 +103,22 @@ def _suits_gluon(problem: Problem) -> bool:
     return problem.bits == 4 and problem.shuffled and problem.group % 32 == 0 and problem.k % 64 == 0
 
 
+def _ring(packed: Packed, halves: int) -> Variant:
+    def tiles_of(problem: Problem) -> tuple[Tiling, ...]:
+        return HALF_TILES if _suits_gluon(problem) and (halves == 1 or problem.n % 64 == 0) else ()
+
+    variant = ring(packed, partial(_staged, halves), tiles_of, num_warps=(4, 8), BLOCK_K=(64, 128))
+    return replace(variant, absent_knobs={"BLOCK_K": 64})
+
+
+def _gating_epilogue(args: GptqArgs) -> Epilogue:
+    return scaled()._replace(INTERLEAVED=True)
+
+
 _PACKED = Packed(shape_of, _tokens, _epilogue)
-VARIANTS = (
-    stream(_PACKED, _streamed, best_up_to=16, takes=_suits_gluon),
-    ring(_PACKED, _staged, lambda problem: HALF_TILES if _suits_gluon(problem) else (), num_warps=(4, 8)),
-    dense(_PACKED, _portable, lambda problem: 256 if maps_groups(problem) else 768),
-    fused(_PACKED, _portable, _fitted, num_warps=(4, 8)),
-)
+STREAM = stream(_PACKED, _streamed, best_up_to=16, takes=_suits_gluon)
+RING = _ring(_PACKED, halves=1)
+DENSE = dense(_PACKED, _portable, lambda problem: 256 if maps_groups(problem) else 768)
+FUSED = fused(_PACKED, _portable, _fitted, num_warps=(4, 8))
+GATING_RING = _ring(_PACKED._replace(epilogue_of=_gating_epilogue), halves=2)
+"""Its output has half the columns: SiLU of the first half of the product's, times the second."""

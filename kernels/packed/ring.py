@@ -40,7 +40,7 @@ HALF_TILES = (
 
 def _with_step(shape: Shape, config: Config) -> Config:
     step = longest_step(config["BLOCK_M"]) if shape.along_k else STEP_BYTES.value // shape.activation_bytes
-    return config | {"BLOCK_K": step}
+    return {"BLOCK_K": step} | config
 
 
 def _registers(shape: Shape, config: Config) -> int:
@@ -49,16 +49,15 @@ def _registers(shape: Shape, config: Config) -> int:
 
 
 def _shared_bytes(shape: Shape, config: Config) -> int:
-    block_m, block_n = config["BLOCK_M"], config["BLOCK_N"]
+    block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], _with_step(shape, config)["BLOCK_K"]
     if shape.along_k:
-        stage = _with_step(shape, config)["BLOCK_K"] * (2 * block_m + block_n * 9 // 16)
-        return config["num_stages"] * (stage + 16) + 256
-    if shape.activation_bytes == 1:
-        # The sums change layout on their way out.
-        weights, scales, scratch = block_n * 64, 2 * block_n, block_n * min(4 * block_m, 128)
+        scales, scratch = block_n * block_k // 16, 0
+    elif shape.activation_bytes == 1:
+        scales, scratch = 2 * block_n, block_n * min(4 * block_m, 128)  # The sums change layout on their way out.
     else:
-        weights, scales, scratch = block_n * 32, (2 * block_n + 128) * (1 if shape.group % 64 == 0 else 2), 0
-    return config["num_stages"] * (block_m * STEP_BYTES.value + weights + scales + 16) + scratch + 256
+        scales, scratch = (2 * block_n + 128) * (block_k // 32 if shape.group % block_k else 1), 0
+    stage = block_k * (block_m * shape.activation_bytes + block_n // 2) + scales + 16
+    return config["num_stages"] * stage + scratch + 256
 
 
 def _resident(shape: Shape, config: Config, device: Device) -> int:
@@ -95,6 +94,9 @@ def _ranked(shape: Shape, tiles: tuple[Tiling, ...], device: Device) -> list[Con
             "join": "last" if shape.m <= 16 else "apart",
         }
         config |= {"num_warps": tile.warps} if shape.activation_bytes == 2 else {}
+        if shape.activation_bytes == 2 and not shape.along_k:
+            # A long step reads each group's scales once, which pays where unpacking is slower than multiplying.
+            config["BLOCK_K"] = 128 if tile.block_m <= 64 and shape.group % 128 == 0 else 64
         seen = set()
         for per_sm in (1, 2, 3):
             tiled = _with_step(shape, config | {"programs_per_sm": per_sm})
@@ -125,7 +127,9 @@ def ring(
         product = product.by_tma((tokens,), product.weights.descriptors)
         product = product._replace(LOADS_EARLY=shape_of(problem).along_k)  # Behind the launch that reorders.
         roles = Roles(consume_unpacking, config["num_stages"], _registers(shape_of(problem), config))
-        launch_ring(plan, product, product.tiles.units, roles, warps_of(config))
+        # A program stays for further tiles, so that each one's first loads overlap the stores of the one before.
+        programs = plan.device.programs(product.tiles.units, _resident(shape_of(problem), config, plan.device))
+        launch_ring(plan, product, programs, roles, warps_of(config))
         plan_join(plan, product)
 
     def valid(problem: Problem, config: Config, device: Device) -> bool:

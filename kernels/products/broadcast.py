@@ -13,7 +13,7 @@ from .blockwise import blocks, run_blockwise
 from .scaled import run_scaled
 
 
-def _per_row(name: str, scale: torch.Tensor, length: int) -> torch.Tensor:
+def per_row(name: str, scale: torch.Tensor, length: int) -> torch.Tensor:
     if scale.numel() == 1:
         return scale.view(1).expand(length)
     return checks.vector(name, scale, torch.float32, length)
@@ -59,7 +59,7 @@ def _bind(
     out = binding.empty((m, n), out_dtype)
     scales = (("scale_a", scale_a, m), ("scale_b", scale_b, n))
     if all(scale.numel() == 1 or scale.numel() == length for _, scale, length in scales):
-        run_scaled(binding, Operands(a, b.T, out, _per_row(*scales[0]), _per_row(*scales[1]), bias))
+        run_scaled(binding, Operands(a, b.T, out, per_row(*scales[0]), per_row(*scales[1]), bias))
         return out
     if scale_a.dim() != 2 or scale_b.dim() != 2:
         raise ValueError(

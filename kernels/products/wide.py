@@ -9,22 +9,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..core.hopper import tma_store
 from ..core.overlap import await_kernel_ahead
+from ..gemm.activations import activate
 from ..gemm.epilogue import store
 from ..gemm.grid import grid_tile
 from ..gemm.product import Product
-from ..gemm.ring.kernel import FIRST, SECOND
-from ..gemm.ring.pieces import chunk_of, evaluate_piece, fetch_for_piece
+from ..gemm.ring.kernel import FIRST
+from ..gemm.ring.pieces import chunk_of, evaluate_piece, fetch_for_piece, store_quantized
 from ..gemm.ring.stages import Ring, first_stage
-from ..gemm.ring.wgmma import (
-    await_turn,
-    continue_sum,
-    end_sum,
-    end_turn,
-    promoted_pair,
-    promoted_step,
-    start_sum,
-    zero_sum,
-)
+from ..gemm.ring.wgmma import BOTH, continue_sum, end_sum, halves_at, pieces_from, promoted_sums, start_sum, zero_sum
 from ..gemm.split_k import join
 from ..gemm.tile import SWAP_BELOW, Tile, channels_of, moved, rows_of
 from ..gemm.weights.plain import prefetch_rows
@@ -80,7 +72,7 @@ def _finish(
             offs_m, offs_n = (right, left) if SWAP else (left, right)
             store(product, piece, result, rows_of(piece, offs_m), channels_of(piece, offs_n))
         else:
-            for chunk in gl.static_range(acc.shape[1] // staging.shape[2]):
+            for chunk in gl.static_range(result.shape[1] // staging.shape[2]):
                 _store_chunk(product, result.to(staging.dtype), staging, (piece.m0, piece.n0), PIECE, chunk)
 
 
@@ -91,31 +83,18 @@ def _consume_in_order(
     """Stores each tile before it starts the next."""
     SWAP: gl.constexpr = product.BLOCK_M < SWAP_BELOW
     PIECES: gl.constexpr = (product.BLOCK_N if SWAP else product.BLOCK_M) // 64
-    WIDTH: gl.constexpr = product.BLOCK_M if SWAP else product.BLOCK_N
+    WIDTH: gl.constexpr = product.BLOCK_M if SWAP else product.BLOCK_N * (1 + product.epilogue.GATED)
     MINE: gl.constexpr = 2 if PIECES == 4 else 1
     ROW: gl.constexpr = 64 * MINE * CONSUMER
-    TURN: gl.constexpr = CONSUMER if product.PROMOTE and PIECES > 1 else None
-    # A second part does not fit in the registers beside two pieces, or those of a lone consumer of wide tiles.
-    PAIRS: gl.constexpr = MINE == 1 and (PIECES > 1 or WIDTH <= 64)
-    if CONSUMER == SECOND:
-        end_turn(TURN)
     cursor = first_stage()
-    part, next_part = zero_sum(ring, WIDTH), zero_sum(ring, WIDTH)
+    part = zero_sum(ring, WIDTH)
     for unit in range(gl.program_id(0), product.tiles.units, gl.num_programs(0)):
         tile = grid_tile(product, unit)
-        steps = tile.end - tile.first
         if product.PROMOTE:
             piece, fetched = _begin_piece(product, unit, part, ROW, PDL)
-            acc = zero_sum(ring, WIDTH)
-            if PAIRS:
-                for pair in range(steps // 2):
-                    acc, parts, cursor = promoted_pair(
-                        product, acc, (part, next_part), ring, cursor, tile.first + 2 * pair, ROW, TURN
-                    )
-                    part, next_part = parts
-            sums: gl.tuple = (acc, acc)[:MINE]
-            for step in range(tile.end - steps % 2 if PAIRS else tile.first, tile.end):
-                sums, part, cursor = promoted_step(product, sums, part, ring, cursor, step, ROW, 64, TURN)
+            sums, cursor = promoted_sums(
+                product, ring, cursor, tile, pieces_from(ROW, MINE, 64, BOTH if product.epilogue.GATED else 0)
+            )
             acc = sums[0]
         else:
             if SWAP:
@@ -123,14 +102,24 @@ def _consume_in_order(
             pending = start_sum(part, ring, cursor, ROW)
             if not SWAP:
                 piece, fetched = _begin_piece(product, unit, part, ROW, PDL)
-            pending, cursor = continue_sum(pending, ring, cursor, steps - 1, ROW)
+            pending, cursor = continue_sum(pending, ring, cursor, tile.end - tile.first - 1, ROW)
             acc, cursor = end_sum(pending, ring, cursor)
         _finish(product, acc, piece, fetched, staging, ROW // 64)
         if MINE == 2:
             piece = moved(piece, 64, 0)
             _finish(product, sums[1], piece, fetch_for_piece(product, piece, acc), staging, ROW // 64 + 1)
-    if CONSUMER == FIRST:
-        await_turn(TURN)
+
+
+@gluon.jit
+def _consume_quantizing(product: Product, ring: Ring, CONSUMER: gl.constexpr, PDL: gl.constexpr) -> None:
+    """For gated weights with block scales, in tiles whose output is one scale group wide."""
+    ROW: gl.constexpr = 64 * CONSUMER
+    cursor = first_stage()
+    await_kernel_ahead(PDL)
+    for unit in range(gl.program_id(0), product.tiles.units, gl.num_programs(0)):
+        piece = moved(grid_tile(product, unit), ROW, 0)
+        sums, cursor = promoted_sums(product, ring, cursor, piece, halves_at(ROW))
+        store_quantized(product, piece, activate(sums[0], product.epilogue.ACTIVATION) * sums[1])
 
 
 @gluon.jit
@@ -141,8 +130,9 @@ def _consume_storing_behind(
     CHUNKS: gl.constexpr = product.BLOCK_N // staging.shape[2]
     ROW: gl.constexpr = 64 * CONSUMER
     cursor = first_stage()
-    unused = zero_sum(ring, product.BLOCK_N)
-    held, corner = unused.to(staging.dtype), (gl.to_tensor(0), gl.to_tensor(0))
+    unused = zero_sum(ring, product.BLOCK_N * (1 + product.epilogue.GATED))
+    held = (chunk_of(unused, 0, 2) if product.epilogue.GATED else unused).to(staging.dtype)
+    corner = gl.to_tensor(0), gl.to_tensor(0)
     for unit in range(gl.program_id(0), product.tiles.units, gl.num_programs(0)):
         pending = start_sum(unused, ring, cursor, ROW)
         for chunk in gl.static_range(CHUNKS):
@@ -172,8 +162,10 @@ def consume_wide(
 ) -> None:
     if CONSUMER == FIRST:
         prefetch_first_tile(product, PDL)
+    if product.out.scales is not None:
+        _consume_quantizing(product, ring, CONSUMER, PDL)
     # Promoted sums leave no registers for a second tile, and split ones may have no tile to store.
-    if product.PROMOTE or product.out.descriptor is None or product.splits.partials is not None:
+    elif product.PROMOTE or product.out.descriptor is None or product.splits.partials is not None:
         _consume_in_order(product, ring, staging, CONSUMER, PDL)
     else:
         _consume_storing_behind(product, ring, staging, CONSUMER, PDL)

@@ -60,13 +60,14 @@ def _add_norm_quantize(
         admit_kernel_behind(PDL)
         sectors = tl.minimum(tl.arange(0, max(BLOCK_K // 16, 1)) * 16, k - 1)
         prefetch(at(weights, 0, 0, sectors), PDL)
-        prefetch(at(residuals, 0, tl.minimum(tl.program_id(0) * BLOCK_M, m - 1), sectors), PDL)
+        prefetch(at(residuals, 0, tl.maximum(m - 1 - tl.program_id(0) * BLOCK_M, 0), sectors), PDL)
     await_inputs(PDL)
     CODES: tl.constexpr = codes.ptr.dtype.element_ty
     GROUPS: tl.constexpr = BLOCK_K // GROUP
     lanes, slots = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_M * GROUPS)
     for tile in tl.range(tl.program_id(0), tl.cdiv(m, BLOCK_M), tl.num_programs(0), num_stages=STAGES):
-        first = tl.cast(tile, tl.int64) * BLOCK_M
+        # Backwards: the last rows that the product ahead wrote are still in L2, and the next one starts at the first.
+        first = tl.cast(tl.cdiv(m, BLOCK_M) - 1 - tile, tl.int64) * BLOCK_M
         rows = first + tl.arange(0, BLOCK_M)[:, None]
         mask = (rows < m) & (lanes < k)
         x = load_floats(values, 0, rows, lanes, mask, EVICT) + load_floats(residuals, 0, rows, lanes, mask, EVICT)

@@ -61,7 +61,7 @@ def test_it_opens_on_a_models_step_whose_layers_lead_to_their_problems(show, shi
     assert totals == pytest.approx([step["us"] / 1000 for step in steps], rel=0.006)
 
     page.locator(".barlayer .point").first.click(force=True, position={"x": 20, "y": 2})
-    expect(page.locator("h2")).to_contain_text("awq_gemm m=1 n=24576 k=4096: runs in")
+    expect(page.locator("h2")).to_contain_text("gated_awq_gemm m=1 n=12288 k=4096: runs in")
     page.go_back()
     expect(page.get_by_label("Model")).to_have_value("--model qwen3-8b --quant awq --engine vllm")
 

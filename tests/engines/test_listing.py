@@ -48,5 +48,5 @@ def test_a_recording_equals_the_listing(served, name, monkeypatch):
 def test_warm_up_builds_the_binaries_that_the_engines_layouts_need(served, python, tmp_path):
     calls = set().union(*(served(name)[1] for name in MODELS))
     (tmp_path / "calls").write_bytes(pickle.dumps(calls))
-    assert len({kernel for kernel, _, _ in calls}) == {"vllm": 15, "sglang": 10}[engine.NAME]
+    assert len({kernel for kernel, _, _ in calls}) == {"vllm": 17, "sglang": 10}[engine.NAME]
     assert python(launch_layouts.__file__, tmp_path / "calls", TRITON_INTERPRET=None) == ""

@@ -1,8 +1,9 @@
 import abc
 
 import pytest
+import torch
 
-from tilefit.engines.signatures import HookMoved, around, check_overrides
+from tilefit.engines.signatures import HookMoved, around, check_overrides, check_takes
 
 
 def theirs(x, scale=2, bias=None, *, gated=True):
@@ -65,3 +66,9 @@ def test_a_class_must_override_what_its_base_still_has():
         check_overrides(overriding(supports=classmethod(lambda cls, config, layer: None)))
     with pytest.raises(HookMoved, match="Base now needs prepare"):
         check_overrides(overriding(supports=same, prepare=abc.abstractmethod(lambda self: None)))
+
+
+def test_an_operator_must_keep_its_parameters_in_order():
+    check_takes(torch.ops.aten.mm.default, "self mat2")
+    with pytest.raises(HookMoved, match="aten::mm now takes self, mat2"):
+        check_takes(torch.ops.aten.mm.default, "mat2 self")

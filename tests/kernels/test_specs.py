@@ -104,7 +104,7 @@ def test_every_knob_changes_the_launch(kernel):
 
     def changes_something(variant, knob):
         for problem in (*kernel.usual, *kernel.examples):
-            for base in [config for config in kernel.space(problem, card) if config["variant"] == variant.name][::7]:
+            for base in (config for config in kernel.space(problem, card) if config["variant"] == variant.name):
                 configs = [base | {knob: value} for value in variant.knobs[knob]]
                 if len({launches(problem, each) for each in configs if kernel.validated(problem, each, card)}) > 1:
                     return True

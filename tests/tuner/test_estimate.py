@@ -170,7 +170,7 @@ def test_the_mlp_sees_the_tokens_of_all_attention_groups(shipped):
 def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped, monkeypatch):
     monkeypatch.setenv("TILEFIT_ENABLE", "packed,heads")
     (step,) = shipped.estimate("qwen3-30b-a3b", "h100", quant="awq", engine="vllm", batch_sizes=[1])
-    assert [part["op"] for part in step["parts"]] == ["awq_gemm", "qk_norm_rope", "concat_and_cache_kv", "awq_gemm"]
+    assert [part["op"] for part in step["parts"]] == ["awq_gemm", "rope_and_cache_kv", "awq_gemm"]
     experts = "4-bit MoE layers (TILEFIT_ENABLE lacks packed_experts)"
     assert {experts, "routers (TILEFIT_ENABLE lacks linear)", "attention kernels", "communication"} <= set(
         step["left_out"]
@@ -180,8 +180,8 @@ def test_loading_is_no_part_of_a_step_and_the_engines_share_is_named(shipped, mo
 def test_unquantized_layers_count_only_at_few_tokens(shipped, monkeypatch):
     monkeypatch.setenv("TILEFIT_ENABLE", "heads,linear")
     few, many = shipped.estimate("llama-3.1-8b", "h100", engine="vllm", batch_sizes=[64, 65])
-    assert [part["op"] for part in few["parts"]] == ["linear", "concat_and_cache_kv", "linear", "linear", "linear"]
-    assert [part["op"] for part in many["parts"]] == ["concat_and_cache_kv"]
+    assert [part["op"] for part in few["parts"]] == ["linear", "rope_and_cache_kv", "linear", "linear", "linear"]
+    assert [part["op"] for part in many["parts"]] == ["rope_and_cache_kv"]
     assert "unquantized linear layers above 64 tokens" in many["left_out"]
 
 
@@ -196,8 +196,8 @@ def test_a_shipped_batch_size_that_is_left_out_is_borrowed_closely(shipped, data
     store = Store(SHIPPED, read_only=True)
     kept = [race for m in (32, 128) for race in store.races(kernel="gptq_gemm") if race.problem["m"] == m]
     Store(database).add([*store.runs(), *(dataclasses.replace(race, triton=triton.__version__) for race in kept)])
-    (measured,) = shipped.estimate("qwen3-8b", "h100", quant="awq", batch_sizes=[64])
-    borrowed = estimate(database, "qwen3-8b", 64, "h100", quant="awq")
+    (measured,) = shipped.estimate("llama-3.1-8b", "h100", quant="gptq", batch_sizes=[64])
+    borrowed = estimate(database, "llama-3.1-8b", 64, "h100", quant="gptq")
     assert set(by_layer(borrowed, "source").values()) == {"borrowed"}
     assert borrowed["us"] == pytest.approx(measured["us"], rel=0.1)
 

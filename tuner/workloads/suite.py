@@ -90,6 +90,8 @@ def _products() -> Iterator[Entry]:
         )
         yield _entry(per_row_family, "fp8_scaled_mm", "torch", per_row, m=m, n=n, k=k)
         yield _entry(per_row_family, "int8_scaled_mm", "sgl-kernel", int8, m=m, n=n, k=k)
+    for m in (16, 64, 4096):
+        yield _entry("Gate and up products", "gated_mm", m=m, n=2048, k=7168)
     for m, fused_a, router in ((1, 13.4, 3.5), (16, 14.0, 8.0)):
         yield _entry("DeepSeek-V3 bf16 products", "dsv3_fused_a_gemm", "sgl-kernel", fused_a, m=m, n=2112, k=7168)
         yield _entry("DeepSeek-V3 bf16 products", "dsv3_router_gemm", "sgl-kernel", router, m=m, n=256, k=7168)
@@ -101,6 +103,8 @@ def _packed() -> Iterator[Entry]:
     for (m, n, k), (peer, us) in _FOUR_BIT.items():
         yield _entry("GPTQ", "gptq_gemm", peer, us, m=m, n=n, k=k)
         yield _entry("AWQ", "awq_gemm", peer, us, borrowed=True, m=m, n=n, k=k)
+    for m in (16, 512):
+        yield _entry("Gate and up products", "gated_awq_gemm", m=m, n=14336, k=4096)
     for m in (1, 16, 128, 4096):
         yield _entry("FP4", "fp4_w4a16_gemm", m=m, n=4096, k=14336)
     for m, times in _QSERVE.items():

@@ -23,7 +23,7 @@ from tilefit.kernels.formats.fp8 import BLOCK
 
 from .. import layers, requested_families
 from ..quantized_linear import blockwise_linear, per_token_linear
-from .support import Verdict, model_type, supports, verdict
+from .support import Verdict, compiles_every_mlp, model_type, supports, verdict
 
 
 def _as_rows_of(x: Tensor, out: Tensor) -> Tensor:
@@ -70,6 +70,11 @@ class TilefitFp8BlockKernel(CutlassFp8BlockScaledMMKernel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.quantizes = "quantization" in requested_families()
+        self.fuses_silu = self.quantizes and compiles_every_mlp()
+
+    def input_quant_key(self) -> Any:
+        """Given a key, vLLM applies SiLU and quantizes in a kernel of its own, out of our compiler pass's reach."""
+        return None if self.fuses_silu else super().input_quant_key()
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:

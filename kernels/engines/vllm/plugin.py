@@ -13,12 +13,12 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.model_executor.kernels import linear
 from vllm.platforms import current_platform
 
-from .. import fusion, layers, rope_fusion
+from .. import fusion, layers
 from ..direct_calls import call_directly
 from ..norm_fusion import NormOps
 from ..signatures import check_overrides
 from . import linear_kernels
-from .support import runs_here, takes_heads
+from .support import runs_here
 
 RELEASE = vllm.__version__
 TESTED_RELEASE = "0.35.0"
@@ -39,7 +39,7 @@ _LINEAR_KERNELS: dict[str, dict[str, type]] = {
 # Each has `check` and `register`. They are imported on demand, so that a change to vLLM costs no other family.
 _MODULES = {
     "grouped": "experts",
-    "heads": "kv_cache",
+    "heads": "heads",
     "routing": "routing",
     "fp4": "fp4",
     "packed_experts": "packed_experts",
@@ -55,23 +55,16 @@ class FusionPass(InductorPass):
         self._norms = _norm_ops() if config.parallel_config.tensor_parallel_size == 1 else None
         self._quantizes = "quantization" in families
         self._replaces = "norms" in families and runs_here()
-        self._rotates = "heads" in families and takes_heads(config)
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         if self._quantizes:
             fusion.fuse(graph, self._norms)
         if self._replaces:
             fusion.replace_unquantized(graph, self._norms)
-        if self._rotates:
-            rope_fusion.fuse_rope(graph, *_rope_ops())
 
 
 def _norm_ops() -> NormOps:
     return NormOps(ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op)
-
-
-def _rope_ops() -> tuple[Any, Any]:
-    return ir.ops.rms_norm.torch_op, ir.ops.rotary_embedding.torch_op
 
 
 def _module(family: str) -> ModuleType:
@@ -84,8 +77,6 @@ def check(family: str) -> None:
         check_overrides(kernel)
     if family in ("quantization", "norms"):
         _norm_ops()
-    if family == "heads":
-        _rope_ops()
     if family in _MODULES:
         _module(family).check()
 
@@ -111,8 +102,8 @@ def install(families: tuple[str, ...]) -> tuple[str, ...]:
     for kernel, by_platform in candidates.items():
         by_platform.setdefault(platform, []).insert(0, kernel)
     call_directly("blockwise_linear", "per_token_linear", "normed_blockwise_linear", "normed_per_token_linear")
-    call_directly("awq_gemm", "qk_norm_rope", "add_rms_norm", "silu_and_mul")
-    if {"quantization", "norms", "heads"} & {*routed}:
+    call_directly("quantized_mlp", "normed_quantized_mlp", "awq_gemm", "gated_awq_gemm", "add_rms_norm", "silu_and_mul")
+    if {"quantization", "norms"} & {*routed}:
         PostGradPassManager.configure = configure_with_ours
     for family in routed:
         if family in _MODULES:

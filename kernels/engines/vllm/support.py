@@ -1,9 +1,7 @@
 """What rules all of our kernels out of a vLLM deployment."""
 
-from typing import Any
-
 import torch
-from vllm.config import get_current_vllm_config_or_none
+from vllm.config import CompilationMode, get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 
 from tilefit.kernels.core.device import INTERPRETING
@@ -43,9 +41,17 @@ def runs_here() -> bool:
     return _cuda_arch() >= layers.least_arch(torch.float16) or INTERPRETING
 
 
-def takes_heads(config: Any = None) -> bool:
+def takes_heads() -> bool:
     """Gemma 4's layers differ in their heads, and its attention backend depends on what is installed."""
-    return runs_here() and not model_type(config).startswith("gemma4")
+    return runs_here() and not model_type().startswith("gemma4")
+
+
+def compiles_every_mlp() -> bool:
+    """A shared expert's is hidden inside the MoE operator."""
+    config = get_current_vllm_config_or_none()
+    if config is None or config.model_config is None:
+        return False
+    return config.compilation_config.mode == CompilationMode.VLLM_COMPILE and not config.model_config.is_moe
 
 
 def _cuda_arch(given: int | None = None) -> int:
@@ -58,8 +64,8 @@ def _cuda_arch(given: int | None = None) -> int:
     return capability.to_int() if capability else 0
 
 
-def model_type(config: Any = None) -> str:
-    config = config or get_current_vllm_config_or_none()
+def model_type() -> str:
+    config = get_current_vllm_config_or_none()
     if config is None or config.model_config is None:
         return ""
     return getattr(config.model_config.hf_text_config, "model_type", "")

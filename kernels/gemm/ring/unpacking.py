@@ -65,12 +65,14 @@ def _left_layouts(sums: Any, width: int) -> tuple[Any, ...]:
 def consume_unpacking(
     product: Product, ring: Ring, staging: gl.shared_memory_descriptor, CONSUMER: gl.constexpr, PDL: gl.constexpr
 ) -> None:
-    """Takes one tile of a grid."""
-    tile = grid_tile(product, gl.program_id(0))
+    cursor = first_stage()
     await_kernel_ahead(PDL)
-    steps = tile.end - tile.first
-    sums, _ = sum_unpacked(product, ring, first_stage(), steps, (product.BLOCK_M,))
-    total = product.weights.arrange(product, sums[0])
-    offs_m = gl.arange(0, product.BLOCK_M, gl.SliceLayout(1, total.type.layout))[:, None]
-    offs_n = gl.arange(0, product.BLOCK_N, gl.SliceLayout(0, total.type.layout))[None, :]
-    finish(product, tile, total, fetch(product, tile, rows_of(tile, offs_m), channels_of(tile, offs_n)), offs_m, offs_n)
+    for unit in range(gl.program_id(0), product.tiles.units, gl.num_programs(0)):
+        tile = grid_tile(product, unit)
+        sums, cursor = sum_unpacked(product, ring, cursor, tile.end - tile.first, (product.BLOCK_M,))
+        release(ring, previous_slot(ring, cursor))
+        total = product.weights.arrange(product, sums[0])
+        offs_m = gl.arange(0, product.BLOCK_M, gl.SliceLayout(1, total.type.layout))[:, None]
+        offs_n = gl.arange(0, product.BLOCK_N, gl.SliceLayout(0, total.type.layout))[None, :]
+        values = fetch(product, tile, rows_of(tile, offs_m), channels_of(tile, offs_n))
+        finish(product, tile, total, values, offs_m, offs_n)

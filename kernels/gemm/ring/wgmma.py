@@ -9,9 +9,11 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...formats.ue8m0 import unpack_scales
 from ..product import Product
-from ..tile import SWAP_BELOW
-from .kernel import FIRST
+from ..tile import SWAP_BELOW, Tile
 from .stages import Cursor, Ring, advance, await_full, release
+
+BOTH = gl.constexpr(-1)
+"""As a `HALF`: the gates and the ups side by side, in one sum."""
 
 
 @gluon.jit
@@ -31,31 +33,20 @@ def wait_for(RUNNING: gl.constexpr, pending: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def operands(ring: Ring, slot: gl.tensor, ROW: gl.constexpr, HALF: gl.constexpr = 0) -> gl.tuple:
+def operands(ring: Ring, slot: gl.tensor, ROW: gl.constexpr, HALF: gl.constexpr = BOTH) -> gl.tuple:
     PIECE: gl.constexpr = ring.tokens.shape[1]
     PIECES: gl.constexpr = ring.tokens.shape[0] // ring.full.shape[0]
-    weights = ring.weights[HALF].index(slot)
+    weights = ring.weights[0].index(slot)
+    if len(weights.shape) == 3:
+        CHANNELS: gl.constexpr = weights.shape[1]
+        weights = weights.reshape([2 * CHANNELS, weights.shape[2]])
+        if HALF != BOTH:
+            weights = weights.slice(HALF * CHANNELS, CHANNELS)
     if PIECE < SWAP_BELOW:
         left, right = weights.slice(ROW, 64), ring.tokens.index(slot)
     else:
         left, right = ring.tokens.index(slot * PIECES + ROW // PIECE).slice(ROW % PIECE, 64), weights
     return left, right.permute((1, 0))
-
-
-@gluon.jit
-def await_turn(CONSUMER: gl.constexpr) -> None:
-    """Consumers that issue together also wait together, and leave the tensor cores idle. So they take turns."""
-    if CONSUMER is not None:
-        # Triton's own named barriers stay below 8.
-        BARRIER: gl.constexpr = "bar.sync 8, 256; // $0" if CONSUMER == FIRST else "bar.sync 9, 256; // $0"
-        gl.inline_asm_elementwise(BARRIER, "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def end_turn(CONSUMER: gl.constexpr) -> None:
-    if CONSUMER is not None:
-        BARRIER: gl.constexpr = "bar.arrive 9, 256; // $0" if CONSUMER == FIRST else "bar.arrive 8, 256; // $0"
-        gl.inline_asm_elementwise(BARRIER, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -101,9 +92,14 @@ def _scale(
     slot: gl.tensor,
     step: gl.tensor,
     ROW: gl.constexpr,
-    HALF: gl.constexpr = 0,
+    HALF: gl.constexpr,
 ) -> gl.tensor:
-    if product.SEGMENT:
+    if product.SEGMENT and HALF == BOTH:
+        is_gate = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :] < product.BLOCK_N
+        scale = gl.where(
+            is_gate, _scale(product, acc, ring, slot, step, ROW, 0), _scale(product, acc, ring, slot, step, ROW, 1)
+        )
+    elif product.SEGMENT:
         SWAP: gl.constexpr = product.BLOCK_M < SWAP_BELOW
         TOKENS: gl.constexpr = gl.SliceLayout(0 if SWAP else 1, acc.type.layout)
         scales = ring.token_scales.index(slot).slice(0 if SWAP else ROW, acc.shape[1] if SWAP else 64).load(TOKENS)
@@ -114,63 +110,61 @@ def _scale(
     return scale
 
 
+@gluon.constexpr_function
+def pieces_from(row: int, count: int, apart: int, half: int = 0) -> tuple[tuple[int, int], ...]:
+    return tuple((row + i * apart, half) for i in range(count))
+
+
+@gluon.constexpr_function
+def halves_at(row: int) -> tuple[tuple[int, int], ...]:
+    return (row, 0), (row, 1)
+
+
 @gluon.jit
-def promoted_step(
+def _start_part(part: gl.tensor, ring: Ring, slot: gl.tensor, ROW: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
+    return warpgroup_mma(*operands(ring, slot, ROW, HALF), part, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _promote_step(
     product: Product,
     sums: gl.tuple,
     part: gl.tensor,
     ring: Ring,
     cursor: Cursor,
     step: gl.tensor,
-    ROW: gl.constexpr,
-    APART: gl.constexpr,
-    TURN: gl.constexpr,
+    PLACES: gl.constexpr,
+    IS_LAST: gl.constexpr,
 ) -> gl.tuple:
-    """For each of `sums`, whose rows are `APART`, multiplies a stage into `part` and adds that in fp32, scaled.
+    """Finds the step's first part running, and leaves the next step's so.
 
-    Gated sums are of the weights' two halves.
+    Only multiply-adds come between one part's end and the next one's start. All barriers wait while a part runs.
     """
-    await_full(ring, cursor)
+    following = advance(ring, cursor)
     added: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        left, right = operands(ring, cursor.slot, ROW + i * APART, i % len(ring.weights))
-        await_turn(TURN)
-        pending = warpgroup_mma(left, right, part, use_acc=False, is_async=True)
-        end_turn(TURN)
-        scale = _scale(product, part, ring, cursor.slot, step, ROW + i * APART, i % len(ring.weights))
-        part = warpgroup_mma_wait(0, (pending,))
-        if i == len(sums) - 1:
-            release(ring, cursor.slot)
+        scale = _scale(product, sums[i], ring, cursor.slot, step, PLACES[i][0], PLACES[i][1])
+        if i == len(sums) - 1 and not IS_LAST:
+            await_full(ring, following)
+        part = warpgroup_mma_wait(0, (part,))
         added += (_promote(sums[i], part, scale),)
-    return added, part, advance(ring, cursor)
+        if i < len(sums) - 1:
+            part = _start_part(part, ring, cursor.slot, PLACES[i + 1][0], PLACES[i + 1][1])
+        elif not IS_LAST:
+            part = _start_part(part, ring, following.slot, PLACES[0][0], PLACES[0][1])
+    release(ring, cursor.slot)
+    return added, part, following
 
 
 @gluon.jit
-def promoted_pair(
-    product: Product,
-    acc: gl.tensor,
-    parts: gl.tuple,
-    ring: Ring,
-    cursor: Cursor,
-    step: gl.tensor,
-    ROW: gl.constexpr,
-    TURN: gl.constexpr,
-) -> gl.tuple:
-    """Two steps at once: the first is promoted while the second is multiplied."""
-    following = advance(ring, cursor)
+def promoted_sums(product: Product, ring: Ring, cursor: Cursor, tile: Tile, PLACES: gl.constexpr) -> gl.tuple:
+    """A sum for each `(ROW, HALF)` of `PLACES`. Each step is multiplied into a *part*, which is added in fp32."""
+    CHANNELS: gl.constexpr = product.BLOCK_N * (2 if PLACES[0][1] == BOTH else 1)
+    zeros = zero_sum(ring, product.BLOCK_M if product.BLOCK_M < SWAP_BELOW else CHANNELS)
+    sums: gl.tuple = (zeros, zeros)[: len(PLACES)]
     await_full(ring, cursor)
-    these, those = operands(ring, cursor.slot, ROW), operands(ring, following.slot, ROW)
-    await_turn(TURN)
-    pending = warpgroup_mma(*these, parts[0], use_acc=False, is_async=True)
-    await_full(ring, following)
-    next_pending = warpgroup_mma(*those, parts[1], use_acc=False, is_async=True)
-    end_turn(TURN)
-    scale = _scale(product, acc, ring, cursor.slot, step, ROW)
-    next_scale = _scale(product, acc, ring, following.slot, step + 1, ROW)
-    part = warpgroup_mma_wait(1, (pending,))
-    release(ring, cursor.slot)
-    acc = _promote(acc, part, scale)
-    next_part = warpgroup_mma_wait(0, (next_pending,))
-    release(ring, following.slot)
-    cursor = advance(ring, following)
-    return _promote(acc, next_part, next_scale), (part, next_part), cursor
+    part = _start_part(zeros, ring, cursor.slot, PLACES[0][0], PLACES[0][1])
+    for step in range(tile.first, tile.end - 1):
+        sums, part, cursor = _promote_step(product, sums, part, ring, cursor, step, PLACES, False)
+    sums, part, cursor = _promote_step(product, sums, part, ring, cursor, tile.end - 1, PLACES, True)
+    return sums, cursor

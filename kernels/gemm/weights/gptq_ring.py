@@ -1,4 +1,8 @@
-"""Shuffled 4-bit GPTQ weights in the ring. Four lanes read each word, and each takes one of its pairs."""
+"""Shuffled 4-bit GPTQ weights in the ring. Four lanes read each word, and each takes one of its pairs.
+
+Where the weights are two `HALVES`, gates and then ups, channels count as if those were interleaved. A stage holds each
+half's apart.
+"""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +18,7 @@ from ..ring.stages import Ring
 from ..tile import Tile
 from .gptq import by_row, in_channel_order, scale_pairs, zero_position
 
-_STEP = gl.constexpr(64)
+_CHUNK = gl.constexpr(32)
 _ZERO_WORDS = 32  # More than a tile needs, since TMA wants each stage at a multiple of 128 bytes.
 
 
@@ -41,39 +45,64 @@ def _output_layout(warps: int, tokens: int, channels: int) -> Any:
 
 @gluon.jit
 def _corners(product: Product, tile: Tile, step: gl.tensor) -> gl.tuple:
-    """Of the words, and of each chunk's scales and zeros."""
-    first = step * _STEP // product.weights.GROUP * product.N + tile.n0
-    second = (step * _STEP + _STEP // 2) // product.weights.GROUP * product.N + tile.n0
-    return (step * (_STEP // 8), tile.n0), (first,), (first // 8,), (second,), (second // 8,)
+    """Of the words, and of each group's scales and zeros."""
+    GROUPS: gl.constexpr = len(product.weights.descriptors) // 2
+    HALVES: gl.constexpr = product.weights.HALVES
+    column = tile.n0 // HALVES
+    corners: gl.tuple = ((step * (product.BLOCK_K // 8), step * 0, column),)
+    for i in gl.static_range(GROUPS):
+        row = (step * product.BLOCK_K + i * _CHUNK) // product.weights.GROUP * HALVES
+        corners += ((row, column), (row, column // 8))
+    return corners
+
+
+@gluon.jit
+def _by_half(channels: gl.tensor, HALVES: gl.constexpr) -> gl.tensor:
+    """`[any, channels]` to `[any, halves, channels of a half]`."""
+    return channels.reshape(channels.shape[0], channels.shape[1] // HALVES, HALVES).permute(0, 2, 1)
+
+
+@gluon.jit
+def _interleaved(halves: gl.tensor) -> gl.tensor:
+    """Undoes `_by_half`."""
+    return halves.permute(0, 2, 1).reshape(halves.shape[0], halves.shape[1] * halves.shape[2])
 
 
 @gluon.jit
 def _read_group(scales: gl.shared_memory_descriptor, zeros: gl.shared_memory_descriptor, AWQ: gl.constexpr) -> gl.tuple:
     """Zeros and scales, by row of the dot."""
-    BLOCK_N: gl.constexpr = scales.shape[0]
+    HALVES: gl.constexpr = scales.shape[0]
+    WIDTH: gl.constexpr = scales.shape[1]
     WARPS: gl.constexpr = gl.num_warps()
-    rows = gl.full((BLOCK_N, 1), 0, gl.int32, gl.SliceLayout(2, _pairs_layout(WARPS, BLOCK_N, 1)))
-    channels = in_channel_order(rows, WARPS).reshape(BLOCK_N)
-    NIBBLES: gl.constexpr = channels.reshape(BLOCK_N // 8, 8).type.layout
-    shifts = zero_position(gl.arange(0, 8, gl.SliceLayout(0, NIBBLES)), 4, AWQ)
-    zero = zeros.slice(0, BLOCK_N // 8).load(gl.SliceLayout(1, NIBBLES))[:, None] >> shifts[None, :] & 15
-    scale = scales.load(channels.type.layout)
-    return by_row((zero + (0 if AWQ else 1)).reshape(1, BLOCK_N), WARPS), by_row(scale.reshape(1, BLOCK_N), WARPS)
+    rows = gl.full((HALVES * WIDTH, 1), 0, gl.int32, gl.SliceLayout(2, _pairs_layout(WARPS, HALVES * WIDTH, 1)))
+    channels = _by_half(in_channel_order(rows, WARPS), HALVES).reshape(HALVES, WIDTH)
+    NIBBLES: gl.constexpr = channels.reshape(HALVES, WIDTH // 8, 8).type.layout
+    shifts = zero_position(gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, NIBBLES))), 4, AWQ)
+    words = zeros.slice(0, WIDTH // 8, 1).load(gl.SliceLayout(2, NIBBLES))
+    zero = (words[:, :, None] >> shifts[None, :][:, None, :] & 15) + (0 if AWQ else 1)
+    scale = scales.load(channels.type.layout).reshape(1, HALVES, WIDTH)
+    return by_row(_interleaved(zero.reshape(1, HALVES, WIDTH)), WARPS), by_row(_interleaved(scale), WARPS)
 
 
 @gluon.jit
 def _read(product: Product, ring: Ring, slot: gl.tensor) -> gl.tuple:
     WARPS: gl.constexpr = gl.num_warps()
-    AWQ: gl.constexpr = product.weights.AWQ
-    words, scales, zeros = ring.weights[:3]
-    rows = gl.full((product.BLOCK_N, 8), 0, gl.int32, gl.SliceLayout(2, _pairs_layout(WARPS, product.BLOCK_N, 8)))
-    codes = by_row(words.index(slot).load(in_channel_order(rows, WARPS).type.layout), WARPS).reshape(product.BLOCK_N, 8)
-    first = _read_group(scales.index(slot), zeros.index(slot), AWQ)
-    second = first
-    if len(ring.weights) > 3:
-        scales, zeros = ring.weights[3:]
-        second = _read_group(scales.index(slot), zeros.index(slot), AWQ)
-    return (chunk_of(codes, 0, 2), first), (chunk_of(codes, 1, 2), second)
+    WORDS: gl.constexpr = product.BLOCK_K // 8
+    CHUNKS: gl.constexpr = product.BLOCK_K // _CHUNK
+    rows = gl.full(
+        (product.BLOCK_N, WORDS), 0, gl.int32, gl.SliceLayout(2, _pairs_layout(WARPS, product.BLOCK_N, WORDS))
+    )
+    words = (
+        ring.weights[0].index(slot).load(_by_half(in_channel_order(rows, WARPS), product.weights.HALVES).type.layout)
+    )
+    codes = by_row(_interleaved(words), WARPS).reshape(product.BLOCK_N, WORDS)
+    groups: gl.tuple = ()
+    for i in gl.static_range(1, len(ring.weights), 2):
+        groups += (_read_group(ring.weights[i].index(slot), ring.weights[i + 1].index(slot), product.weights.AWQ),)
+    chunks: gl.tuple = ()
+    for i in gl.static_range(CHUNKS):
+        chunks += ((chunk_of(codes, i, CHUNKS), groups[i % len(groups)]),)
+    return chunks
 
 
 @gluon.jit
@@ -86,7 +115,7 @@ def _unpack(product: Product, chunk: gl.tuple) -> gl.tensor:
     pairs = gl.convert_layout(words, gl.SliceLayout(2, PAIRS), assert_trivial=True)[:, :, None] >> shifts
     zeros = gl.convert_layout(group[0].reshape(BLOCK_N), ROWS, assert_trivial=True)[:, None][:, :, None]
     scales = gl.convert_layout(group[1].reshape(BLOCK_N), ROWS, assert_trivial=True)[:, None][:, :, None]
-    return scale_pairs(pairs, zeros, scales, 4).reshape(BLOCK_N, _STEP // 2)
+    return scale_pairs(pairs, zeros, scales, 4).reshape(BLOCK_N, _CHUNK)
 
 
 @gluon.jit
@@ -97,9 +126,10 @@ def by_token(product: Product, acc: gl.tensor) -> gl.tensor:
 
 class GptqStages(NamedTuple):
     descriptors: tuple[Any, ...]
-    """Of the words, the scales and the zeros. The last two come again if a step's chunks can be in two groups."""
+    """Of the words, the scales and the zeros. The last two come for each chunk if a step can span groups."""
     AWQ: Constant
     GROUP: Constant
+    HALVES: Constant
     corners: Constant = _corners
     read: Constant = _read
     unpack: Constant = _unpack
@@ -107,8 +137,21 @@ class GptqStages(NamedTuple):
 
 
 def gptq_stages(
-    words: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, awq: bool, group: int, block_n: int
+    words: torch.Tensor,
+    zeros: torch.Tensor,
+    scales: torch.Tensor,
+    awq: bool,
+    group: int,
+    halves: int,
+    block_n: int,
+    block_k: int,
 ) -> GptqStages:
-    of_group = descriptor(scales.view(-1), block_n), descriptor(zeros.view(-1), _ZERO_WORDS)
-    groups = 2 if group % _STEP.value else 1
-    return GptqStages((descriptor(words, _STEP.value // 8, block_n), *of_group * groups), awq, group)
+    """Nothing is swizzled, since a warp reads adjacent words, and TMA then takes a whole tile in one request."""
+    by_half = zeros.view(halves * len(zeros), -1), scales.view(halves * len(scales), -1)
+    of_group = (
+        descriptor(by_half[1], halves, block_n // halves, swizzled=False),
+        descriptor(by_half[0], halves, _ZERO_WORDS // halves, swizzled=False),
+    )
+    of_words = descriptor(words.unflatten(1, (halves, -1)), block_k // 8, halves, block_n // halves, swizzled=False)
+    groups = block_k // _CHUNK.value if group % block_k else 1
+    return GptqStages((of_words, *of_group * groups), awq, group, halves)

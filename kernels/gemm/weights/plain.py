@@ -65,13 +65,12 @@ def corner(descriptor: tl.tensor, row: tl.tensor, step: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _corners(product: Product, tile: Tile, step: tl.tensor) -> tl.tuple:
-    """Gated weights have a second descriptor, for their second half."""
-    HALVES: tl.constexpr = len(product.weights.descriptors)
-    corners: tl.tuple = ()
-    for half in tl.static_range(HALVES):
-        row = (tile.expert * HALVES + half) * product.N + tile.n0
-        corners += (corner(product.weights.descriptors[half], row, step),)
-    return corners
+    """The descriptor of gated weights is of `[experts · 2, N, K]`, and reads both halves at once."""
+    if product.epilogue.GATED:
+        coordinates: tl.tuple = (2 * tile.expert, tile.n0, step * product.BLOCK_K)
+    else:
+        coordinates = corner(product.weights.descriptors[0], tile.expert * product.N + tile.n0, step)
+    return (coordinates,)
 
 
 class Plain(NamedTuple):

@@ -9,12 +9,14 @@ from tilefit.kernels.core import fingerprint
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.gemm.epilogues import zero_point
 from tilefit.kernels.gemm.weights import gptq_ring, plain
+from tilefit.kernels.movement import silu
 from tilefit.kernels.packed import ring
 from tilefit.kernels.products import ring_plans
 from tilefit.kernels.quantization import row_kernels
 
 VARIANTS = {(kernel.name, variant.name): variant for kernel in KERNELS.values() for variant in kernel.variants}
-DENSE = "scaled_mm", "blockwise_mm", "bf16_mm"
+DENSE = "scaled_mm", "blockwise_mm", "bf16_mm", "gated_mm"
+APART = "stream", "dense", "fused"
 
 
 def fingerprints():
@@ -25,17 +27,18 @@ def fingerprints():
     ("module", "name", "value", "stale"),
     [
         (ring_plans, "FOLDED_BYTES", 1000, {(kernel, "folded") for kernel in DENSE}),
-        (ring_plans, "SHARED_BYTES", 1000, {(kernel, "gluon") for kernel in DENSE}),
+        (ring_plans, "SHARED_BYTES", 1000, {(kernel, "gluon") for kernel in DENSE} | {("gated_mm", "gated")}),
         (
             ring,
             "_registers",
             row_kernels._stream,
-            {(f"{name}_gemm", "ring") for name in ("gptq", "qserve", "fp4_w4a16")},
+            {(f"{name}_gemm", "ring") for name in ("gptq", "gated_awq", "qserve", "fp4_w4a16")},
         ),
-        (gptq_ring, "_STEP", tl.constexpr(32), {("gptq_gemm", "ring")}),
+        (gptq_ring, "_CHUNK", tl.constexpr(64), {("gptq_gemm", "ring"), ("gated_awq_gemm", "ring")}),
+        (silu, "_stream", row_kernels._stream, {("silu_mul", "tiled"), *(("gated_awq_gemm", each) for each in APART)}),
         (zero_point, "_apply", plain.transposed, {name for name in VARIANTS if name[0] == "qserve_gemm"}),
     ],
-    ids=["stages", "staging", "registers", "format", "epilogue"],
+    ids=["stages", "staging", "registers", "format", "a step of another plan", "epilogue"],
 )
 def test_a_change_makes_exactly_its_variants_stale(module, name, value, stale, monkeypatch):
     before = fingerprints()

@@ -100,7 +100,9 @@ def test_folds_add_up_for_any_number_of_slices(kernel, problem, block_n, hopper,
     rng = random.Random(block_n)
     config = {"variant": "folded", "BLOCK_N": block_n, "prefetch_mb": 4, "admit": "late"}
     for slices in (1, 2, 3, 4, 5, 59):
-        sized = problem._replace(m=rng.randint(2, block_n), n=rng.randint(130, 600), k=slices * problem.k)
+        sized = problem._replace(
+            m=rng.randint(2, block_n if slices % 2 else 256), n=rng.randint(130, 600), k=slices * problem.k
+        )
         assert_right(kernel, sized, [config], device)
 
 

@@ -39,6 +39,19 @@ def rope(draw, rows):
     }
 
 
+def cached_rope(draw, rows, norm):
+    arguments = rope(draw, rows)
+    arguments |= {name: arguments[name].unflatten(1, (-1, 48)) for name in ("query", "key")}
+    if not norm:
+        table = draw.uniform((rows, 48), torch.bfloat16, -1, 1)
+        arguments |= {"q_weight": None, "k_weight": None, "positions": None, "cos_sin_cache": table}
+    return arguments | {
+        "value": draw.normal((rows, 2, 48), torch.bfloat16),
+        "kv_cache": draw.empty((6, 2, 4, 96), torch.bfloat16).fill_(0.5),
+        "slot_mapping": draw.permutation(24, torch.int64)[: max(rows - 1, 0)] - 4,
+    }
+
+
 def silu(draw, rows):
     return {"input": draw.normal((rows, 2 * 136), torch.bfloat16)}
 
@@ -58,6 +71,10 @@ CALLS = [
     ),
     Call("concat_and_cache_kv", "bf16", kv, ("kv_cache",), (exact,)),
     Call("qk_norm_rope", "partial", rope, tolerances=(Close(3e-3, 1e-2),) * 2),
+    *(
+        Call("rope_and_cache_kv", label, partial(cached_rope, norm=norm), ("kv_cache",), (Close(3e-3, 1e-2),) * 3)
+        for label, norm in (("normed", True), ("by-token", False))
+    ),
     Call("silu_and_mul", "bf16", silu, tolerances=(Close(2e-3, 8e-3),)),
     Call("shuffle_rows", "bf16", shuffle, tolerances=(exact,)),
 ]

@@ -24,6 +24,7 @@ PACKED_EXPERTS = (
     *(checkpoints.mxfp4, checkpoints.mxfp4_with_fp8_activations, checkpoints.native_mxfp4, *checkpoints.NVFP4),
 )
 MODELS = models.MODELS | models.ONLY_VLLM
+_SPLITTING_OPS = ["vllm::unified_kv_cache_update", "vllm::unified_attention_with_output"]
 _layer_numbers = itertools.count()
 
 
@@ -53,7 +54,8 @@ def _engine_config(folder, dtype="auto"):
     # Otherwise vLLM imports itself again in a new process for each architecture.
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()):
         model = ModelConfig(str(folder), dtype=dtype, skip_tokenizer_init=True, enforce_eager=True)
-    return VllmConfig(model_config=model, compilation_config=CompilationConfig(mode=0, custom_ops=["none"]))
+    compilation = CompilationConfig(mode=0, custom_ops=["none"], splitting_ops=_SPLITTING_OPS)
+    return VllmConfig(model_config=model, compilation_config=compilation)
 
 
 @contextlib.contextmanager
@@ -198,6 +200,7 @@ def _with_our_pass(model, config):
     """Traced as Inductor traces it, but run without generating code."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._inductor.decomposition import select_decomp_table
+    from vllm.compilation import backends
     from vllm.compilation.passes.inductor_pass import pass_context
     from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
     from vllm.config.utils import Range
@@ -213,6 +216,7 @@ def _with_our_pass(model, config):
         return module
 
     def backend(module, inputs):
+        backends.split_graph(module, config.compilation_config.splitting_ops)  # Which first rewrites it in place.
         with pass_context(Range(1, 8192)):
             VllmIRInplaceFunctionalizationPass(config)(module.graph)
         module.recompile()
@@ -223,29 +227,39 @@ def _with_our_pass(model, config):
 
 
 @contextlib.contextmanager
-def _without_attention():
-    """It needs a server's cache. What is left of latent attention is `kv_b_proj`, which prefill runs inside it."""
-    from vllm.model_executor.layers.attention import Attention, MLAAttention
+def as_flash_attention(attend):
+    """The CPU's backend gets FlashAttention's write to the cache, and `attend` in place of its kernel."""
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
-    def grouped(self, query, key, value):
-        """Writes a cache of FlashAttention's layout, if the plugin has taken that over."""
-        if not self.is_ours:
-            return query.flatten(1) + 1
-        heads = (each.view(-1, self.num_kv_heads, self.head_size) for each in (key, value))
-        cache = key.new_zeros(len(key), 16, self.num_kv_heads, 2 * self.head_size).transpose(1, 2)
-        self.impl.do_kv_cache_update(self, *heads, cache, torch.arange(len(key)))
-        return query.flatten(1) + cache[0, 0, 0, 0]
+    def forward(impl, layer, query, key, value, cache, metadata, output, **options):
+        output.copy_(attend(query, key, value))
+
+    with mock.patch.multiple(
+        CPUAttentionBackendImpl, do_kv_cache_update=FlashAttentionImpl.do_kv_cache_update, forward=forward
+    ):
+        yield
+
+
+def give_caches(config, pages):
+    """Of FlashAttention's layout, to the layers whose write the plugin has taken. Returns them by name."""
+    caches = {}
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if hasattr(layer, "impl") and "do_kv_cache_update" in vars(layer.impl):
+            cache = torch.zeros(pages, 16, layer.num_kv_heads, 2 * layer.head_size, dtype=layer.dtype)
+            layer.kv_cache = caches[name] = cache.transpose(1, 2)
+    return caches
+
+
+@contextlib.contextmanager
+def _without_attention():
+    """It needs a server. What is left of latent attention is `kv_b_proj`, which prefill runs inside it."""
+    from vllm.model_executor.layers.attention import MLAAttention
 
     def latent(self, query, compressed, *others, output_shape, **options):
         return query.new_ones(output_shape) + query.sum() + self.kv_b_proj(compressed)[0].sum()
 
-    with (
-        mock.patch.object(CPUAttentionBackendImpl, "do_kv_cache_update", FlashAttentionImpl.do_kv_cache_update),
-        mock.patch.object(Attention, "forward", grouped),
-        mock.patch.object(MLAAttention, "forward", latent),
-    ):
+    with as_flash_attention(lambda query, key, value: query), mock.patch.object(MLAAttention, "forward", latent):
         yield
 
 
@@ -259,14 +273,17 @@ def run_model(folder, batch_sizes):
 
     config = _engine_config(folder)
     with set_current_vllm_config(config), _fused_activation_as_on_a_gpu(), _without_attention(), torch.no_grad():
-        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu(), _requantizing():
+        # The model is compiled below, so the plugin must take this config's mode for vLLM's default.
+        as_compiled = mock.patch(
+            "tilefit.engines.vllm.support.CompilationMode", VLLM_COMPILE=config.compilation_config.mode
+        )
+        with set_default_torch_dtype(config.model_config.dtype), _experts_as_on_a_gpu(), _requantizing(), as_compiled:
             model = initialize_model(config)
             _pass_over_its_own_experts(model)
-            for layer in (each for each in model.modules() if hasattr(each, "impl")):
-                layer.is_ours = "do_kv_cache_update" in vars(layer.impl)
             with _keeping_unquantized_weights():
                 models.finish_loading(model)
-        compiled = _with_our_pass(model, config)
+        compiled, caches = _with_our_pass(model, config), give_caches(config, max(batch_sizes) // 16 + 1)
         for tokens in batch_sizes:
-            with set_forward_context(None, config, num_tokens=tokens), ir.enable_torch_wrap(True):
+            slots = dict.fromkeys(caches, torch.arange(tokens))
+            with set_forward_context(None, config, num_tokens=tokens, slot_mapping=slots), ir.enable_torch_wrap(True):
                 compiled(torch.zeros(tokens, dtype=torch.int64), torch.zeros(tokens, dtype=torch.int64))

@@ -1,6 +1,7 @@
 """Formats and lists of unquantized modules, as vLLM 0.35 and SGLang 0.5 read them."""
 
 import json
+from collections import Counter
 
 import huggingface_hub
 import pytest
@@ -47,7 +48,11 @@ def listed(tmp_path):
 
 
 def products(jobs):
-    return {(job.problem.n, job.problem.k): job.count for job in jobs if job.op.endswith(("_mm", "_gemm"))}
+    """The calls on each shape of weights. A gated product has two channels for each column of its output."""
+    counts = Counter()
+    for job in (job for job in jobs if job.op.endswith(("_mm", "_gemm"))):
+        counts[job.problem.n * (2 if job.op.startswith("gated_") else 1), job.problem.k] += job.count
+    return counts
 
 
 def ops(jobs):

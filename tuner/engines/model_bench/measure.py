@@ -14,7 +14,7 @@ from .in_vllm import Sample, VllmWorker
 
 _ROUNDS = 5
 _START_SECONDS = 1800
-_IN_ANY_FORMAT = {"qk_norm_rope", "concat_and_cache_kv", "add_rms_norm", "topk_softmax"}
+_IN_ANY_FORMAT = {"rope_and_cache_kv", "concat_and_cache_kv", "add_rms_norm", "topk_softmax"}
 _WHY = "`tilefit shapes --engine vllm` says whether TILEFIT_ENABLE lacks a family"
 
 

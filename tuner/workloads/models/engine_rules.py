@@ -17,6 +17,7 @@ from .checkpoints import Quantization
 from .families import family_of, model_type_of
 from .formats import MXFP4, NVFP4, STATIC_FP8, Format
 from .parts import SILU, Experts, Heads, Linear, Router, Split, Ways
+from .rotary import rotation_fields
 from .source import ModelConfig
 from .steps import Step, step
 
@@ -77,7 +78,7 @@ class Rules(ABC):
         """The columns of the product that the engine runs for a layer of `n` outputs."""
         return n
 
-    def before_attention(self, heads: Heads) -> Iterator[Step]:
+    def before_attention(self, heads: Heads, layer: int) -> Iterator[Step]:
         """Our launches between the QKV product and attention."""
         return iter(())
 
@@ -106,17 +107,14 @@ class Vllm(Rules):
     maps_experts = True
     shuffled_kinds = ("awq", "gptq")
 
-    # Models whose MLP has vLLM's own kernel do the SiLU and the down projection's group quantization in one.
-    _FUSE_ACTIVATION = (
-        *("llama", "llama4", "glm", "glm4", "phi3", "smollm3", "ernie4_5", "olmo", "olmo2", "olmo3"),
-        *("qwen2", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
-    )
+    # In these, vLLM's own kernel does the SiLU and the down projection's group quantization. Our plugin turns it down
+    # only in compiled models without experts.
+    _FUSE_ACTIVATION = "llama4", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"
     # Models whose norms our compiler pass leaves: they follow each block, are of another kind, or have fp32 weights.
     _KEEP_NORM = (
         *("olmo", "olmo2", "olmo3", "exaone4", "cohere", "cohere2", "phimoe"),
         *("gemma", "gemma2", "gemma3", "qwen3_next"),
     )
-    _NORM_HEADS = "qwen3", "qwen3_moe", "exaone4"  # Each head has a plain RMSNorm, and then a plain rotation.
     _CHUNK_GATE = "glm", "phi3"  # Our pass knows only a gate that is sliced off.
     _ROUTE_IN_HALF = "deepseek_v2", "deepseek_v3", "kimi_k2"  # Though their reference code does so in fp32.
     _ROUTE_BY_SOFTMAX = (
@@ -163,24 +161,14 @@ class Vllm(Rules):
     def chooses_experts(self, part: Router) -> bool:
         return self.model_type in self._ROUTE_BY_SOFTMAX and topk.takes(part.experts, part.topk)
 
-    def before_attention(self, heads: Heads) -> Iterator[Step]:
-        if self.model_type == "gemma4":
+    def before_attention(self, heads: Heads, layer: int) -> Iterator[Step]:
+        if self.model_type == "gemma4" or self.quantization.fp8_cache:
             return
         shape = {"k": heads.width, "dtype": self.quantization.dtype}
-        if self.model_type in self._NORM_HEADS or (self.model_type == "glm4_moe" and self.text.flag("use_qk_norm")):
-            rope = int(heads.width * self._rotated_share)
-            yield step("qk_norm_rope", heads=heads.query, kv_heads=heads.key, rope=rope, **shape)
-        if not self.quantization.fp8_cache:
+        if rotation := rotation_fields(self.model_type, self.text, heads.width, layer):
+            yield step("rope_and_cache_kv", heads=heads.query, kv_heads=heads.key, **shape, **rotation)
+        else:
             yield step("concat_and_cache_kv", heads=heads.key, **shape)
-
-    @property
-    def _rotated_share(self) -> float:
-        key = "partial_rotary_factor"
-        holder = self.text.section("rope_parameters") if self.text.has("rope_parameters") else self.text
-        share = holder.get(key, self.text.get(key, 0.5 if self.model_type == "glm4_moe" else 1))
-        if not (isinstance(share, int | float) and 0 < share <= 1):
-            raise holder.unsupported(key, "a number above 0, and at most 1")
-        return share
 
     @property
     def _compiles_silu(self) -> bool:

@@ -1,5 +1,6 @@
 """The operators that our plugin launches for each part of a layer, and the parts that it leaves to the engine."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -32,7 +33,8 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
     layers = parts_of(config, rules.split(), rules.name.lower())
     if isinstance(first := layers[0][0], Linear):  # No residual comes before it, and only a norm with one is fused.
         layers[0] = [first._replace(after_norm=False), *layers[0][1:]]
-    found = lower(layers, lambda part, layer: _lowered(part, layer, rules))
+    launches = [_layer(parts, layer, rules) for layer, parts in enumerate(layers)]
+    found = lower(layers, lambda part, layer: iter(launches[layer][part]))
     if not any(isinstance(each, Step) for each in found):
         if not rules.quantization.rules:
             raise ValueError(
@@ -42,6 +44,30 @@ def plugin_steps(rules: Rules, config: ModelConfig) -> Counter[Step | str]:
         left = ", ".join([*map(str, found), *NEVER_OURS])
         raise ValueError(f"the {rules.name} plugin launches nothing, and leaves to the engine: {left}")
     return found
+
+
+def _layer(parts: list[Part], layer: int, rules: Rules) -> dict[Part, list[Step | str]]:
+    launches = {part: list(_lowered(part, layer, rules)) for part in parts}
+    for gate_up, down in itertools.pairwise(parts):
+        is_plain_mlp = isinstance(down, Linear) and down.role == "down" and not down.bias
+        if is_plain_mlp and (gated := _gated(launches[gate_up], launches[down][0])):
+            launches[gate_up][-1], launches[down] = gated, launches[down][1:]
+    return launches
+
+
+def _gated(gate_up: list[Step | str], activation: Step | str) -> Step | None:
+    """The launch that stands for a gate and up product and the one after it, if that is our SiLU."""
+    product = gate_up[-1]
+    if not (isinstance(product, Step) and isinstance(activation, Step)):
+        return None
+    first, second = dict(product.fields), dict(activation.fields)
+    if (product.op, activation.op) == ("awq_gemm", "silu_and_mul"):
+        return step("gated_awq_gemm", **first | {"n": second["k"]})
+    quant = {"fp8_blockwise_scaled_mm": "fp8-block", "cutlass_scaled_mm": first.get("dtype")}.get(product.op)
+    quantizes_itself = all(isinstance(each, Step) for each in gate_up)
+    if quantizes_itself and second.get("fused") and quant == second.get("quant", "fp8-block"):
+        return step("gated_mm", n=second["k"], k=first["k"], quant=quant, dtype=first["out"])
+    return None
 
 
 def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
@@ -56,7 +82,7 @@ def _lowered(part: Part, layer: int, rules: Rules) -> Lowered:
                 yield from _in_family("norms", rules.before_unquantized(part), rules)
             yield from launches
             if part.heads:
-                yield from _in_family("heads", rules.before_attention(part.heads), rules)
+                yield from _in_family("heads", rules.before_attention(part.heads, layer), rules)
         case Experts():
             yield from _experts(part, rules.experts_format(rules.quantization.of(layer, part.module)), rules)
         case Router():
