@@ -67,7 +67,7 @@ class Product(NamedTuple):
     """The scheduler."""
     splits: Splits = Splits()
     prefetch_bytes: Varying = None
-    """Of each row of plain weights in a program's first tile, asked of L2 while the kernel ahead still runs."""
+    """Of each channel's weights in a program's first tile, asked of L2 while the kernel ahead still runs."""
     admits_late: Varying = tl.constexpr(0)
     """Whether, in Gluon, the next launch may start only at this one's last loads."""
     LOADS_EARLY: Constant = False

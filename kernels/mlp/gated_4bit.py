@@ -57,7 +57,7 @@ def _plan_apart(
 
 def _adapted(variant: Variant) -> Variant:
     plan = _plan_in_one if variant is GATING_RING else _plan_apart
-    return replace(variant.by_shape(_product), plan=partial(plan, variant.plan), absent_knobs={})
+    return replace(variant.by_shape(_product), plan=partial(plan, variant.plan))
 
 
 def _make_args(problem: GatedProblem, draw: Draw) -> GptqArgs:
@@ -98,7 +98,7 @@ GATED_AWQ_GEMM = declare(
             GatedProblem(3, 68, 384),
             GatedProblem(7, 32, 640, 32),
             GatedProblem(70, 96, 256, dtype="bf16"),
-            GatedProblem(19, 160, 192, 96),
+            GatedProblem(13, 160, 192, 96),
         ),
         usual=tuple(GatedProblem(m, 12288, 4096) for m in (16, 512, 8192)),
     )

@@ -119,6 +119,7 @@ GPTQ_GEMM = declare(
             GptqProblem(70, 68, 96, bits=8, group=24, shuffled=False),
             GptqProblem(11, 128, 128, group=64, dtype="bf16", awq=True),
             GptqProblem(6, 64, 256, dtype="bf16"),
+            GptqProblem(9, 96, 192, group=32, dtype="bf16", awq=True),
             GptqProblem(4, 64, 128, bits=8, group=64, dtype="bf16"),
         ),
         usual=tuple(GptqProblem(*sizes) for sizes in _MEASURED_SHAPES),

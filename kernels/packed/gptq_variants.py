@@ -90,7 +90,8 @@ def _portable(problem: Problem, args: GptqArgs, config: Config) -> Gptq:
 def _staged(halves: int, problem: Problem, args: GptqArgs, config: Config) -> GptqStages:
     require_aligned(args.weight, args.zeros, args.scales)
     tile = halves, config["BLOCK_N"], config["BLOCK_K"]
-    return gptq_stages(args.weight, args.zeros, args.scales, problem.awq, problem.group, *tile)
+    staged = gptq_stages(args.weight, args.zeros, args.scales, problem.awq, problem.group, *tile)
+    return staged._replace(tensors=(args.weight, args.scales, args.zeros)) if config["prefetch_mb"] else staged
 
 
 def _streamed(problem: Problem, args: GptqArgs, config: Config) -> GptqStream:
@@ -103,12 +104,18 @@ def _suits_gluon(problem: Problem) -> bool:
     return problem.bits == 4 and problem.shuffled and problem.group % 32 == 0 and problem.k % 64 == 0
 
 
+def _stream_wins(problem: Problem, device: Device) -> bool:
+    """On a few rows of narrow weights the ring can win alone, yet it cost a layer up to 4 µs on an H100."""
+    return problem.n <= 64 * device.sm_count and STREAM.heuristic(problem, device) is not None
+
+
 def _ring(packed: Packed, halves: int) -> Variant:
     def tiles_of(problem: Problem) -> tuple[Tiling, ...]:
         return HALF_TILES if _suits_gluon(problem) and (halves == 1 or problem.n % 64 == 0) else ()
 
-    variant = ring(packed, partial(_staged, halves), tiles_of, num_warps=(4, 8), BLOCK_K=(64, 128))
-    return replace(variant, absent_knobs={"BLOCK_K": 64})
+    knobs = {"num_warps": (4, 8), "BLOCK_K": (64, 128), "prefetch_mb": (0, 2)}
+    variant = ring(packed, partial(_staged, halves), tiles_of, _stream_wins, **knobs)
+    return replace(variant, absent_knobs={"BLOCK_K": 64, "prefetch_mb": 0})
 
 
 def _gating_epilogue(args: GptqArgs) -> Epilogue:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from triton import cdiv
+
 from ..core.device import Device
 from ..core.hopper import descriptor
 from ..core.plan import Plan
@@ -97,6 +99,8 @@ def _ranked(shape: Shape, tiles: tuple[Tiling, ...], device: Device) -> list[Con
         if shape.activation_bytes == 2 and not shape.along_k:
             # A long step reads each group's scales once, which pays where unpacking is slower than multiplying.
             config["BLOCK_K"] = 128 if tile.block_m <= 64 and shape.group % 128 == 0 else 64
+            # It gains only behind a launch that overlaps it, as in a model, so a search would not find it.
+            config["prefetch_mb"] = 2 if shape.m <= 16 else 0
         seen = set()
         for per_sm in (1, 2, 3):
             tiled = _with_step(shape, config | {"programs_per_sm": per_sm})
@@ -114,9 +118,16 @@ def _ranked(shape: Shape, tiles: tuple[Tiling, ...], device: Device) -> list[Con
 
 
 def ring(
-    packed: Packed, weights_of: WeightsOf, tiles_of: Callable[[Problem], tuple[Tiling, ...]], **more: Sequence[int]
+    packed: Packed,
+    weights_of: WeightsOf,
+    tiles_of: Callable[[Problem], tuple[Tiling, ...]],
+    loses: Callable[[Problem, Device], bool] = lambda problem, device: False,
+    **more: Sequence[int],
 ) -> Variant:
-    """`tiles_of` gives the tiles that there are for a problem, if any. `more` are knobs."""
+    """`tiles_of` gives the tiles that there are for a problem, if any. None is tried where the ring `loses`.
+
+    `more` are knobs.
+    """
     shape_of = packed.shape_of
 
     def plan_ring(plan: Plan, problem: Problem, args: Args, config: Config) -> None:
@@ -129,6 +140,11 @@ def ring(
         roles = Roles(consume_unpacking, config["num_stages"], _registers(shape_of(problem), config))
         # A program stays for further tiles, so that each one's first loads overlap the stores of the one before.
         programs = plan.device.programs(product.tiles.units, _resident(shape_of(problem), config, plan.device))
+        if prefetch_mb := config.get("prefetch_mb"):
+            channels = min(product.N * product.splits.ranges, programs * product.BLOCK_N)
+            product = product._replace(
+                prefetch_bytes=cdiv(prefetch_mb << 20, max(channels, 1) * 64) * 64, admits_late=1
+            )
         launch_ring(plan, product, programs, roles, warps_of(config))
         plan_join(plan, product)
 
@@ -138,6 +154,8 @@ def ring(
         return known and shape.n * shape.k < 2**35 and _resident(shape, config, device) > 0
 
     def ranked(problem: Problem, device: Device) -> list[Config]:
+        if loses(problem, device):
+            return []
         least = min((tile.block_m for tile in tiles_of(problem)), default=0)
         fitting = tuple(tile for tile in tiles_of(problem) if tile.block_m < 2 * max(problem.m, least))
         return [config for config in _ranked(shape_of(problem), fitting, device) if valid(problem, config, device)]

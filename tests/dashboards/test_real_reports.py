@@ -96,7 +96,7 @@ def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, ship
     light = tmp_path / "light.html"
     light.write_text(shipped.read_text("utf-8").replace(get_plotlyjs(), without_charts), "utf-8")
     page = show(light)
-    for op in ("dsv3_router_gemm", "awq_gemm"):
+    for op, longer_names in {"dsv3_router_gemm": [], "awq_gemm": ["gated_awq_gemm"]}.items():
         ask(page, "gains")
         page.fill("input[type=search]", op)
         found = rows(page)
@@ -106,9 +106,10 @@ def test_operators_that_share_a_kernel_keep_their_own_names_and_times(show, ship
         assert ["tilefit", found[0][3].removeprefix("† "), "–"] in rows(card(page, "The latest benchmark"))
         page.click("summary")
         page.fill("details input", op)
-        assert {row[0] for row in rows(page.locator("details"))} == {op}
-        page.locator("details tbody tr").last.click()
-        expect(page.locator("h2")).to_contain_text(f"{op} m=")
+        names = [row[0] for row in rows(page.locator("details"))]
+        assert set(names) == {op, *longer_names}
+        page.locator("details tbody tr").nth(names.index(op)).click()
+        expect(page.locator("h2")).to_contain_text(re.compile(rf"\b{op} m="))
 
 
 @pytest.mark.usefixtures("without_charts")

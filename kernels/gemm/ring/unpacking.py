@@ -5,6 +5,7 @@ A step is two or more chunks. Each is unpacked while the wgmma of the one before
 - `read(product, ring, slot)`: the chunks of a stage, still packed.
 - `unpack(product, chunk)`: `[channels, a chunk's k]`, the channels in any order, each in the thread that needs it.
 - `arrange(product, acc)`: from sums `[channels in that order, tokens]` to `[tokens, channels]`, laid out for storing.
+- `prefetch(product, tile, PDL)`, if the product has `prefetch_bytes`: asks L2 for so much of each channel.
 """
 
 from typing import Any
@@ -66,6 +67,10 @@ def consume_unpacking(
     product: Product, ring: Ring, staging: gl.shared_memory_descriptor, CONSUMER: gl.constexpr, PDL: gl.constexpr
 ) -> None:
     cursor = first_stage()
+    if product.prefetch_bytes is not None:
+        first = grid_tile(product, gl.program_id(0))
+        if first.m0 == 0:
+            product.weights.prefetch(product, first, PDL)
     await_kernel_ahead(PDL)
     for unit in range(gl.program_id(0), product.tiles.units, gl.num_programs(0)):
         tile = grid_tile(product, unit)

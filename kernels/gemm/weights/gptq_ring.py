@@ -12,9 +12,10 @@ from triton.experimental.gluon import language as gl
 
 from ...core.arguments import Constant
 from ...core.hopper import descriptor
+from ...core.overlap import prefetch
 from ..product import Product
 from ..ring.pieces import chunk_of
-from ..ring.stages import Ring
+from ..ring.stages import Ring, by_thread
 from ..tile import Tile
 from .gptq import by_row, in_channel_order, scale_pairs, zero_position
 
@@ -124,12 +125,42 @@ def by_token(product: Product, acc: gl.tensor) -> gl.tensor:
     return gl.convert_layout(in_channel_order(acc, gl.num_warps()), LAYOUT, assert_trivial=True)
 
 
+@gluon.jit
+def _prefetch_columns(
+    product: Product, tile: Tile, ptr: gl.tensor, K_EACH: gl.constexpr, N_EACH: gl.constexpr, PDL: gl.constexpr
+) -> None:
+    """A tile's first rows, of a matrix whose elements each serve `K_EACH` values of `k` and `N_EACH` channels."""
+    HALVES: gl.constexpr = product.weights.HALVES
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    LINE: gl.constexpr = 512 // ptr.dtype.element_ty.primitive_bitwidth
+    LINES: gl.constexpr = max(product.BLOCK_N // HALVES // N_EACH // LINE, 1)
+    width = product.N // (HALVES * N_EACH)
+    k0 = tile.first * product.BLOCK_K
+    k_end = min(min(tile.end * product.BLOCK_K, product.K), k0 + 2 * product.prefetch_bytes)
+    end = gl.cdiv(k_end, K_EACH) * HALVES
+    columns = gl.minimum(tile.n0 // (HALVES * N_EACH) + by_thread(THREADS) % LINES * LINE, width - 1)
+    for first in range(k0 // K_EACH * HALVES, end, THREADS // LINES):
+        rows = gl.minimum(first + by_thread(THREADS) // LINES, end - 1)
+        prefetch(ptr + rows.to(gl.int64) * width + columns, PDL)
+
+
+@gluon.jit
+def _prefetch(product: Product, tile: Tile, PDL: gl.constexpr) -> None:
+    words, scales, zeros = product.weights.tensors
+    _prefetch_columns(product, tile, scales, product.weights.GROUP, 1, PDL)
+    _prefetch_columns(product, tile, zeros, product.weights.GROUP, 8, PDL)
+    _prefetch_columns(product, tile, words, 8, 1, PDL)
+
+
 class GptqStages(NamedTuple):
     descriptors: tuple[Any, ...]
     """Of the words, the scales and the zeros. The last two come for each chunk if a step can span groups."""
     AWQ: Constant
     GROUP: Constant
     HALVES: Constant
+    tensors: tuple[Any, ...] = ()
+    """The same three by address, for a product that prefetches."""
+    prefetch: Constant = _prefetch
     corners: Constant = _corners
     read: Constant = _read
     unpack: Constant = _unpack

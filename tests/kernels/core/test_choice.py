@@ -191,7 +191,7 @@ def test_a_neighbours_winner_is_not_borrowed_into_a_nearly_empty_wave():
 
 
 def test_a_runner_up_is_judged_when_the_winner_cannot_run():
-    tuned = GPTQ_GEMM.problem(16, 8192, 7168)
+    tuned = GPTQ_GEMM.problem(16, 16384, 7168)
     stream, ring, _ = GPTQ_GEMM.heuristics(tuned, H100)
     races = [race(H100, stream, ring, problem=tuned, kernel=GPTQ_GEMM)]
     assert ring["BLOCK_M"] == 16  # At 24 rows it would unpack every weight twice.

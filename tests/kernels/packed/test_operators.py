@@ -253,3 +253,12 @@ def test_a_width_given_as_a_float_is_named(device):
         run_gptq(problem._replace(bits=4.0), args)
     with pytest.raises(TypeError, match="bit must be an integer, got float"):
         kernels.gptq_shuffle(args.weight, None, 4.0)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "prefetches"),
+    [(16, 6144, 4096, set()), (16, 28672, 4096, {2}), (16, 6144, 4160, {2}), (17, 6144, 4096, {0})],
+)
+def test_a_few_rows_get_the_ring_only_where_the_stream_is_slow_or_cannot_run(m, n, k, prefetches):
+    configs = GPTQ_GEMM.space(GPTQ_GEMM.problem(m, n, k, group=64), Device("card", 90, 132))
+    assert {each["prefetch_mb"] for each in configs if each["variant"] == "ring"} == prefetches
