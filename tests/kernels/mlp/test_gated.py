@@ -50,7 +50,7 @@ def test_a_program_gates_each_of_its_many_8bit_tiles(quant, n, tile, hopper, dev
 @pytest.mark.parametrize("kernel", [GATED_AWQ_GEMM, GPTQ_GEMM], ids=lambda kernel: kernel.name)
 def test_4bit_tiles_in_turn_and_split(kernel, tile, hopper, device):
     config = dict(zip(("BLOCK_M", "BLOCK_N", "num_warps", "BLOCK_K"), tile, strict=True))
-    config |= {"variant": "ring", "num_stages": 4, "programs_per_sm": 1}
+    config |= {"variant": "ring", "num_stages": 4, "programs_per_sm": 1, "prefetch_mb": 0}
     assert_right(kernel, kernel.problem(2077, 2144, 576, group=96), [config | {"join": "apart"}], device)
     joins = [config | {"join": join} for join in ("last", "apart")]
     assert_right(kernel, kernel.problem(tile[0] - 3, 352, 1024, dtype="bf16"), joins, device)
