@@ -18,6 +18,14 @@ from tilefit.kernels.core.registry import KERNELS
 from tilefit.tuner.estimate import Estimator
 
 H100 = DeviceId("h100-80gb-hbm3", 90, 132)
+# These were timed inside vLLM, but their shapes are not shipped, so they have no chart.
+UNSHIPPED = {
+    "Mixtral-8x7B, fp8-block",
+    "Qwen2.5-7B-GPTQ",
+    "Qwen3-30B-A3B, nvfp4",
+    "Qwen3-30B-A3B-int4",
+    "Qwen3-32B, fp8",
+}
 
 
 def tilefit(line):
@@ -51,7 +59,7 @@ def test_it_opens_on_a_models_step_whose_layers_lead_to_their_problems(show, shi
     expect(page.locator("#device option")).to_have_text(["NVIDIA H100 80GB HBM3"])
     expect(page.locator(".command code").last).to_contain_text("tilefit bench --engine vllm --model")
     benched_names = [row[0].partition("\n")[0] for row in rows(card(page, "Stock vLLM"))]
-    charted = [name for name in benched_names if name not in ("Qwen3-30B-A3B, nvfp4", "Qwen3-30B-A3B-int4")]
+    charted = [name for name in benched_names if name not in UNSHIPPED]
     assert page.get_by_label("Model").locator("option").all_inner_texts()[: len(charted)] == charted
     page.click("tr:has-text('Qwen3-8B-AWQ')")
     expect(card(page, "One GPU's time")).to_be_in_viewport(ratio=0.99)
