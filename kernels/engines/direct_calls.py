@@ -13,7 +13,10 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 
 
 def call_directly(*operators: str) -> None:
-    """For operators that take a tensor first, return new tensors, and have no defaults or lists in their schemas."""
+    """For operators that take a tensor first, return new tensors, and have no lists in their schemas.
+
+    A default must be that of the bound function too, since the call may leave it out.
+    """
     for name in operators:
         CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.tilefit.{name}.default"] = CustomCodegen(python=_write_call)
 

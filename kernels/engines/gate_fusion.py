@@ -31,7 +31,9 @@ def fuse_8bit_mlps(graph: Graph) -> None:
 
 def fuse_4bit_gates(graph: Graph) -> None:
     for node in [each for each in graph.nodes if each.target is silu.OPERATOR.op]:
-        if gate_up := _sole_source(node, torch.ops.tilefit.awq_gemm.default):
+        gate_up = _sole_source(node, torch.ops.tilefit.awq_gemm.default)
+        if gate_up and all(bias is None for bias in gate_up.args[4:]):
+            gate_up.args = gate_up.args[:4]
             with examples(node).fake_mode:
                 gate_up.meta["val"] = gated_4bit.OPERATOR.op(*examples(gate_up.args))
             _retarget(gate_up, gated_4bit.OPERATOR.op)

@@ -116,9 +116,7 @@ def zeros_4bit(scales: torch.Tensor, packed_in_order: torch.Tensor | None) -> to
 def linear_4bit(
     x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    out = kernels.awq_gemm(x.reshape(-1, x.shape[-1]), qweight, scales, zeros)
-    if bias is not None:
-        out.add_(bias)
+    out = kernels.awq_gemm(x.reshape(-1, x.shape[-1]), qweight, scales, zeros, bias)
     return out.view(*x.shape[:-1], qweight.shape[1])
 
 

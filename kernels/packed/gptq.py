@@ -9,7 +9,7 @@ from tilefit.db.records import Cost
 
 from ..core import checks
 from ..core.draw import Draw
-from ..core.dtypes import DTYPES, HALF, NAMES
+from ..core.dtypes import DTYPES, FLOATS, HALF, NAMES
 from ..core.operator import Binding, Operator
 from ..core.registry import declare
 from ..core.spec import Kernel
@@ -35,6 +35,7 @@ class GptqProblem(NamedTuple):
     dtype: str = "fp16"
     awq: bool = False
     """Whether the zeros are in AWQ's order and hold the true zero."""
+    bias: bool = False
 
 
 def _check_problem(problem: GptqProblem) -> None:
@@ -60,6 +61,7 @@ def _make_args(problem: GptqProblem, draw: Draw) -> GptqArgs:
         draw.uniform((groups, n), dtype, 0.05 / 2**bits, 0.15 / 2**bits),
         g_idx,
         draw.empty((m, n), dtype),
+        draw.normal((n,), dtype) if problem.bias else None,
     )
 
 
@@ -73,7 +75,8 @@ def dequantized(problem: GptqProblem, args: GptqArgs) -> torch.Tensor:
 
 def _reference(problem: GptqProblem, args: GptqArgs) -> None:
     a = args.a[:, args.g_idx] if problem.act_order and problem.shuffled else args.a
-    args.out.copy_(a.float() @ dequantized(problem, args))
+    out = a.float() @ dequantized(problem, args)
+    args.out.copy_(out if args.bias is None else out + args.bias)
 
 
 def _cost(problem: GptqProblem) -> Cost:
@@ -96,11 +99,11 @@ GPTQ_GEMM = declare(
     Kernel(
         name="gptq_gemm",
         summary="Product of half activations and GPTQ or repacked AWQ weights",
-        operators={"gptq_gemm": {"awq": False}, "awq_gemm": {"awq": True}},
+        operators={"gptq_gemm": {"awq": False, "bias": False}, "awq_gemm": {"awq": True}},
         problem=GptqProblem,
         batch="m",
         sizes=("n", "k"),
-        incidental=("dtype", "awq"),
+        incidental=("dtype", "awq", "bias"),
         choices={"bits": WIDTHS, "dtype": ("fp16", "bf16")},
         check_problem=_check_problem,
         variants=(STREAM, RING, DENSE, FUSED),
@@ -119,7 +122,7 @@ GPTQ_GEMM = declare(
             GptqProblem(70, 68, 96, bits=8, group=24, shuffled=False),
             GptqProblem(11, 128, 128, group=64, dtype="bf16", awq=True),
             GptqProblem(6, 64, 256, dtype="bf16"),
-            GptqProblem(9, 96, 192, group=32, dtype="bf16", awq=True),
+            GptqProblem(9, 96, 192, group=32, dtype="bf16", awq=True, bias=True),
             GptqProblem(4, 64, 128, bits=8, group=64, dtype="bf16"),
         ),
         usual=tuple(GptqProblem(*sizes) for sizes in _MEASURED_SHAPES),
@@ -173,11 +176,18 @@ def awq_problem(a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qz
 
 
 def _bind_awq(
-    binding: Binding, a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
+    binding: Binding,
+    a: torch.Tensor,
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    qzeros: torch.Tensor,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    problem = awq_problem(a, qweight, scales, qzeros)
+    problem = awq_problem(a, qweight, scales, qzeros)._replace(bias=bias is not None)
+    if bias is not None:
+        checks.tensor("bias", bias, FLOATS, (problem.n,))
     out = binding.empty(problem[:2], a.dtype)
-    binding.run(GPTQ_GEMM, problem, GptqArgs(a, qweight, qzeros, scales, None, out))
+    binding.run(GPTQ_GEMM, problem, GptqArgs(a, qweight, qzeros, scales, None, out, bias))
     return out
 
 
@@ -187,7 +197,9 @@ _GPTQ_GEMM = Operator(
     "int bit) -> Tensor",
     _bind_gptq,
 )
-_AWQ_GEMM = Operator("awq_gemm", "(Tensor a, Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor", _bind_awq)
+_AWQ_GEMM = Operator(
+    "awq_gemm", "(Tensor a, Tensor qweight, Tensor scales, Tensor qzeros, Tensor? bias=None) -> Tensor", _bind_awq
+)
 
 
 def gptq_gemm(
@@ -215,10 +227,13 @@ def gptq_gemm(
     return _GPTQ_GEMM(a, b_q_weight, b_gptq_qzeros, b_gptq_scales, index_or_none(b_g_idx), use_shuffle, bit)
 
 
-def awq_gemm(a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> torch.Tensor:
-    """`a @ W` for fp16 or bf16 `a [M, K]`, where `W` is what `awq_dequantize` gives. The sum is fp32, rounded once.
+def awq_gemm(
+    a: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`a @ W + bias` for half `a [M, K]`, where `W` is what `awq_dequantize` gives. The sum is fp32, rounded once.
 
     `qweight`, int32 `[K/8, N]`, comes from `awq_repack`. `scales [G, N]`, in the dtype of `a`, and `qzeros`, int32
-    `[G, N/8]`, are as in the checkpoint. It runs the kernel of `gptq_gemm`, with the same tuned configs and workspace.
+    `[G, N/8]`, are as in the checkpoint. `bias` is a float `[N]`. It runs the kernel of `gptq_gemm`, with the same
+    tuned configs and workspace.
     """
-    return _AWQ_GEMM(a, qweight, scales, qzeros)
+    return _AWQ_GEMM(a, qweight, scales, qzeros, bias)

@@ -35,6 +35,7 @@ class GptqArgs(NamedTuple):
     scales: torch.Tensor
     g_idx: torch.Tensor | None
     out: torch.Tensor
+    bias: torch.Tensor | None = None
 
 
 def maps_groups(problem: Problem) -> bool:
@@ -66,7 +67,7 @@ def _tokens(plan: Plan, problem: Problem, args: GptqArgs) -> torch.Tensor:
 
 
 def _epilogue(args: GptqArgs) -> Epilogue:
-    return scaled()
+    return scaled(bias=args.bias)
 
 
 def _unpacks_in_pairs(problem: Problem) -> bool:

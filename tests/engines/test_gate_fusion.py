@@ -19,16 +19,16 @@ HIDDEN, WIDTH = 128, 256
 
 def linear(kind, draw, n, k, bias=False):
     """A layer that keeps its input's leading axes, as the engines' do."""
+    offsets = draw.normal((n,), torch.bfloat16) if bias else None
     if kind == "awq":
         weights = draw_words(draw, (k // 8, n)), draw.uniform((k // 128, n), torch.bfloat16, 0.01, 0.02)
         zeros = draw_words(draw, (k // 128, n // 8))
-        return lambda x: layers.linear_4bit(x, *weights, zeros, None)
+        return lambda x: layers.linear_4bit(x, *weights, zeros, offsets)
     weight = draw.normal((n, k), torch.int8 if kind == "int8" else FP8)
     shape = {"block": (n // 128, k // 128), "tensor": (1,)}.get(kind, (n, 1))
     scales = draw.uniform(shape, torch.float32, 0.05, 0.1) / (64 if kind == "int8" else 1)
     if kind == "block":
         return lambda x: blockwise_linear(x, weight, scales, False).view(*x.shape[:-1], n)
-    offsets = draw.normal((n,), torch.bfloat16) if bias else None
     return lambda x: per_token_linear(x, weight.T, scales, offsets, False).view(*x.shape[:-1], n)
 
 
@@ -80,7 +80,10 @@ def test_the_silu_moves_into_the_product_ahead(kind, leading, wanted, device):
 
 @pytest.mark.parametrize(
     ("first", "second", "difference"),
-    [("fp8", "fp8", "a bias"), ("fp8", "int8", "formats"), ("block", "block", "a reader"), ("awq", "awq", "a reader")],
+    [
+        *(("fp8", "fp8", "a bias"), ("fp8", "int8", "formats"), ("block", "block", "a reader")),
+        *(("awq", "awq", "a bias"), ("awq", "awq", "a reader")),
+    ],
 )
 def test_an_mlp_that_does_not_match_keeps_its_product(first, second, difference, device):
     draw = Draw(device)

@@ -1,11 +1,14 @@
 """The steps that both adapters share, on checkpoints that were packed without our packers."""
 
+from unittest import mock
+
 import pytest
 import torch
 from engine_layers import checkpoints
 from engine_layers.checkpoints import FP8, TOLERANCE, K, N, error, tokens
 
-from tilefit.engines import layers
+from tilefit import kernels
+from tilefit.engines import direct_calls, layers
 from tilefit.engines.sglang.support import runs_on
 from tilefit.kernels.core.choice import deterministic
 
@@ -58,3 +61,21 @@ def test_layers_that_would_be_slow_wait_for_proof(triton_release, recwarn, reque
     names = layers.BLOCKWISE_KERNEL, layers.FOUR_BIT_KERNEL, layers.UNQUANTIZED_KERNEL, "scaled_mm"
     assert [layers.awaits_proof(name, arch) for name in names] == [waits, waits, waits, False]
     assert sum("tilefit tune --suite" in str(each.message) for each in recwarn) == waits
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
+def test_generated_code_passes_a_4bit_layers_bias_or_leaves_it_out(device):
+    checkpoint, x, bias = checkpoints.w4a16(symmetric=True), tokens(3), torch.randn(N).bfloat16()
+    words, scales = (checkpoint.tensors[name].T.contiguous().to(device) for name in ("weight_packed", "weight_scale"))
+    operands = layers.shuffled_4bit(words), scales, layers.zeros_4bit(scales, None)
+
+    def both(x, bias):
+        return layers.linear_4bit(x, *operands, bias), layers.linear_4bit(x, *operands, None)
+
+    torch.compiler.reset()
+    with mock.patch.dict(direct_calls.CUSTOM_EXTERN_KERNEL_CODEGEN), kernels.record() as recording:
+        direct_calls.call_directly("awq_gemm")
+        compiled = torch.compile(both, fullgraph=True, options={"fx_graph_cache": False})
+        biased, plain = compiled(x.to(device), bias.to(device))
+    assert error(biased.cpu(), checkpoint(x) + bias) < TOLERANCE and error(plain.cpu(), checkpoint(x)) < TOLERANCE
+    assert sorted(each["problem"]["bias"] for each in recording.problems) == [False, True]

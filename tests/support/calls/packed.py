@@ -25,7 +25,7 @@ def gptq(label, **fields):
     def make(draw, rows):
         args = GPTQ_GEMM.make_args(problem._replace(m=rows), draw)
         if problem.awq:
-            return {"a": args.a, "qweight": args.weight, "scales": args.scales, "qzeros": args.zeros}
+            return {"a": args.a, "qweight": args.weight, "scales": args.scales, "qzeros": args.zeros, "bias": args.bias}
         tensors = dict(zip(("a", "b_q_weight", "b_gptq_qzeros", "b_gptq_scales", "b_g_idx"), args, strict=False))
         return tensors | {"use_shuffle": problem.shuffled, "bit": problem.bits}
 
@@ -62,7 +62,7 @@ CALLS = [
     Call("gptq_shuffle", "3-bit", shuffle, ("q_weight",), (exact,)),
     gptq("permuted", act_order=True),
     gptq("mapped", bits=3, shuffled=False, act_order=True),
-    gptq("bf16", dtype="bf16", awq=True),
+    gptq("bf16", dtype="bf16", awq=True, bias=True),
     fp4("nvfp4"),
     qserve(per_group=False, given_out=False),
     qserve(per_group=True, given_out=True),

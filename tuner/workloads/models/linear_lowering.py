@@ -45,7 +45,7 @@ def linear_steps(part: Linear, n: int, weights: Format, quantization: Quantizati
     elif weights.is_fp4:
         yield step("fp4_w4a16_gemm", n=n, k=padded_for(weights, k), quant=weights.kind, dtype=dtype, bias=bias)
     elif weights.kind == "awq":
-        yield step("awq_gemm", n=n, k=k, group=weights.group or k, dtype=dtype)
+        yield step("awq_gemm", n=n, k=k, group=weights.group or k, dtype=dtype, bias=bias)
     elif weights.kind == "gptq":
         yield _gptq(part, n, weights, "bf16" if quantization.stated_dtype == "bf16" else "fp16")
     else:

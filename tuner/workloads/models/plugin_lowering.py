@@ -61,7 +61,7 @@ def _gated(gate_up: list[Step | str], activation: Step | str) -> Step | None:
     if not (isinstance(product, Step) and isinstance(activation, Step)):
         return None
     first, second = dict(product.fields), dict(activation.fields)
-    if (product.op, activation.op) == ("awq_gemm", "silu_and_mul"):
+    if (product.op, activation.op) == ("awq_gemm", "silu_and_mul") and not first.pop("bias"):
         return step("gated_awq_gemm", **first | {"n": second["k"]})
     quant = {"fp8_blockwise_scaled_mm": "fp8-block", "cutlass_scaled_mm": first.get("dtype")}.get(product.op)
     quantizes_itself = all(isinstance(each, Step) for each in gate_up)
@@ -122,7 +122,7 @@ def _linear(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
     if weights.kind == "qserve" or not rules.offers_linear(part, weights):
         yield "the indexer's key projection" if part.role == "indexer_key" else f"{_described(weights)} linear layers"
     elif weights.kind in ("awq", "gptq"):
-        yield from _packed(n, part.k, weights, rules)
+        yield from _packed(part, n, weights, rules)
     elif weights.is_fp4:
         yield from (
             linear_steps(part, n, weights, rules.quantization) if "fp4" in rules.families else [_not_enabled("fp4")]
@@ -158,8 +158,8 @@ def _eight_bit(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
         yield step("cutlass_scaled_mm", n=n, k=part.k, dtype=weights.kind, out=dtype, bias=part.bias)
 
 
-def _packed(n: int, k: int, weights: Format, rules: Rules) -> Lowered:
-    dtype, group = rules.quantization.dtype, weights.group or k
+def _packed(part: Linear, n: int, weights: Format, rules: Rules) -> Lowered:
+    k, dtype, group = part.k, rules.quantization.dtype, weights.group or part.k
     plain = weights.bits == 4 and weights.symmetric and not weights.act_order
     if not (plain and takes_4bit(k, n, group, DTYPES[dtype])):
         yield f"{_described(weights)} linear layers"
@@ -168,7 +168,7 @@ def _packed(n: int, k: int, weights: Format, rules: Rules) -> Lowered:
     else:
         if weights.kind in rules.shuffled_kinds:
             yield step("gptq_shuffle", k=k, n=n)._replace(at_load=True)
-        yield step("awq_gemm", n=n, k=k, group=group, dtype=dtype)
+        yield step("awq_gemm", n=n, k=k, group=group, dtype=dtype, bias=part.bias)
 
 
 def _experts(part: Experts, weights: Format, rules: Rules) -> Lowered:
