@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -17,6 +18,7 @@ from tilefit.kernels.core.plan import Unsupported
 from tilefit.kernels.core.program import Runner
 from tilefit.kernels.core.registry import KERNELS
 from tilefit.kernels.core.spec import Config, Kernel, Problem
+from tilefit.kernels.packed.schedule import STREAM_K
 
 PLANTED = "planted"
 FOUND_ERRORS = 9
@@ -37,20 +39,29 @@ def one_config_each(kernel: Kernel, problem: Problem, card: Device) -> dict[str,
     return found
 
 
+def runs_of(kernel: Kernel, card: Device) -> Iterator[tuple[Problem, Config]]:
+    for problem in (each for each in kernel.examples if kernel.min_arch(each) <= card.arch):
+        for config in one_config_each(kernel, problem, card).values():
+            yield problem, config
+            if STREAM_K in kernel.variant(config["variant"]).knobs.get("join", ()):
+                # Programs share a tile only if there are more tiles than programs.
+                taller = problem._replace(m=config["BLOCK_M"] * card.sm_count + 3)
+                yield taller, config | {"join": STREAM_K, "programs_per_sm": 1}
+
+
 def launch(name: str) -> None:
     device = torch.device("cuda", 0)
     if name == PLANTED:
         overrun[1,](torch.empty(100, device=device))
     else:
         kernel, card, launched = KERNELS[name], identify(device), set()
-        for problem in (each for each in kernel.examples if kernel.min_arch(each) <= card.arch):
+        for problem, config in runs_of(kernel, card):
             args = kernel.make_args(problem, Draw(device))
-            for variant, config in one_config_each(kernel, problem, card).items():
-                try:
-                    Runner(kernel, problem, args, config)(args)
-                except Unsupported:
-                    continue
-                launched.add(variant)
+            try:
+                Runner(kernel, problem, args, config)(args)
+            except Unsupported:
+                continue
+            launched.add(config["variant"])
         missed = {variant.name for variant in kernel.variants if variant.runs_on(card)} - launched
         if launched and missed:
             sys.exit(f"no example runs {', '.join(missed)}")

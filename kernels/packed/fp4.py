@@ -23,7 +23,8 @@ from ..gemm.reorder import plan_reorder
 from ..gemm.weights.fp4 import CODINGS
 from ..gemm.weights.nibbles import STEP, Nibbles
 from ..gemm.weights.nibbles_ring import NibbleStages, nibble_stages
-from .ring import HALF_TILES, Tiling, ring
+from .ring import ring
+from .ring_tiles import HALF_TILES, Tiling
 from .schedule import Packed, Shape
 from .variants import batch_invariant, dense, fused
 

@@ -20,7 +20,8 @@ from ..gemm.stream import WARP_K
 from ..gemm.weights.gptq import Gptq
 from ..gemm.weights.gptq_ring import GptqStages, gptq_stages
 from ..gemm.weights.gptq_stream import GptqStream
-from .ring import HALF_TILES, Tiling, ring
+from .ring import ring
+from .ring_tiles import HALF_TILES, Tiling
 from .schedule import Packed, Shape, require_aligned
 from .stream import stream
 from .variants import dense, fused, scale_span, unpaired

@@ -13,7 +13,8 @@ from ..gemm.epilogues.zero_point import zero_point
 from ..gemm.weights.qserve import QServe, as_words
 from ..gemm.weights.qserve_ring import QServeStages, qserve_stages
 from ..gemm.weights.qserve_stream import QServeStream
-from .ring import Tiling, ring
+from .ring import ring
+from .ring_tiles import Tiling
 from .schedule import Packed, Shape, require_aligned
 from .stream import stream
 from .variants import dense, fused

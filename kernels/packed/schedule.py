@@ -14,6 +14,8 @@ from ..gemm.grid import on_grid
 from ..gemm.product import Output, Product, Tokens
 
 _MOST_SPLITS = 16
+STREAM_K = "stream_k"
+"""The `join` by which K is not split evenly, but programs share the tiles at which their equal runs meet."""
 
 
 class Shape(NamedTuple):
@@ -37,6 +39,8 @@ class Shape(NamedTuple):
 
     def splits(self, config: Config, device: Device) -> int:
         """Into how many ranges K is cut, so that each SM gets up to `programs_per_sm` programs."""
+        if config.get("join") == STREAM_K:
+            return 1
         wanted = config["programs_per_sm"] * device.sm_count // max(self.tiles(config), 1)
         return max(1, min(wanted, self.steps(config), _MOST_SPLITS))
 

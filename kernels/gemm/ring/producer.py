@@ -8,7 +8,6 @@ from ...core.hopper import async_load, tma_load
 from ...core.matrix import Matrix
 from ...core.overlap import admit_kernel_behind, await_kernel_ahead_with
 from ...formats.ue8m0 import scale_column
-from ..grid import grid_tile
 from ..product import Product
 from ..tile import Tile
 from ..weights.plain import corner
@@ -110,11 +109,12 @@ def load_tile(
 @gluon.jit
 def produce_grid(product: Product, ring: Ring, PDL: gl.constexpr) -> None:
     cursor = first_stage(FILLING=True)
-    for unit in range(gl.program_id(0), product.tiles.units, gl.num_programs(0)):
-        tile = grid_tile(product, unit)
+    units, survey = product.tiles.survey(product)
+    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+        tile = product.tiles.locate(product, survey, unit)
         ahead = load_ahead(product, ring, tile, unit) if product.LOADS_EARLY else 0
         await_kernel_ahead_with(tile.m0 | tile.n0 | tile.first | tile.end, PDL)
         admitting = tile.first
         if product.admits_late:
-            admitting = tile.end - 1 if unit + gl.num_programs(0) >= product.tiles.units else -1
+            admitting = tile.end - 1 if unit + gl.num_programs(0) >= units else -1
         cursor = load_tile(product, ring, cursor, tile, admitting, ahead, PDL)

@@ -30,7 +30,7 @@ def fingerprints():
         (ring_plans, "SHARED_BYTES", 1000, {(kernel, "gluon") for kernel in DENSE} | {("gated_mm", "gated")}),
         (
             ring,
-            "_registers",
+            "registers_of",
             row_kernels._stream,
             {(f"{name}_gemm", "ring") for name in ("gptq", "gated_awq", "qserve", "fp4_w4a16")},
         ),
@@ -66,5 +66,5 @@ def test_wording_and_caches_do_not_count_but_a_partial_argument_does():
             raise ValueError(f"{size} is too large")
 
     assert fingerprint.plan_fingerprint(first) == fingerprint.plan_fingerprint(plan)
-    bound = (functools.partial(plan, each) for each in (ring._registers, row_kernels._stream, 3, 4))
+    bound = (functools.partial(plan, each) for each in (ring.registers_of, row_kernels._stream, 3, 4))
     assert len({fingerprint.plan_fingerprint(each) for each in bound}) == 4
