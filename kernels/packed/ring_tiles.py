@@ -29,7 +29,6 @@ class Tiling(NamedTuple):
 
 HALF_TILES = (
     *(Tiling(16, 64, 4, 0.13), Tiling(16, 128, 4, 0.2), Tiling(32, 64, 4, 0.145), Tiling(32, 128, 8, 0.285)),
-    *(Tiling(16, 128, 8, 0.27), Tiling(32, 128, 4, 0.22), Tiling(64, 128, 8, 0.3)),
     *(Tiling(64, 64, 4, 0.165), Tiling(64, 128, 4, 0.245), Tiling(128, 64, 4, 0.22)),
     *(Tiling(128, 128, 4, 0.365), Tiling(128, 128, 8, 0.395), Tiling(256, 128, 8, 0.59)),
 )
@@ -75,7 +74,8 @@ def estimate_us(shape: Shape, tile: Tiling, config: Config, device: Device) -> f
     crowding = 1 + 0.13 * max(resident - waves, 0) / max(waves, 1)
     if config["join"] == STREAM_K and shape.tiles(tiled) > config["programs_per_sm"] * device.sm_count:
         waves, join_us = shape.tiles(tiled) / device.sm_count, 0.8 + outputs / _HANDED_OVER_PER_US
-        crowding = 1 + 0.15 * (config["programs_per_sm"] * tile.warps == 4)  # Nothing multiplies while it unpacks.
+        # Alone on its SM, a small program cannot multiply while it unpacks or hands over.
+        crowding = 1.35 if config["programs_per_sm"] == 1 and (tile.warps == 4 or tile.block_m <= 32) else 1
         if shape.m * shape.k * shape.activation_bytes > _CACHED_BYTES:  # Its programs are spread over all the rows.
             crowding *= 1.2
     elif waves > resident > 0:
@@ -113,7 +113,8 @@ def _schedules(shape: Shape, config: Config, device: Device) -> Iterator[Config]
         if not (splits in seen or together < per_sm > 1):
             seen.add(splits)
             yield config | {"programs_per_sm": per_sm, "num_stages": deepest(together)}
-    if per_sm := min(tiles // device.sm_count, most):
+    # With 8-bit tokens it lost at every batch size on an H100.
+    if shape.activation_bytes == 2 and (per_sm := min(tiles // device.sm_count, most)):
         yield config | {"join": STREAM_K, "programs_per_sm": per_sm, "num_stages": deepest(per_sm)}
 
 

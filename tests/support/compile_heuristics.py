@@ -7,6 +7,7 @@ import tilefit.kernels  # noqa: F401
 from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.program import binaries_of
 from tilefit.kernels.core.registry import KERNELS
+from tilefit.kernels.packed.schedule import STREAM_K
 from tilefit.kernels.products.ring_plans import FOLDED_BYTES
 
 arch = int(sys.argv[1])
@@ -23,7 +24,10 @@ for name, kernel in KERNELS.items():
             (each, c) for each in problems for c in kernel.space(each, card) if c["variant"] == variant.name
         ]
         # The largest problem has the largest tiles. The smallest is worth its compile where memory is tightest.
-        for problem, knobs in [guesses[-1], guesses[0]] if arch == 89 or variant.architectures else [guesses[-1]]:
+        chosen = [guesses[-1], guesses[0]] if arch == 89 or variant.architectures else [guesses[-1]]
+        if STREAM_K in variant.knobs.get("join", ()):  # It has a consumer of its own.
+            chosen.append((guesses[-1][0], guesses[-1][1] | {"join": STREAM_K, "programs_per_sm": 1}))
+        for problem, knobs in chosen:
             config = {"variant": variant.name, **knobs}
             for binary in binaries_of(kernel, problem, config, card):
                 compiled = binary.compile()

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from checking import assert_right
 
-from tilefit.kernels.core.device import identify
+from tilefit.kernels.core.device import Device, identify
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.matrix import matrix
 from tilefit.kernels.core.plan import Plan, stand_in
@@ -23,6 +23,8 @@ from tilefit.kernels.packed.gptq import GPTQ_GEMM
 from tilefit.kernels.packed.qserve import QSERVE_GEMM
 
 pytestmark = pytest.mark.kernel
+
+HOPPER = Device("hopper", 90, 132)
 
 
 @triton.jit
@@ -60,6 +62,22 @@ def test_runs_are_equal_cover_each_step_once_and_wait_only_for_a_first_unit(seed
         for turn, (tile, first, end) in enumerate(each):
             assert first < end and (end == steps or (turn, first) == (0, 0))
             assert first == 0 or (program > 0 and units[program - 1][0] == (tile, 0, first))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "shares"),
+    [(256, 37888, 3584, True), (64, 37888, 3584, True), (8192, 4608, 3584, False), (32, 24576, 4096, False)],
+)
+def test_an_untuned_product_shares_tiles_only_where_that_won_on_an_h100(m, n, k, shares):
+    guess = GPTQ_GEMM.heuristics(GPTQ_GEMM.problem(m, n, k), HOPPER)[0]
+    assert (guess["join"] == "stream_k") == shares
+
+
+def test_programs_that_wait_for_each_other_must_fit_the_card_together():
+    problem = GPTQ_GEMM.problem(256, 37888, 3584)
+    guess = GPTQ_GEMM.heuristics(problem, HOPPER)[0]
+    valid = [count for count in range(4) if GPTQ_GEMM.validated(problem, guess | {"programs_per_sm": count}, HOPPER)]
+    assert valid == [1]
 
 
 def ring(block_m, block_n, per_sm, **knobs):
