@@ -21,10 +21,12 @@ H100 = DeviceId("h100-80gb-hbm3", 90, 132)
 # These were timed inside vLLM, but their shapes are not shipped, so they have no chart.
 UNSHIPPED = {
     "Mixtral-8x7B, fp8-block",
+    "Qwen2.5-14B, fp8",
     "Qwen2.5-7B-GPTQ",
     "Qwen3-30B-A3B, nvfp4",
     "Qwen3-30B-A3B-int4",
     "Qwen3-32B, fp8",
+    "Qwen3-4B, awq",
 }
 
 
