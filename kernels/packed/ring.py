@@ -73,7 +73,7 @@ def ring(
     def shortlist(problem: Problem, device: Device) -> dict[str, Sequence[Any]]:
         configs = ranked(problem, device)
         values: dict[str, Sequence[Any]] = {knob: sorted({config[knob] for config in configs}) for knob in knobs}
-        return values | {"join": (*JOINS, STREAM_K)} if problem.m <= 16 else values
+        return values | {"join": knobs["join"]} if problem.m <= 16 else values
 
     def promising(problem: Problem, config: Config, device: Device) -> bool:
         shape = shape_of(problem)

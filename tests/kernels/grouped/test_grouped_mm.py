@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilefit.kernels import grouped_mm, override
-from tilefit.kernels.core.device import Device, identify
+from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.plan import Plan
 from tilefit.kernels.grouped.inputs import draw_counts, touched_experts
@@ -98,9 +98,7 @@ def test_weights_in_either_order_go_through_tma(transposed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("counts", [[0, 1, 64, 65, 160, 257, 0, 289, 545, 1400], [0, 0]], ids=["uneven", "empty"])
-def test_the_gluon_variant_draws_tiles_until_none_are_left(counts, device):
-    if identify(device).arch != 90:
-        pytest.skip("needs Hopper")
+def test_the_gluon_variant_draws_tiles_until_none_are_left(counts, hopper, device):
     a, b = whole_numbers(device, sum(counts) + 70, 520), whole_numbers(device, len(counts), 2056, 520).mT
     with override("grouped_mm", variant="gluon", num_stages=3, band=4):
         for _ in range(3):

@@ -17,12 +17,6 @@ pytestmark = pytest.mark.kernel
 FP8_ERROR = 0.03  # Rounding to three bits of mantissa leaves 2.7% on average.
 
 
-@pytest.fixture
-def hopper(device):
-    if identify(device).arch != 90:
-        pytest.skip("needs Hopper")
-
-
 def test_codes_times_scales_are_as_near_to_the_true_values_as_fp8_allows(device):
     problem = GATED_MM.problem(*((2077, 3072, 1024) if device.type == "cuda" else (9, 256, 256)))
     args = GATED_MM.make_args(problem, Draw(device))

@@ -116,8 +116,8 @@ def test_awq_gemm_multiplies_by_what_awq_dequantize_gives(dtype, device):
     unpacked = kernels.awq_dequantize(qweight, scales, qzeros)
     assert relative_error(unpacked, weight.T) < 0.1
     identity = torch.eye(64, dtype=dtype, device=device)
-    assert torch.equal(kernels.awq_gemm(identity, kernels.awq_repack(qweight), scales, qzeros), unpacked)
     without_bias = identity, kernels.awq_repack(qweight), scales, qzeros
+    assert torch.equal(kernels.awq_gemm(*without_bias), unpacked)
     assert torch.equal(torch.ops.tilefit.awq_gemm(*without_bias), unpacked)
     assert torch.equal(kernels.awq_gemm(*without_bias, -unpacked[3]), unpacked - unpacked[3])
     with pytest.raises(ValueError, match="qweight must be what awq_repack returns"):

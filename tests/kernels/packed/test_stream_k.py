@@ -103,9 +103,7 @@ GPTQ_TILES = (
     ],
     ids=lambda value: getattr(value, "name", None) or "-".join(map(str, value.values())),
 )
-def test_shared_tiles_have_the_bits_of_whole_ones(kernel, fields, config, device):
-    if identify(device).arch != 90:
-        pytest.skip("needs Hopper")
+def test_shared_tiles_have_the_bits_of_whole_ones(kernel, fields, config, hopper, device):
     shared = config | {"variant": "ring", "join": "stream_k"}
     whole = shared | {"join": "apart", "programs_per_sm": 0}
     # Many tiles for each program, little more than one, and fewer tiles than SMs.

@@ -9,7 +9,7 @@ from checking import assert_right
 
 from tilefit import kernels
 from tilefit.kernels.core import launcher
-from tilefit.kernels.core.device import Device, identify
+from tilefit.kernels.core.device import Device
 from tilefit.kernels.core.draw import Draw
 from tilefit.kernels.core.dtypes import FP8
 from tilefit.kernels.core.program import plan_config
@@ -23,13 +23,6 @@ H100 = Device("card", 90, 132)
 
 def config_of(kernel, problem, card, variant, **knobs):
     return next(each for each in kernel.heuristics(problem, card) if each["variant"] == variant) | knobs
-
-
-@pytest.fixture
-def hopper(device):
-    if identify(device).arch != 90:
-        pytest.skip("needs Hopper")
-    return identify(device)
 
 
 @pytest.mark.parametrize("split_k", [1, 3])

@@ -61,8 +61,8 @@ def _gated(gate_up: list[Step | str], activation: Step | str) -> Step | None:
     if not (isinstance(product, Step) and isinstance(activation, Step)):
         return None
     first, second = dict(product.fields), dict(activation.fields)
-    if (product.op, activation.op) == ("awq_gemm", "silu_and_mul") and not first.pop("bias"):
-        return step("gated_awq_gemm", **first | {"n": second["k"]})
+    if (product.op, activation.op) == ("awq_gemm", "silu_and_mul") and not first["bias"]:
+        return step("gated_awq_gemm", n=second["k"], k=first["k"], group=first["group"], dtype=first["dtype"])
     quant = {"fp8_blockwise_scaled_mm": "fp8-block", "cutlass_scaled_mm": first.get("dtype")}.get(product.op)
     quantizes_itself = all(isinstance(each, Step) for each in gate_up)
     if quantizes_itself and second.get("fused") and quant == second.get("quant", "fp8-block"):
